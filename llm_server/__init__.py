@@ -1,0 +1,1 @@
+"""Share a cluster of GPUs with a community."""
