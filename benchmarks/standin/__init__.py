@@ -1,0 +1,1 @@
+"""A stand-in engine with vLLM's framing, cheap enough never to be the bottleneck."""
