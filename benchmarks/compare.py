@@ -1,0 +1,94 @@
+"""Run llm-server, LiteLLM, vllm-router and nginx before one engine, and print their costs.
+
+Each has one worker on one core; the engine and the load share another. Only ratios from one run on
+otherwise idle cores mean anything. A missed target is reported; a wrong reply fails the run.
+"""
+
+import argparse
+import contextlib
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.harness import gateways
+from benchmarks.harness.bench import CACHE, Bench, progress, run
+from benchmarks.harness.chart import bar_chart
+from benchmarks.harness.engine import Engine, start_engine
+from benchmarks.harness.gateways import OURS, Gateway
+from benchmarks.harness.peers import install_peers
+from benchmarks.harness.profiler import profiled
+from benchmarks.harness.report import number, write_json
+from benchmarks.measures import comparison
+from benchmarks.measures.comparison import MEASURES, Samples, Trial
+from benchmarks.measures.costs import warm_up
+
+PYTHON_PEERS = ("litellm", "vllm-router")
+GATEWAYS = (OURS, *PYTHON_PEERS, "nginx")
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
+    add = parser.add_argument
+    add("--gateways", nargs="+", choices=GATEWAYS, default=list(GATEWAYS))
+    add("--measures", nargs="+", choices=MEASURES, default=list(MEASURES))
+    add("--rounds", type=int, default=3, help="fresh starts of each gateway (default: 3)")
+    add("--seconds", type=float, default=3, help="length of each CPU measure (default: 3)")
+    add("--peers-venv", type=Path, metavar="DIR", help="use these peers instead of installing")
+    add("--json", type=Path, metavar="FILE", help="write every round's figures")
+    add("--svg", type=Path, metavar="FILE", help="write the chart")
+    add("--py-spy", metavar="PATH", help="profile our worker with this py-spy; skews the figures")
+    add("--profiles", type=Path, metavar="DIR", default=CACHE / "profiles", help="for --py-spy")
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return options
+
+
+def launchers(bench: Bench, engine: Engine, venv: Path) -> dict[str, Callable[[], Gateway]]:
+    return {
+        OURS: lambda: gateways.launch_ours(bench, [gateways.backend(engine.url)]),
+        "litellm": lambda: gateways.launch_litellm(bench, engine, venv),
+        "vllm-router": lambda: gateways.launch_vllm_router(bench, engine, venv),
+        "nginx": lambda: gateways.launch_nginx(bench, engine),
+    }
+
+
+async def take_measures(
+    options: argparse.Namespace, name: str, gateway: Gateway, engine: Engine, samples: Samples
+) -> None:
+    trial = Trial(gateway, engine, options.seconds, await gateway.first_answer())
+    await warm_up(gateway)
+    for measure in options.measures:
+        async with contextlib.AsyncExitStack() as stack:
+            if options.py_spy and name == OURS and measure != "launch":
+                output = options.profiles / f"{measure}.folded"
+                await stack.enter_async_context(profiled(options.py_spy, gateway, output))
+            value = await MEASURES[measure].take(trial)
+        samples[measure][name].append(value)
+        progress(f"  {name} {measure}: {number(value)} {MEASURES[measure].unit}")
+
+
+async def compare(options: argparse.Namespace, bench: Bench) -> bool:
+    names: list[str] = options.gateways
+    venv = options.peers_venv or (install_peers() if set(names) & set(PYTHON_PEERS) else CACHE)
+    bench.pin_load_generator()
+    engine = await start_engine(bench)
+    launch = launchers(bench, engine, venv.absolute())
+    samples: Samples = {measure: {name: [] for name in names} for measure in options.measures}
+    for round_index in range(options.rounds):
+        progress(f"Round {round_index + 1} of {options.rounds}")
+        first = round_index % len(names)  # so that none always follows the same neighbour's load
+        for name in names[first:] + names[:first]:
+            async with bench.scope():
+                await take_measures(options, name, launch[name](), engine, samples)
+    print(comparison.table(samples))
+    if options.json:
+        units = {measure: MEASURES[measure].unit for measure in samples}
+        write_json(options.json, units=units, medians=comparison.medians(samples), rounds=samples)
+    if options.svg:
+        options.svg.write_text(bar_chart(comparison.panels(samples), highlight=OURS))
+    return True
+
+
+if __name__ == "__main__":
+    run(functools.partial(compare, parse_options()))

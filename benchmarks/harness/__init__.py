@@ -1,0 +1,1 @@
+"""What every benchmark needs: processes, gateways, load and reports."""

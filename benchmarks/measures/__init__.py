@@ -1,0 +1,1 @@
+"""The measurements; each drives load and returns figures."""

@@ -1,0 +1,105 @@
+"""The measures on which we stand beside the peers, their targets and their table."""
+
+import statistics
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from benchmarks.harness.chart import Panel
+from benchmarks.harness.engine import Engine
+from benchmarks.harness.gateways import OURS, Gateway
+from benchmarks.harness.jobs import Api, Job
+from benchmarks.harness.report import markdown_table, number
+from benchmarks.measures import costs
+
+RIVAL = "litellm"
+Samples = dict[str, dict[str, list[float]]]  # measure, then gateway, then one figure a round
+
+
+@dataclass(frozen=True)
+class Trial:
+    gateway: Gateway
+    engine: Engine
+    seconds: float
+    launch_seconds: float
+
+
+@dataclass(frozen=True)
+class Measure:
+    title: str
+    conditions: str
+    unit: str
+    times_below_rival: float
+    take: Callable[[Trial], Awaitable[float]]
+
+
+async def _launch_seconds(trial: Trial) -> float:
+    return trial.launch_seconds
+
+
+MEASURES = {
+    "request": Measure(
+        "CPU per request",
+        "16 tokens, blocking, 32 at a time",
+        "ms",
+        6,
+        lambda trial: costs.cpu_ms_per_request(trial.gateway, Job(), trial.seconds),
+    ),
+    "token": Measure(
+        "CPU per token",
+        f"100 SSE streams, a token every {costs.TOKEN_PACE_MS} ms",
+        "µs",
+        7,
+        lambda trial: costs.cpu_us_per_token(
+            trial.gateway, trial.engine, Job(Api.CHAT_STREAM), trial.seconds
+        ),
+    ),
+    "latency": Measure(
+        "Added median latency",
+        "one request at a time",
+        "ms",
+        5,
+        lambda trial: costs.added_latency_ms(trial.gateway, trial.engine, trial.seconds / 2),
+    ),
+    "memory": Measure(
+        "Memory",
+        "1,000 open streams",
+        "MiB",
+        2,
+        lambda trial: costs.memory_mib_with_open_streams(trial.gateway, trial.engine, 1000),
+    ),
+    "launch": Measure("Launch to first answer", "new data folder", "s", 3, _launch_seconds),
+}
+
+
+def medians(samples: Samples) -> dict[str, dict[str, float]]:
+    return {
+        measure: {gateway: statistics.median(rounds) for gateway, rounds in by_gateway.items()}
+        for measure, by_gateway in samples.items()
+    }
+
+
+def table(samples: Samples) -> str:
+    gateways = list(next(iter(samples.values())))
+    peers = [name for name in gateways if name != OURS] if OURS in gateways else []
+    header = ["measure", *gateways, *(f"{peer} ÷ ours" for peer in peers)]
+    if RIVAL in peers:
+        header.append("target")
+    rows = []
+    for name, values in medians(samples).items():
+        measure = MEASURES[name]
+        ratios = {peer: values[peer] / values[OURS] for peer in peers}
+        row = [f"{measure.title} ({measure.conditions})"]
+        row += [f"{number(values[gateway])} {measure.unit}" for gateway in gateways]
+        row += [f"{number(ratio)}×" for ratio in ratios.values()]
+        if RIVAL in peers:
+            verdict = "met" if ratios[RIVAL] >= measure.times_below_rival else "MISSED"
+            row.append(f"{measure.times_below_rival}× below {RIVAL}: {verdict}")
+        rows.append(row)
+    return markdown_table(header, rows)
+
+
+def panels(samples: Samples) -> list[Panel]:
+    return [
+        Panel(f"{MEASURES[name].title} ({MEASURES[name].conditions})", MEASURES[name].unit, values)
+        for name, values in medians(samples).items()
+    ]
