@@ -1,0 +1,1 @@
+"""The parts of the soak: the cluster, its traffic, its faults and the final audit."""
