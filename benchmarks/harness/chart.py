@@ -6,7 +6,7 @@ from html import escape
 
 from benchmarks.harness.report import number
 
-_PANEL_WIDTH, _LABEL_WIDTH, _BAR_WIDTH, _ROW, _MARGIN = 400, 84, 230, 22, 12
+_PANEL_WIDTH, _LABEL_WIDTH, _BAR_WIDTH, _ROW, _MARGIN = 430, 90, 240, 22, 12
 # Mid-tones, as a page's theme need not match the system's that a media query would see.
 _STYLE = (
     "text{font:13px system-ui,sans-serif;fill:#767f89}.title{font-weight:600}"
