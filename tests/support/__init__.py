@@ -1,0 +1,1 @@
+"""What the tests share: stand-in engines, the server under test, clients and real services."""
