@@ -1,0 +1,188 @@
+"""llama.cpp's llama-server, build 9222."""
+
+import json
+from dataclasses import replace
+
+from tests.support.engine import tokenizer
+from tests.support.engine.flavours import compatible
+from tests.support.engine.flavours.base import as_list, given, has_lone_surrogate, is_number
+from tests.support.engine.flavours.compatible import Compatible, is_chat, stream_option
+from tests.support.engine.generation import Job
+
+OPEN_PATHS = {"/health", "/v1/health", "/v1/models"}
+ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    404: "not_found_error",
+    503: "unavailable_error",
+}
+
+
+class LlamaCpp(Compatible):
+    stream_type = "text/event-stream"
+    sends_headers_early = False
+
+    def __init__(self, engine):
+        super().__init__(engine)
+        self.routes |= {
+            ("GET", "/v1/health"): self.routes["GET", "/health"],
+            ("GET", "/props"): self.props,
+            ("GET", "/slots"): self.slots,
+            ("GET", "/metrics"): self.metrics,
+            ("POST", "/tokenize"): self.tokenize,
+            ("POST", "/detokenize"): self.detokenize,
+            ("POST", "/apply-template"): self.apply_template,
+        }
+
+    def check_access(self, request):
+        super().check_access(request)
+        if request.path not in OPEN_PATHS and not self.has_key(request):
+            raise self.refusal(401, "Invalid API Key")
+
+    def no_route(self, request, connection):
+        raise self.refusal(404, "File Not Found")
+
+    def error_body(self, status, message, **details):
+        kind = ERROR_TYPES.get(status, "server_error")
+        return {"error": {"code": status, "message": message, "type": kind, **details}}
+
+    def models(self):
+        name = self.engine.model
+        model = {
+            "id": name,
+            "aliases": [name],
+            "object": "model",
+            "created": 0,
+            "owned_by": "llamacpp",
+            "meta": {"n_ctx": self.engine.context, "n_ctx_train": self.engine.context * 4},
+        }
+        return {"models": [{"name": name, "model": name}], "object": "list", "data": [model]}
+
+    def props(self, request, connection):
+        return {
+            "default_generation_settings": {"params": {}, "n_ctx": self.engine.context},
+            "total_slots": self.engine.slots,
+            "model_alias": self.engine.model,
+            "chat_template": "{{ messages }}" if self.engine.has_chat_template else "",
+            "build_info": "b1-3c585b3",
+        }
+
+    def slots(self, request, connection):
+        busy = len(self.engine.running)
+        return [
+            {"id": slot, "n_ctx": self.engine.context, "is_processing": slot < busy}
+            for slot in range(self.engine.slots)
+        ]
+
+    def metrics(self, request, connection):
+        running = len(self.engine.running)
+        return f"llamacpp:requests_processing {running}\nllamacpp:requests_deferred 0\n"
+
+    def tokenize(self, request, connection):
+        return {"tokens": tokenizer.encode(self._read(request).get("content", ""))}
+
+    def detokenize(self, request, connection):
+        return {"content": tokenizer.decode(self._read(request).get("tokens", []))}
+
+    def apply_template(self, request, connection):
+        return {"prompt": self._templated(self._read(request))}
+
+    def parse(self, request):
+        body = self._read(request)
+        chat = is_chat(request)
+        if not chat and "prompt" not in body:
+            raise self.refusal(400, "[json.exception.out_of_range.403] key 'prompt' not found")
+        if kind := compatible.unknown_schema_type(body):
+            raise self.refusal(400, f"JSON schema conversion failed:\nUnrecognized schema: {kind}")
+        copies = max(int(body.get("n", 1)), 1)
+        if copies > self.engine.slots:
+            message = "n_cmpl cannot be greater than the number of slots, please increase -np"
+            raise self.refusal(400, message)
+        prompts = [self._templated(body)] if chat else compatible.raw_prompts(body["prompt"])
+        sizes = [tokenizer.count(prompt) for prompt in prompts]
+        stop = body.get("stop")
+        return Job(
+            prompts=[prompt for prompt in prompts for _ in range(copies)],
+            prompt_tokens=sizes[0],
+            max_tokens=self._reply_limit(max(sizes), body),
+            stream=bool(body.get("stream")),
+            stops=as_list(stop) if chat or isinstance(stop, list) else [],
+        )
+
+    def events(self, generation):
+        chat = is_chat(generation.request)
+        begun = set()
+        for step in generation.steps():
+            if chat and step.index not in begun:
+                begun.add(step.index)
+                role = {"role": "assistant", "content": None}
+                yield {"choices": [{"finish_reason": None, "index": step.index, "delta": role}]}
+            if step.text or step.delta or (step.is_token and not chat):
+                yield self._event(generation, replace(step, finish_reason=None))
+            if step.finish_reason:
+                end = self._event(generation, replace(step, text="", delta=None, is_token=False))
+                usage = {"usage": self._usage(generation)}
+                yield end if chat else end | usage
+                if chat and stream_option(generation, "include_usage"):
+                    yield {"choices": []} | usage
+
+    def whole(self, generation, choices):
+        def content(steps):
+            if not is_chat(generation.request):
+                return {"text": compatible.text_of(steps)}
+            message = compatible.message_of(steps)
+            message["content"] = self._prefill(generation.body["messages"]) + message["content"]
+            return {"message": message}
+
+        return {
+            "choices": [self._choice(generation, steps) | content(steps) for steps in choices],
+            "usage": self._usage(generation),
+        }
+
+    def _event(self, generation, step):
+        chat = is_chat(generation.request)
+        content = {"delta": compatible.delta_of(step)} if chat else {"text": step.text}
+        return {"choices": [self._choice(generation, [step]) | content]}
+
+    def _choice(self, generation, steps):
+        choice = {"finish_reason": steps[-1].finish_reason, "index": steps[-1].index}
+        logprobs = compatible.chat_logprobs(generation, steps)
+        if logprobs or not is_chat(generation.request):
+            choice["logprobs"] = logprobs
+        return choice
+
+    def _usage(self, generation):
+        return generation.usage(per_choice=True) | {"prompt_tokens_details": {"cached_tokens": 0}}
+
+    def _read(self, request):
+        body = request.body
+        if not isinstance(body, dict) or has_lone_surrogate(json.dumps(body, ensure_ascii=False)):
+            raise self.refusal(500, "[json.exception.parse_error.101] parse error")
+        return given(body)
+
+    def _templated(self, body):
+        if body.get("continue_final_message") and body.get("add_generation_prompt", True):
+            message = "Cannot set both add_generation_prompt and continue_final_message to true."
+            raise self.refusal(400, message)
+        messages = body.get("messages", [])
+        return self.chat_prompt(messages, continuing=bool(self._prefill(messages)))
+
+    def _prefill(self, messages):
+        """An assistant message that comes last is continued, asked or not."""
+        ends_with_assistant = messages and messages[-1].get("role") == "assistant"
+        return tokenizer.text_of(messages[-1]) if ends_with_assistant else ""
+
+    def _reply_limit(self, prompt_tokens, body):
+        context = self.engine.context
+        if prompt_tokens >= context:
+            raise self.refusal(
+                400,
+                f"request ({prompt_tokens} tokens) exceeds the available context size "
+                f"({context} tokens), try increasing it",
+                type="exceed_context_size_error",
+                n_prompt_tokens=prompt_tokens,
+                n_ctx=context,
+            )
+        asked = body.get("n_predict", body.get("max_completion_tokens", body.get("max_tokens")))
+        room = context - prompt_tokens
+        return min(asked, room) if is_number(asked) and asked >= 0 else room
