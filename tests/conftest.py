@@ -1,0 +1,125 @@
+import contextlib
+
+import pytest
+
+from tests.support.engine import Engine, Moderation
+from tests.support.engine.process import EngineProcess
+from tests.support.real_engines import START_SECONDS, RealEngine, require_llama
+from tests.support.server import Server
+from tests.support.services import MariaDB, Redis
+
+# One test process runs all the tests of each, so that it starts only once.
+COSTLY_FIXTURES = ("real_llama", "real_vllm", "mariadb")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-vllm", action="store_true", help="also test against real vLLM")
+    parser.addoption("--real-clients", action="store_true", help="also drive the real clients")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "real_clients: runs only with --real-clients")
+
+
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in this same hook
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("real_clients") and not config.getoption("--real-clients"):
+            item.add_marker(pytest.mark.skip(reason="Pass --real-clients to drive real clients."))
+        costly = next((name for name in COSTLY_FIXTURES if _uses(item, name)), None)
+        if costly and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(costly))
+        if costly and costly.startswith("real_") and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(START_SECONDS + 120))
+
+
+def _uses(item, fixture):
+    """A parameter that names the fixture counts too, for `request.getfixturevalue`."""
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    named = [value for value in parameters if isinstance(value, str)]
+    return fixture in [*getattr(item, "fixturenames", ()), *named]
+
+
+@pytest.fixture
+def cleanup():
+    """One stack for all, so that a server ends before whatever it was started on."""
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def make_engine(cleanup):
+    return lambda *args, **options: cleanup.enter_context(Engine(*args, **options))
+
+
+@pytest.fixture
+def engine(make_engine):
+    return make_engine()
+
+
+@pytest.fixture
+def make_engine_process(cleanup, tmp_path):
+    def make(*args, **options):
+        process = EngineProcess(tmp_path, *args, **options)
+        cleanup.callback(process.kill)
+        return process.start()
+
+    return make
+
+
+@pytest.fixture
+def moderation(cleanup):
+    return cleanup.enter_context(Moderation())
+
+
+@pytest.fixture
+def make_server(cleanup):
+    def make(*engines, start=True, wait="health", **config):
+        server = Server(*engines, **config)
+        cleanup.callback(server.close)
+        return server.start(wait) if start else server
+
+    return make
+
+
+@pytest.fixture
+def server(make_server, engine):
+    return make_server(engine)
+
+
+@pytest.fixture
+def real_redis(cleanup, tmp_path):
+    service = Redis(tmp_path)
+    cleanup.callback(service.kill)
+    return service.start()
+
+
+@pytest.fixture(scope="session")
+def mariadb(tmp_path_factory):
+    yield from _running(MariaDB(tmp_path_factory.mktemp("mariadb")))
+
+
+@pytest.fixture
+def mysql(mariadb):
+    """The config's `mysql` value for a fresh database."""
+    return mariadb.new_database()
+
+
+@pytest.fixture(scope="session")
+def real_llama(tmp_path_factory):
+    require_llama()
+    yield from _running(RealEngine("llamacpp", tmp_path_factory.mktemp("llama")))
+
+
+@pytest.fixture(scope="session")
+def real_vllm(request, tmp_path_factory):
+    if not request.config.getoption("--real-vllm"):
+        pytest.skip("Pass --real-vllm to test against real vLLM.")
+    yield from _running(RealEngine("vllm", tmp_path_factory.mktemp("vllm")))
+
+
+def _running(service):
+    try:
+        yield service.start()
+    finally:
+        service.kill()
