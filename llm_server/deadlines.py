@@ -1,0 +1,22 @@
+"""Waits that end quietly when their time is up."""
+
+import time
+from collections.abc import Callable
+
+import gevent
+
+
+def give_up_after(seconds: float) -> gevent.Timeout:
+    """`with` this, a block that takes too long is left, and the code after it runs."""
+    return gevent.Timeout(seconds, False)  # type: ignore[arg-type]
+
+
+def wait_until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        gevent.sleep(0.02)
+
+
+def let_others_run() -> None:
+    """For a loop that may never block. `sleep(0)` would run callbacks but poll no socket."""
+    gevent.sleep(1e-6)

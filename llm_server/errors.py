@@ -1,0 +1,109 @@
+"""Errors. Each is raised where the problem is found; each API picks its shape on the wire."""
+
+
+class SetupError(Exception):
+    """Something that the admin must put right. The message is all that they are shown."""
+
+
+class ServerError(Exception):
+    """Why a request was not served, in words that are safe to show to anyone."""
+
+    status = 500
+    code = "internal_error"
+    outcome = "refused"
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        code: str | None = None,
+        field: str | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.code = code or self.code
+        self.field = field
+        self.retry_after = retry_after
+
+
+class InternalError(ServerError):
+    outcome = "failed"
+
+    def __init__(self) -> None:
+        super().__init__("The server made a mistake. Its admin can find the details in the log.")
+
+
+class InvalidRequest(ServerError):
+    status = 400
+    code = "invalid_request"
+
+
+class ContextTooLong(InvalidRequest):
+    code = "context_length_exceeded"
+
+
+class Flagged(InvalidRequest):
+    code = "content_policy_violation"
+
+
+class Unauthorized(ServerError):
+    status = 401
+    code = "invalid_api_key"
+
+
+class Forbidden(ServerError):
+    status = 403
+    code = "forbidden"
+
+
+class NotFound(ServerError):
+    status = 404
+    code = "not_found"
+
+
+class RequestTimeout(ServerError):
+    status = 408
+    code = "request_timeout"
+
+
+class TooLarge(ServerError):
+    status = 413
+    code = "request_too_large"
+
+
+class TooManyRequests(ServerError):
+    status = 429
+    code = "rate_limit_exceeded"
+
+    def __init__(self, message: str, *, limit: int, retry_after: float) -> None:
+        super().__init__(message, retry_after=retry_after)
+        self.limit = limit
+
+
+class Unavailable(ServerError):
+    status = 503
+    code = "service_unavailable"
+
+
+class GenerationFailed(Unavailable):
+    code = "generation_failed"
+    outcome = "failed"
+
+
+class Cancelled(Unavailable):
+    code = "cancelled"
+    outcome = "cancelled"
+
+
+class Aborted(Cancelled):
+    """The client itself asked to stop, so it gets the text so far and no error."""
+
+    def __init__(self) -> None:
+        super().__init__("The client stopped the generation.")
+
+
+class ClientLeft(Cancelled):
+    status = 499  # nginx's code for this; only the log ever sees it
+
+    def __init__(self) -> None:
+        super().__init__("The client closed its connection.")

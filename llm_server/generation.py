@@ -1,0 +1,95 @@
+"""What a client asks for, in no API's dialect, and the events in which it is answered."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from llm_server.errors import ServerError
+
+Json = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Generation:
+    """A checked request. It has `messages`, or a `batch`, or else a raw `prompt`."""
+
+    prompt: str = ""
+    memory: str = ""  # stands before the prompt and survives trimming
+    messages: list[Json] | None = None
+    batch: list[str | list[int]] | None = None  # several prompts, or token ids
+    model: str = ""
+    max_tokens: int = 0  # 0 until the client or the server has named a length
+    n: int = 1
+    stop: tuple[str, ...] = ()
+    samplers: Json = field(default_factory=dict)  # under the names in sampling.py
+    options: Json = field(default_factory=dict)  # OpenAI fields that pass through as they are
+    context_limit: int = 0  # the client's own, if it wants less than the model's
+    trim: bool = False  # whether to cut a prompt that is too long instead of refusing it
+
+    @property
+    def choices(self) -> int:
+        return self.n * (len(self.batch) if self.batch else 1)
+
+    def texts(self) -> Iterator[str]:
+        """All the text that the model will read, without images."""
+        if self.messages is not None:
+            yield from map(message_text, self.messages)
+        elif self.batch is not None:
+            yield from map(str, self.batch)
+        else:
+            yield self.memory + self.prompt
+
+
+def message_text(message: Json) -> str:
+    content = message.get("content") or ""
+    if not isinstance(content, str):
+        content = "\n".join(part["text"] for part in content if part["type"] == "text")
+    calls = message.get("tool_calls")
+    return f"{content}{calls}" if calls else content
+
+
+@dataclass(slots=True)
+class Delta:
+    """The next piece of one choice."""
+
+    text: str
+    index: int = 0
+    extra: Json | None = None  # tool calls and reasoning, in OpenAI's shape
+    logprobs: Json | None = None
+    # Set by backends only. Clients learn both from Finished, once the reply is safely logged.
+    finish_reason: str | None = None
+    usage: Json | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Queued:
+    position: int
+    wait: float
+
+
+@dataclass(frozen=True, slots=True)
+class Working:
+    """Nothing new, but the request is alive."""
+
+
+@dataclass(slots=True)
+class Choice:
+    index: int
+    text: str
+    finish_reason: str
+    extra: Json
+    logprobs: Json | None
+
+
+@dataclass(slots=True)
+class Finished:
+    choices: list[Choice]
+    usage: Json
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    error: ServerError
+
+
+Event = Delta | Queued | Working | Finished | Failed
