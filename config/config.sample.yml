@@ -1,0 +1,212 @@
+# Copy this file to config/config.yml and remove the "#" before each key that you want to set.
+# The values shown are the defaults, or examples where there is none. Edits apply while the server
+# runs. Relative paths start at this file's folder. `llm-server config check` names any mistake.
+
+## --- Backends ---
+
+## The engines. With only one, its keys may stand at the top level instead.
+##   backend_url: The engine's address, with or without `/v1`.
+##   concurrent_gens: Generations at once, across all nodes. Default: the engine's slots, else 16.
+##   mode: `vllm`, `llamacpp`, `openai`, `vllm-legacy` or `oobabooga`. Default: detected.
+##   api_key: The key that the engine wants.
+##   name: A public label. Nodes that reach one engine by different URLs must give it one name.
+##   context_size: In tokens. Default: what the engine reports.
+##   model: Serve only this of the engine's models; for an engine that lists none, its name.
+##   stream_url: oobabooga's websocket. Default: port 5005 beside port 5000, else the same port.
+cluster:
+- backend_url: http://127.0.0.1:8000
+  concurrent_gens: 16
+
+## For requests that name no model. Default: the one with most slots.
+#default_model: org/model
+
+## Settings for each model, under the name that its engine reports.
+##   aliases: Other names for the model, in a URL or a request.
+##   defaults: Sampler values for requests that name none.
+##   forced: Sampler values that replace the request's.
+##   system_prompt: Put before every chat's system message and every raw prompt.
+#models:
+#  org/model:
+#    aliases:
+#    - big
+#    defaults:
+#      temperature: 0.8
+
+## Seconds to connect to an engine.
+#connect_timeout: 5
+
+## Seconds that an engine may take to begin.
+#first_token_timeout: 120
+
+## Seconds that an engine may take between tokens.
+#silence_timeout: 30
+
+## --- Server ---
+
+## Where to listen. `0.0.0.0` lets other machines in. Needs a restart.
+#host: 127.0.0.1
+
+## The port for every API and page. Needs a restart.
+#port: 5000
+
+## Processes. Default: one per two cores, at most 4. Needs a restart.
+#workers: 2
+
+## Addresses or networks whose forwarding header is believed.
+#trusted_proxies:
+#- 127.0.0.0/8
+#- ::1
+
+## That header: `x-forwarded-for` or `cf-connecting-ip`.
+#client_ip_header: x-forwarded-for
+
+## Seconds that running replies get to finish after SIGTERM. Needs a restart.
+#shutdown_grace: 30
+
+## `plain` or `json`.
+#log_format: plain
+
+## `debug`, `info`, `warning` or `error`. Requests are logged at `info`.
+#log_level: info
+
+## --- Storage ---
+
+## Journals, the private Redis and the default database; one server at a time. Default: `llm-server`
+## in the user's data folder. Needs a restart.
+#data_dir: ../data
+
+## An existing Redis or Valkey. Nodes that share one share the queue. Default: our own. Needs a
+## restart.
+#redis_url: redis://127.0.0.1:6379/0
+
+## The SQLite file. Default: `llm-server.db` in `data_dir`. Needs a restart.
+#database_path: ../data/llm-server.db
+
+## Use MySQL or MariaDB instead of SQLite. Needs a restart.
+##   host: The database server.
+##   port: Its port.
+##   username: A user who may create and alter tables.
+##   password: That user's password.
+##   database: An existing database.
+#mysql:
+#  host: 127.0.0.1
+#  username: llm
+#  password: '0123'
+#  database: llm
+
+## `false` keeps each request's row but none of its text.
+#log_prompts: true
+
+## Delete older rows; usage totals stay. Default: keep all.
+#log_retention_days: 30
+
+## Disk that each process may use for rows while the database is away.
+#max_journal_bytes: 1GiB
+
+## --- Access ---
+
+## Generation needs a valid key.
+#auth_required: false
+
+## Addresses or networks that are refused.
+#blocked_addresses:
+#- 203.0.113.0/24
+
+## Waiting plus running. Keys of priority 0, or with a limit of their own, are exempt.
+#simultaneous_requests_per_ip: 3
+
+## Seconds that a request may wait for a slot.
+#queue_timeout: 300
+
+## Waiting requests per model, counting those of equal or better priority.
+#max_queue_length: 10000
+
+## Token counts that one address may ask of the engines. Cached ones are free.
+#token_counts_per_minute: 1200
+
+## --- Limits ---
+
+## The longest reply, and the length of a chat reply that names none (512 for raw prompts).
+#max_new_tokens: 8192
+
+## Replies to one request: `n`, `best_of`, beams, prompts.
+#max_choices: 8
+
+## A body or a websocket frame.
+#max_request_bytes: 32MiB
+
+## Nesting in a request.
+#max_json_depth: 64
+
+## Commas and opening brackets in a request.
+#max_json_values: 500000
+
+## Messages in a chat.
+#max_messages: 10000
+
+## Stop strings in a request.
+#max_stop_strings: 512
+
+## Characters in a stop string.
+#max_stop_length: 1024
+
+## Characters in a text to be counted.
+#max_token_count_length: 2000000
+
+## Seconds to send a request's headers, then its body.
+#request_timeout: 60
+
+## Seconds that a client may leave our output unread.
+#send_timeout: 60
+
+## Seconds that a websocket may stay unused.
+#websocket_idle_timeout: 30
+
+## --- APIs ---
+
+## `false` refuses streamed requests.
+#enable_streaming: true
+
+## Send Kobold and ooba refusals as 200 replies, for clients that show nothing else.
+#errors_as_text: false
+
+## Drop the oldest turns to fit, instead of a 400.
+#openai_silent_trim: false
+
+## `false`: replies echo the model name that was asked for.
+#openai_expose_our_model: true
+
+## Hosts from which an engine may fetch images. `data:` URLs always work.
+#allowed_media_hosts:
+#- example.org
+
+## --- Moderation ---
+
+## Check requests before they take a slot.
+#openai_moderation_enabled: false
+
+## The whole endpoint.
+#openai_moderation_url: https://api.openai.com/v1/moderations
+
+## The key for that endpoint.
+#openai_api_key: sk-...
+
+## How many of the last messages are sent.
+#openai_moderation_scan_last_n: 5
+
+## `steer` tells the model to decline; `block` refuses, and covers raw prompts too.
+#openai_moderation_action: steer
+
+## Seconds after which a request goes unchecked.
+#openai_moderation_timeout: 3
+
+## Whose policy the `steer` instruction names.
+#openai_org_name: this community
+
+## --- Status page ---
+
+## The status page's title.
+#title: llm-server
+
+## Plain text shown under it.
+#notice: Be kind. Prompts are logged.

@@ -1,0 +1,1 @@
+"""The YAML config: its schema, reading it, and following its edits."""

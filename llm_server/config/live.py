@@ -1,0 +1,53 @@
+"""The settings in force, following edits to the file."""
+
+import logging
+import time
+
+from llm_server.config.loading import ConfigSource
+from llm_server.config.schema import NEEDS_RESTART, Settings
+from llm_server.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+# An editor may be caught halfway through saving, and half a file can be valid YAML.
+SETTLE_SECONDS = 2.0
+
+
+class LiveConfig:
+    def __init__(self, source: ConfigSource) -> None:
+        self._source = source
+        self._judged: bytes | None = source.read()
+        self._seen: bytes | None = self._judged
+        self._seen_at = float("-inf")
+        self.settings = source.load(self._judged)
+
+    def refresh(self, settle: float = SETTLE_SECONDS) -> bool:
+        """Adopt the file once it has stopped changing. Returns whether the settings changed."""
+        try:
+            content = self._source.read()
+        except SetupError:
+            content = None
+        if content != self._seen:
+            self._seen, self._seen_at = content, time.monotonic()
+        if content == self._judged or time.monotonic() - self._seen_at < settle:
+            return False
+        self._judged = content
+        try:
+            self.settings = self._successor(content)
+        except SetupError as error:
+            log.error("Keeping the old config: %s", str(error).replace("\n", "; "))
+            return False
+        log.info("Applied the new config.")
+        return True
+
+    def _successor(self, content: bytes | None) -> Settings:
+        if content is not None and not content.strip():
+            raise SetupError(f"{self._source.path} is empty.")
+        old, new = self.settings, self._source.load(content)
+        if old.cluster and not new.cluster:
+            raise SetupError(f"{self._source.path} names no backend, as if it were half saved.")
+        fixed = {key: getattr(old, key) for key in NEEDS_RESTART}
+        for key, value in fixed.items():
+            if getattr(new, key) != value:
+                log.warning("The change to %s needs a restart.", key)
+        return new.model_copy(update=fixed)

@@ -1,0 +1,173 @@
+"""Makes Settings from the file, the environment and the command line, the last of which wins."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from llm_server.config.document import Document, KeyPath, read_document, read_value
+from llm_server.config.schema import BackendSettings, ModelSettings, MySQLSettings, Settings
+from llm_server.errors import SetupError
+from llm_server.generation import Json
+from llm_server.sampling import Samplers
+
+DEFAULT_FILE = Path("config/config.yml")
+ENV_PREFIX = "LLM_SERVER_"
+
+_BACKEND_KEYS = tuple(BackendSettings.model_fields)
+_ENV_PATHS: Mapping[str, KeyPath] = {
+    **{ENV_PREFIX + key.upper(): (key,) for key in (*Settings.model_fields, *_BACKEND_KEYS)},
+    **{f"{ENV_PREFIX}MYSQL_{key.upper()}": ("mysql", key) for key in MySQLSettings.model_fields},
+}
+
+
+@dataclass(frozen=True)
+class ConfigSource:
+    path: Path | None = None
+    flags: Json = field(default_factory=dict)
+    launched: Json | None = None  # the backend that `--model` adds to the others
+
+    @classmethod
+    def find(cls, path: Path | None = None) -> "ConfigSource":
+        if path is None and (named := os.environ.get(ENV_PREFIX + "CONFIG")):
+            path = Path(named)
+        if path is None and DEFAULT_FILE.exists():
+            path = DEFAULT_FILE
+        return cls(path and path.absolute())
+
+    def read(self) -> bytes:
+        try:
+            return self.path.read_bytes() if self.path else b""
+        except OSError as error:
+            raise SetupError(f"Cannot read {self.path}: {error.strerror}.") from None
+
+    def load(self, content: bytes | None = None) -> Settings:
+        """Raises SetupError with one line for each mistake."""
+        document = read_document(self.read() if content is None else content)
+        draft = _Draft(document, self.path)
+        draft.add_environment(os.environ)
+        draft.add_flags(self.flags)
+        draft.gather_cluster(self.launched)
+        return draft.validate()
+
+
+class _Draft:
+    """Unchecked values, with where each came from."""
+
+    def __init__(self, document: Document, file: Path | None) -> None:
+        self._document = document
+        self._file = file
+        self._values = document.values
+        self._origins: dict[KeyPath, str] = {}
+        self._moved: dict[KeyPath, KeyPath] = {}
+        self._mistakes = [f"{self._place(line)}: {what}" for line, what in document.mistakes]
+
+    def add_environment(self, environment: Mapping[str, str]) -> None:
+        for name, text in sorted(environment.items()):
+            if not name.startswith(ENV_PREFIX) or name == ENV_PREFIX + "CONFIG" or not text:
+                continue
+            if path := _ENV_PATHS.get(name):
+                self._set_from_environment(path, name, text)
+            elif likely := difflib.get_close_matches(name, _ENV_PATHS, 1, cutoff=0.92):
+                self._mistakes.append(f"{name}: unknown variable; did you mean {likely[0]}?")
+
+    def _set_from_environment(self, path: KeyPath, name: str, text: str) -> None:
+        *sections, key = map(str, path)
+        values = self._values
+        for section in sections:
+            if not isinstance(values.get(section), dict):
+                values[section] = {}
+            values = values[section]
+        holds_text = sections or key in ("title", "notice", "api_key", "openai_api_key")
+        values[key] = read_value(text) if text[0] in "[{" and not holds_text else text
+        self._origins[path] = name
+
+    def add_flags(self, flags: Json) -> None:
+        for key, value in flags.items():
+            self._values[key] = value
+            self._origins[(key,)] = "--backend" if key == "cluster" else f"--{key}"
+        if "cluster" in flags:
+            self._values.pop("backend_url", None)
+
+    def gather_cluster(self, launched: Json | None) -> None:
+        """Backend keys at the top level make one backend, or are defaults for those listed."""
+        shared = {key: self._values.pop(key) for key in _BACKEND_KEYS if key in self._values}
+        entries = self._values.get("cluster", [])
+        if not isinstance(entries, list):
+            entries = [entries]
+        if "backend_url" in shared:
+            if entries:
+                where = self._origin(("backend_url",))
+                self._mistakes.append(f"{where}: backend_url cannot stand beside cluster")
+            entries = entries or [{}]
+        cluster = [{"backend_url": e} if isinstance(e, str) else e for e in entries]
+        for at, entry in enumerate(cluster):
+            for key in shared.keys() - entry.keys() if isinstance(entry, dict) else ():
+                entry[key] = shared[key]
+                self._moved["cluster", at, key] = (key,)
+        if not cluster and shared:  # unused so far, but a mistake in one is still a mistake
+            self._check_unused(shared)
+        self._values["cluster"] = [*cluster, launched] if launched else cluster
+
+    def _check_unused(self, shared: Json) -> None:
+        try:
+            BackendSettings.model_validate({"backend_url": "http://unused", **shared})
+        except ValidationError as error:
+            self._mistakes += [self._describe(problem) for problem in error.errors()]
+
+    def validate(self) -> Settings:
+        for key in ("data_dir", "database_path"):
+            if isinstance(path := self._values.get(key), str):
+                from_file = self._file and (key,) not in self._origins
+                base = self._file.parent if self._file and from_file else Path.cwd()
+                self._values[key] = os.path.normpath(base / os.path.expanduser(path))
+        try:
+            settings = Settings.model_validate(self._values)
+        except ValidationError as error:
+            self._mistakes += [self._describe(problem) for problem in error.errors()]
+        if self._mistakes:
+            raise SetupError("\n".join(dict.fromkeys(self._mistakes)))
+        return settings
+
+    def _describe(self, problem: Mapping[str, Any]) -> str:
+        path: KeyPath = self._moved.get(problem["loc"], problem["loc"])
+        name = ".".join(part for part in path if isinstance(part, str))
+        # The value is never quoted: it may be a secret.
+        reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if problem["type"] == "extra_forbidden":
+            likely = difflib.get_close_matches(str(path[-1]).lower(), _keys_beside(path), 1)
+            reason = f"unknown key; did you mean {likely[0]}?" if likely else "unknown key"
+        elif problem["type"] == "missing":
+            reason = "is required"
+        elif not path:
+            name, _, reason = reason.partition(": ")
+            path = (name,)
+        return f"{self._origin(path)}: {name}: {reason}"
+
+    def _origin(self, path: KeyPath) -> str:
+        outside = self._origins.get(path[:2]) or self._origins.get(path[:1])
+        return outside or self._place(self._document.line_of(path))
+
+    def _place(self, line: int) -> str:
+        file = self._file or "the config"
+        return f"{file}, line {line}" if line else str(file)
+
+
+def _keys_beside(path: KeyPath) -> list[str]:
+    section: type[BaseModel]
+    match path:
+        case ("cluster", _, _):
+            section = BackendSettings
+        case ("mysql", _):
+            section = MySQLSettings
+        case ("models", _, _):
+            section = ModelSettings
+        case ("models", _, _, _):
+            section = Samplers
+        case _:
+            return [*Settings.model_fields, *_BACKEND_KEYS]
+    return list(section.model_fields)

@@ -1,0 +1,288 @@
+"""Every setting, declared once. The sample config and the reference are made from this."""
+
+import os
+from functools import cached_property
+from ipaddress import ip_network
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit, urlunsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    IPvAnyNetwork,
+    model_validator,
+)
+
+from llm_server.generation import Json
+from llm_server.sampling import Samplers
+
+Mode = Literal["vllm", "llamacpp", "openai", "vllm-legacy", "oobabooga"]
+
+NEEDS_RESTART = (
+    *("host", "port", "workers", "shutdown_grace"),
+    *("data_dir", "redis_url", "database_path", "mysql"),
+)
+
+
+def _url(*schemes: str) -> AfterValidator:
+    def check(url: str) -> str:
+        parts = urlsplit(url)
+        has_target = parts.path if parts.scheme == "unix" else parts.hostname and parts.port != 0
+        if parts.scheme not in schemes or not has_target or any(c.isspace() for c in url):
+            raise ValueError(f"should be a URL that starts with {schemes[0]}://")
+        return url
+
+    return AfterValidator(check)
+
+
+def _base_url(url: str) -> str:
+    """One spelling for each backend, since that is how nodes know that they mean the same one."""
+    parts = urlsplit(url)
+    login, at, host = parts.netloc.rpartition("@")
+    host = host.lower().removesuffix(":443" if parts.scheme == "https" else ":80")
+    path = parts.path.rstrip("/").removesuffix("/v1")
+    return urlunsplit((parts.scheme, login + at + host, path, "", ""))
+
+
+def _header_safe(secret: str) -> str:
+    if not (secret.isascii() and secret.isprintable()):
+        raise ValueError("should hold only ASCII letters, digits and punctuation")
+    return secret
+
+
+def _listed(value: object) -> object:
+    return [part.strip() for part in value.split(",") if part] if isinstance(value, str) else value
+
+
+def _network(value: object) -> object:
+    return ip_network(value, strict=False) if isinstance(value, str) else value
+
+
+def _default_data_dir() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "llm-server"
+
+
+_lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+BackendUrl = Annotated[
+    str,
+    BeforeValidator(lambda url: f"http://{url}" if "://" not in str(url) else url),
+    _url("http", "https"),
+    AfterValidator(_base_url),
+]
+ApiKey = Annotated[str, AfterValidator(str.strip), AfterValidator(_header_safe)]
+Count = Annotated[int, Field(ge=1, le=2**31)]
+Seconds = Annotated[float, Field(gt=0, le=1e7)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Networks = Annotated[
+    tuple[Annotated[IPvAnyNetwork, BeforeValidator(_network)], ...], BeforeValidator(_listed)
+]
+
+
+def setting(default: object, description: str, example: object = None, group: str = "") -> Any:
+    """`example` stands in the sample config for a missing default. `group` opens a section."""
+    extra: Json = {"example": example, "group": group}
+    return Field(default, description=description, json_schema_extra=extra, validate_default=True)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
+
+
+class BackendSettings(Section):
+    backend_url: BackendUrl = setting(..., "The engine's address, with or without `/v1`.")
+    concurrent_gens: Count | None = setting(
+        None, "Generations at once, across all nodes. Default: the engine's slots, else 16."
+    )
+    mode: Annotated[Mode, _lowercase] | None = setting(
+        None, "`vllm`, `llamacpp`, `openai`, `vllm-legacy` or `oobabooga`. Default: detected."
+    )
+    api_key: ApiKey | None = setting(None, "The key that the engine wants.")
+    name: str | None = setting(
+        None, "A public label. Nodes that reach one engine by different URLs must give it one name."
+    )
+    context_size: Count | None = setting(None, "In tokens. Default: what the engine reports.")
+    model: str | None = setting(
+        None, "Serve only this of the engine's models; for an engine that lists none, its name."
+    )
+    stream_url: Annotated[str, _url("ws", "wss")] | None = setting(
+        None, "oobabooga's websocket. Default: port 5005 beside port 5000, else the same port."
+    )
+
+    @cached_property
+    def address(self) -> str:
+        """The URL without any user name and password."""
+        parts = urlsplit(self.backend_url)
+        return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+
+    @property
+    def id(self) -> str:
+        return self.name or self.address
+
+
+class SamplerSettings(Samplers):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @cached_property
+    def values(self) -> Json:
+        return self.chosen()
+
+
+class ModelSettings(Section):
+    aliases: Names = setting((), "Other names for the model, in a URL or a request.")
+    defaults: SamplerSettings = setting({}, "Sampler values for requests that name none.")
+    forced: SamplerSettings = setting({}, "Sampler values that replace the request's.")
+    system_prompt: str = setting("", "Put before every chat's system message and every raw prompt.")
+
+
+class MySQLSettings(Section):
+    host: str = setting("127.0.0.1", "The database server.")
+    port: Port = setting(3306, "Its port.")
+    username: str = setting(..., "A user who may create and alter tables.")
+    password: str = setting("", "That user's password.")
+    database: str = setting(..., "An existing database.")
+
+
+class Settings(Section):
+    cluster: tuple[BackendSettings, ...] = setting(
+        (),
+        "The engines. With only one, its keys may stand at the top level instead.",
+        [{"backend_url": "http://127.0.0.1:8000", "concurrent_gens": 16}],
+        group="Backends",
+    )
+    default_model: str | None = setting(
+        None, "For requests that name no model. Default: the one with most slots.", "org/model"
+    )
+    models: dict[str, ModelSettings] = setting(
+        {},
+        "Settings for each model, under the name that its engine reports.",
+        {"org/model": {"aliases": ["big"], "defaults": {"temperature": 0.8}}},
+    )
+    connect_timeout: Seconds = setting(5, "Seconds to connect to an engine.")
+    first_token_timeout: Seconds = setting(120, "Seconds that an engine may take to begin.")
+    silence_timeout: Seconds = setting(30, "Seconds that an engine may take between tokens.")
+
+    host: str = setting(
+        "127.0.0.1", "Where to listen. `0.0.0.0` lets other machines in.", group="Server"
+    )
+    port: Port = setting(5000, "The port for every API and page.")
+    workers: Count | None = setting(None, "Processes. Default: one per two cores, at most 4.", 2)
+    trusted_proxies: Networks = setting(
+        ["127.0.0.0/8", "::1"], "Addresses or networks whose forwarding header is believed."
+    )
+    client_ip_header: Annotated[Literal["x-forwarded-for", "cf-connecting-ip"], _lowercase] = (
+        setting("x-forwarded-for", "That header: `x-forwarded-for` or `cf-connecting-ip`.")
+    )
+    shutdown_grace: Annotated[float, Field(ge=0, le=3600)] = setting(
+        30, "Seconds that running replies get to finish after SIGTERM."
+    )
+    log_format: Annotated[Literal["plain", "json"], _lowercase] = setting(
+        "plain", "`plain` or `json`."
+    )
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _lowercase] = setting(
+        "info", "`debug`, `info`, `warning` or `error`. Requests are logged at `info`."
+    )
+
+    data_dir: Path = Field(
+        default_factory=_default_data_dir,
+        description="Journals, the private Redis and the default database; one server at a time. "
+        "Default: `llm-server` in the user's data folder.",
+        json_schema_extra={"example": "../data", "group": "Storage"},
+    )
+    redis_url: Annotated[str, _url("redis", "rediss", "unix")] | None = setting(
+        None,
+        "An existing Redis or Valkey. Nodes that share one share the queue. Default: our own.",
+        "redis://127.0.0.1:6379/0",
+    )
+    database_path: Path | None = setting(
+        None, "The SQLite file. Default: `llm-server.db` in `data_dir`.", "../data/llm-server.db"
+    )
+    mysql: MySQLSettings | None = setting(
+        None,
+        "Use MySQL or MariaDB instead of SQLite.",
+        {"host": "127.0.0.1", "username": "llm", "password": "0123", "database": "llm"},
+    )
+    log_prompts: bool = setting(True, "`false` keeps each request's row but none of its text.")
+    log_retention_days: Annotated[float, Field(gt=0, le=1e5)] | None = setting(
+        None, "Delete older rows; usage totals stay. Default: keep all.", 30
+    )
+    max_journal_bytes: ByteSize = setting(
+        "1GiB", "Disk that each process may use for rows while the database is away."
+    )
+
+    auth_required: bool = setting(False, "Generation needs a valid key.", group="Access")
+    blocked_addresses: Networks = setting(
+        [], "Addresses or networks that are refused.", ["203.0.113.0/24"]
+    )
+    simultaneous_requests_per_ip: Count = setting(
+        3, "Waiting plus running. Keys of priority 0, or with a limit of their own, are exempt."
+    )
+    queue_timeout: Seconds = setting(300, "Seconds that a request may wait for a slot.")
+    max_queue_length: Annotated[int, Field(ge=0)] = setting(
+        10000, "Waiting requests per model, counting those of equal or better priority."
+    )
+    token_counts_per_minute: Count = setting(
+        1200, "Token counts that one address may ask of the engines. Cached ones are free."
+    )
+
+    max_new_tokens: Count = setting(
+        8192,
+        "The longest reply, and the length of a chat reply that names none (512 for raw prompts).",
+        group="Limits",
+    )
+    max_choices: Count = setting(8, "Replies to one request: `n`, `best_of`, beams, prompts.")
+    max_request_bytes: ByteSize = setting("32MiB", "A body or a websocket frame.")
+    max_json_depth: Annotated[int, Field(ge=8, le=200)] = setting(64, "Nesting in a request.")
+    max_json_values: Count = setting(500000, "Commas and opening brackets in a request.")
+    max_messages: Count = setting(10000, "Messages in a chat.")
+    max_stop_strings: Count = setting(512, "Stop strings in a request.")
+    max_stop_length: Count = setting(1024, "Characters in a stop string.")
+    max_token_count_length: Count = setting(2000000, "Characters in a text to be counted.")
+    request_timeout: Seconds = setting(60, "Seconds to send a request's headers, then its body.")
+    send_timeout: Seconds = setting(60, "Seconds that a client may leave our output unread.")
+    websocket_idle_timeout: Seconds = setting(30, "Seconds that a websocket may stay unused.")
+
+    enable_streaming: bool = setting(True, "`false` refuses streamed requests.", group="APIs")
+    errors_as_text: bool = setting(
+        False, "Send Kobold and ooba refusals as 200 replies, for clients that show nothing else."
+    )
+    openai_silent_trim: bool = setting(False, "Drop the oldest turns to fit, instead of a 400.")
+    openai_expose_our_model: bool = setting(
+        True, "`false`: replies echo the model name that was asked for."
+    )
+    allowed_media_hosts: Names = setting(
+        [],
+        "Hosts from which an engine may fetch images. `data:` URLs always work.",
+        ["example.org"],
+    )
+
+    openai_moderation_enabled: bool = setting(
+        False, "Check requests before they take a slot.", group="Moderation"
+    )
+    openai_moderation_url: Annotated[str, _url("https", "http")] = setting(
+        "https://api.openai.com/v1/moderations", "The whole endpoint."
+    )
+    openai_api_key: ApiKey | None = setting(None, "The key for that endpoint.", "sk-...")
+    openai_moderation_scan_last_n: Count = setting(5, "How many of the last messages are sent.")
+    openai_moderation_action: Annotated[Literal["steer", "block"], _lowercase] = setting(
+        "steer", "`steer` tells the model to decline; `block` refuses, and covers raw prompts too."
+    )
+    openai_moderation_timeout: Seconds = setting(3, "Seconds after which a request goes unchecked.")
+    openai_org_name: str = setting("this community", "Whose policy the `steer` instruction names.")
+
+    title: str = setting("llm-server", "The status page's title.", group="Status page")
+    notice: str = setting("", "Plain text shown under it.", "Be kind. Prompts are logged.")
+
+    @model_validator(mode="after")
+    def _names_are_unique(self) -> Self:
+        ids = [backend.id for backend in self.cluster]
+        names = [name for model, its in self.models.items() for name in {model, *its.aliases}]
+        for key, values in (("cluster", ids), ("models", names)):
+            if twice := next((value for value in values if values.count(value) > 1), None):
+                raise ValueError(f"{key}: {twice} is listed twice")
+        return self
