@@ -1,0 +1,1 @@
+"""Everything that is stored: tables, migrations, keys, usage and the request log."""

@@ -1,0 +1,128 @@
+"""Connections to SQLite or MySQL, and the thread that keeps them off the gevent hub."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import sqlalchemy as sa
+from gevent.threadpool import ThreadPool
+from sqlalchemy.dialects import mysql, sqlite
+
+from llm_server.config.schema import Settings
+from llm_server.errors import Unavailable
+from llm_server.generation import Json
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_LOCK_WAIT_SECONDS = 2
+
+
+class DatabaseError(Unavailable):
+    """`reason` is for the admin. Statements and their values are left out of it."""
+
+    def __init__(self, cause: Exception) -> None:
+        super().__init__("The database is not available. Try again shortly.", retry_after=5)
+        self.reason = str(getattr(cause, "orig", None) or cause)[:300]
+        self.blames_data = isinstance(cause, sa.exc.DataError | sa.exc.IntegrityError)
+
+
+class Database:
+    def __init__(self, settings: Settings) -> None:
+        if server := settings.mysql:
+            self.name = f"MySQL database {server.database} on {server.host}:{server.port}"
+            url = sa.URL.create(
+                "mysql+pymysql",
+                server.username,
+                server.password,
+                server.host,
+                server.port,
+                server.database,
+                {"charset": "utf8mb4"},
+            )
+            self.engine = sa.create_engine(
+                url,
+                pool_pre_ping=True,
+                isolation_level="READ COMMITTED",
+                connect_args={"connect_timeout": 3, "read_timeout": 120, "write_timeout": 120},
+            )
+        else:
+            path = settings.database_path or settings.data_dir / "llm-server.db"
+            self.name = f"database {path}"
+            self.engine = _sqlite_engine(path)
+
+    def run(
+        self, work: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Call `work` with a connection, in one transaction."""
+        try:
+            with self.engine.begin() as connection:
+                return work(connection, *args, **kwargs)
+        except (sa.exc.SQLAlchemyError, OSError) as error:
+            raise DatabaseError(error) from None
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+
+class DatabaseThread:
+    """A Database on a real thread of its own: SQLite waiting for a lock would freeze the hub."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._database = Database(settings)
+        # One thread that never retires, because gevent ties MySQL's socket to its thread.
+        self._pool = ThreadPool(1, idle_task_timeout=-1)
+
+    def run(
+        self, work: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        def attempt() -> T | Exception:
+            try:
+                return self._database.run(work, *args, **kwargs)
+            except Exception as error:  # the pool would print a traceback for it
+                return error
+
+        result = self._pool.apply(attempt)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+
+def _sqlite_engine(path: Path) -> sa.Engine:
+    engine = sa.create_engine(
+        sa.URL.create("sqlite", database=str(path)), connect_args={"timeout": _LOCK_WAIT_SECONDS}
+    )
+
+    @sa.event.listens_for(engine, "do_connect")
+    def create_privately(*_: object) -> None:
+        if not path.exists():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+
+    return engine
+
+
+def upsert(
+    connection: sa.Connection,
+    table: sa.Table,
+    rows: Sequence[Json],
+    merge: Callable[[Any, Any], Any],
+) -> None:
+    """Insert rows; where one exists, each other column becomes `merge(old, new)`."""
+    if not rows:
+        return
+    columns = [column for column in table.c if not column.primary_key]
+    statement: sa.Insert
+    if connection.dialect.name == "mysql":
+        into_mysql = mysql.insert(table)
+        statement = into_mysql.on_duplicate_key_update(
+            {column.name: merge(column, into_mysql.inserted[column.name]) for column in columns}
+        )
+    else:
+        into_sqlite = sqlite.insert(table)
+        statement = into_sqlite.on_conflict_do_update(
+            index_elements=list(table.primary_key),
+            set_={c.name: merge(c, into_sqlite.excluded[c.name]) for c in columns},
+        )
+    connection.execute(statement, rows)

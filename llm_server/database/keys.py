@@ -1,0 +1,151 @@
+"""API keys. Those that we issue are stored hashed; those put in by hand stay as they were typed."""
+
+import contextlib
+import time
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+import sqlalchemy as sa
+from pydantic import BaseModel, ConfigDict, Field
+
+from llm_server.database.tables import token_auth
+from llm_server.errors import NotFound
+from llm_server.generation import Json
+from llm_server.secrecy import digest, new_key
+
+DEFAULT_PRIORITY = 100
+KEYLESS_PRIORITY = 9999
+MAX_PRIORITY = 999_999
+
+_HASHED = "sha256:"
+_ID_LENGTH = 12
+
+Limit = Annotated[int, Field(ge=0, le=2**31 - 1)]
+
+
+@dataclass(frozen=True, slots=True)
+class Key:
+    id: str  # the start of the key's hash, which names it in logs and commands
+    name: str
+    priority: int
+    max_uses: int | None
+    daily_tokens: int | None
+    requests_per_minute: int | None
+    simultaneous: int | None
+    models: tuple[str, ...]  # empty for all
+    expires_at: float | None
+    moderated: bool
+    admin: bool
+    revoked: bool
+    created_at: float | None
+
+    @property
+    def state(self) -> str:
+        if self.revoked:
+            return "revoked"
+        expired = self.expires_at is not None and self.expires_at <= time.time()
+        return "expired" if expired else "active"
+
+    def describe(self) -> Json:
+        return asdict(self) | {"state": self.state}
+
+
+class KeyChanges(BaseModel):
+    """What an admin may set. A field that is left out stays as it is; None removes a limit."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    name: str = Field("", max_length=255)
+    priority: int = Field(DEFAULT_PRIORITY, ge=0, le=MAX_PRIORITY)
+    max_uses: Limit | None = None
+    daily_tokens: Annotated[int, Field(ge=0, le=10**14)] | None = None
+    requests_per_minute: Limit | None = None
+    simultaneous: Limit | None = None
+    models: list[str] = Field([], max_length=100)
+    expires_at: datetime | None = None
+    moderated: bool = True
+    admin: bool = False
+    revoked: bool = False
+
+    def columns(self) -> Json:
+        values = self.model_dump(exclude_unset=True)
+        if "models" in values:
+            values["models"] = ",".join(self.models)
+        if moment := self.expires_at:
+            values["expires_at"] = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        return values
+
+
+def load_keys(connection: sa.Connection) -> dict[str, Key]:
+    """Every key by its hash. A stored hash that is sent as a key gets hashed again, and fails."""
+    return {hashed: _key(hashed, row) for hashed, row in _rows(connection)}
+
+
+def issue_key(connection: sa.Connection, changes: KeyChanges) -> tuple[str, Key]:
+    """Returns the key itself, which can never be read again, and its record."""
+    secret = new_key()
+    values = {"priority": DEFAULT_PRIORITY, "created_at": time.time(), **changes.columns()}
+    connection.execute(token_auth.insert().values(token=_HASHED + digest(secret), **values))
+    return secret, _key(*_find(connection, secret))
+
+
+def edit_key(connection: sa.Connection, reference: str, changes: KeyChanges) -> Key:
+    """`reference` is a key's id, its name if no other has that name, or the key itself."""
+    hashed, row = _find(connection, reference)
+    if values := changes.columns():
+        connection.execute(token_auth.update().where(token_auth.c.token == row.token), values)
+    return load_keys(connection)[hashed]
+
+
+def _rows(connection: sa.Connection) -> list[tuple[str, Any]]:
+    rows = connection.execute(token_auth.select().order_by(token_auth.c.created_at))
+    return [(_hash_of(str(row.token)), row) for row in rows if row.token]
+
+
+def _hash_of(stored: str) -> str:
+    return stored.removeprefix(_HASHED) if stored.startswith(_HASHED) else digest(stored.strip())
+
+
+def _find(connection: sa.Connection, reference: str) -> tuple[str, Any]:
+    rows = _rows(connection)
+    hashed = digest(reference)
+    found = [(h, row) for h, row in rows if reference == h[:_ID_LENGTH] or h == hashed]
+    found = found or [(h, row) for h, row in rows if reference and row.name == reference]
+    if len(found) > 1:
+        raise NotFound(f"{len(found)} keys have that name. Use the id.")
+    if not found:
+        raise NotFound("No key has that id or name.")
+    return found[0]
+
+
+def _key(hashed: str, row: Any) -> Key:
+    priority = _whole(row.priority)
+    return Key(
+        id=hashed[:_ID_LENGTH],
+        name=row.name or "",
+        priority=KEYLESS_PRIORITY if priority is None else min(priority, MAX_PRIORITY),
+        max_uses=_whole(row.max_uses),
+        daily_tokens=_whole(row.daily_tokens),
+        requests_per_minute=_whole(row.requests_per_minute),
+        simultaneous=_whole(row.simultaneous),
+        models=tuple(name.strip() for name in (row.models or "").split(",") if name.strip()),
+        expires_at=_moment(row.expires_at),
+        moderated=row.moderated is not False,
+        admin=bool(row.admin),
+        revoked=bool(row.revoked),
+        created_at=_moment(row.created_at),
+    )
+
+
+def _whole(value: object) -> int | None:
+    """SQLite lets a hand-made row hold anything, and one such row must not hide the others."""
+    return max(int(value), 0) if isinstance(value, int | float) else None
+
+
+def _moment(value: object) -> float | None:
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            moment = datetime.fromisoformat(value)
+            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return value if isinstance(value, int | float) else None

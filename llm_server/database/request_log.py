@@ -1,0 +1,66 @@
+"""Writes and prunes the `prompts` table."""
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from llm_server.database.tables import prompts
+from llm_server.database.usage import Totals, add_usage, key_totals
+from llm_server.generation import Json
+
+TEXT_COLUMNS = ("prompt", "response", "parameters", "headers")
+
+_PRUNE_BATCH = 500
+_WIDTHS = (
+    ("ip", 64),
+    ("model", 255),
+    ("backend_url", 2000),
+    ("request_url", 2000),
+    ("error", 2000),
+)
+
+
+def insert_rows(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, Totals]:
+    """Add the rows that are not there yet, and their usage, so that a repeat changes nothing.
+    Returns the new totals of their keys."""
+    fresh = {row["request_id"]: row for row in rows}
+    stored = sa.select(prompts.c.request_id).where(prompts.c.request_id.in_(list(fresh)))
+    for request_id in connection.scalars(stored).all():
+        del fresh[request_id]
+    if fresh:
+        _insert(connection, list(fresh.values()))
+    key_ids = {row["token"] for row in rows if row["token"]}
+    return key_totals(connection, key_ids) if key_ids else {}
+
+
+def _insert(connection: sa.Connection, rows: list[Json]) -> None:
+    for row in rows:
+        for column, width in _WIDTHS:
+            if row[column] and len(row[column]) > width:
+                row[column] = row[column][:width]
+    if connection.dialect.name == "mysql":
+        _fit_packet(connection, rows)
+    connection.execute(prompts.insert(), rows)
+    add_usage(connection, rows)
+
+
+def _fit_packet(connection: sa.Connection, rows: list[Json]) -> None:
+    """MySQL drops the connection over a statement that is too large, which would look like an
+    outage for ever. Such a row loses the start of its longest text instead."""
+    limit = connection.scalar(sa.text("SELECT @@max_allowed_packet")) - 65536
+    for row in rows:
+        while sum(_escaped_size(row[column]) for column in TEXT_COLUMNS) > max(limit, 4096):
+            longest = max(TEXT_COLUMNS, key=lambda column: len(row[column] or ""))
+            row[longest] = row[longest][len(row[longest]) // 4 + 1 :]
+
+
+def _escaped_size(text: str | None) -> int:
+    return len(text.encode()) + sum(map(text.count, "\0\n\r\x1a\\'\"")) if text else 0
+
+
+def prune(connection: sa.Connection, before: float) -> bool:
+    """Delete a few of the rows older than `before`. Returns whether more may be left."""
+    old = sa.select(prompts.c.id).where(prompts.c.timestamp < before).limit(_PRUNE_BATCH)
+    if ids := connection.scalars(old).all():
+        connection.execute(prompts.delete().where(prompts.c.id.in_(ids)))
+    return len(ids) == _PRUNE_BATCH

@@ -1,0 +1,112 @@
+"""The tables as they are today. Every change here needs a migration in migrations/versions."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import mysql
+
+metadata = sa.MetaData()
+
+LongText = sa.Text().with_variant(mysql.LONGTEXT(), "mysql")
+RowId = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+# MySQL would otherwise take two keys that differ only in case for the same one.
+MYSQL_OPTIONS: dict[str, Any] = {"mysql_charset": "utf8mb4", "mysql_collate": "utf8mb4_bin"}
+
+prompts = sa.Table(
+    "prompts",
+    metadata,
+    sa.Column("id", RowId, primary_key=True),
+    sa.Column("request_id", sa.String(32), nullable=False, unique=True),
+    sa.Column("timestamp", sa.Double, nullable=False, index=True),
+    sa.Column("ip", sa.String(64), nullable=False),
+    sa.Column("token", sa.String(16)),
+    sa.Column("api", sa.String(32), nullable=False),
+    sa.Column("model", sa.String(255), nullable=False),
+    sa.Column("outcome", sa.String(16), nullable=False),
+    sa.Column("is_error", sa.Boolean, nullable=False),
+    sa.Column("status", sa.Integer, nullable=False),
+    sa.Column("backend_response_code", sa.Integer),
+    sa.Column("charged", sa.Boolean, nullable=False),
+    sa.Column("prompt_tokens", sa.Integer, nullable=False),
+    sa.Column("response_tokens", sa.Integer, nullable=False),
+    sa.Column("queue_time", sa.Double),
+    sa.Column("first_token_time", sa.Double),
+    sa.Column("gen_time", sa.Double),
+    # The long columns come last, so that SQLite can list rows without reading them.
+    sa.Column("backend_url", sa.Text),
+    sa.Column("request_url", sa.Text),
+    sa.Column("error", sa.Text),
+    sa.Column("headers", LongText),
+    sa.Column("parameters", LongText),
+    sa.Column("prompt", LongText),
+    sa.Column("response", LongText),
+    *(sa.Index(f"ix_prompts_{by}", by, "timestamp") for by in ("token", "ip", "model", "outcome")),
+    **MYSQL_OPTIONS,
+)
+
+# Only `token` is required, so that an admin can insert a plain key by hand.
+token_auth = sa.Table(
+    "token_auth",
+    metadata,
+    sa.Column("token", sa.String(700), primary_key=True),
+    sa.Column("priority", sa.Integer, server_default="9999"),
+    sa.Column("name", sa.String(255)),
+    sa.Column("max_uses", sa.BigInteger),
+    sa.Column("daily_tokens", sa.BigInteger),
+    sa.Column("requests_per_minute", sa.Integer),
+    sa.Column("simultaneous", sa.Integer),
+    sa.Column("models", sa.Text),
+    sa.Column("expires_at", sa.Double),
+    sa.Column("moderated", sa.Boolean, server_default="1"),
+    sa.Column("admin", sa.Boolean, server_default="0"),
+    sa.Column("revoked", sa.Boolean, server_default="0"),
+    sa.Column("created_at", sa.Double),
+    **MYSQL_OPTIONS,
+)
+
+# Never pruned: quotas are rebuilt from it. `token` is empty for callers without a key.
+daily_usage = sa.Table(
+    "daily_usage",
+    metadata,
+    sa.Column("token", sa.String(16), primary_key=True),
+    sa.Column("day", sa.String(10), primary_key=True, index=True),
+    sa.Column("model", sa.String(255), primary_key=True),
+    sa.Column("requests", sa.BigInteger, nullable=False),
+    sa.Column("prompt_tokens", sa.BigInteger, nullable=False),
+    sa.Column("response_tokens", sa.BigInteger, nullable=False),
+    **MYSQL_OPTIONS,
+)
+
+hourly_load = sa.Table(
+    "hourly_load",
+    metadata,
+    sa.Column("hour", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("requests", sa.BigInteger, nullable=False),
+    sa.Column("response_tokens", sa.BigInteger, nullable=False),
+    **MYSQL_OPTIONS,
+)
+
+# Who was served in the last day, so that counting them never scans `prompts`.
+visitors = sa.Table(
+    "visitors",
+    metadata,
+    sa.Column("client", sa.String(64), primary_key=True),
+    sa.Column("last_seen", sa.Double, nullable=False, index=True),
+    **MYSQL_OPTIONS,
+)
+
+drained_backends = sa.Table(
+    "drained_backends",
+    metadata,
+    sa.Column("backend", sa.String(700), primary_key=True),
+    **MYSQL_OPTIONS,
+)
+
+admin_sessions = sa.Table(
+    "admin_sessions",
+    metadata,
+    sa.Column("digest", sa.String(64), primary_key=True),
+    sa.Column("token", sa.String(16), nullable=False),
+    sa.Column("expires_at", sa.Double, nullable=False),
+    **MYSQL_OPTIONS,
+)
