@@ -1,0 +1,74 @@
+"""Tells an engine's faults from the request's, whichever way the engine words them."""
+
+import re
+
+from llm_server.errors import ContextTooLong, InvalidRequest
+from llm_server.secrecy import REDACTED
+
+# What reading an engine's JSON raises when it is not of the promised shape.
+MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
+
+_MAX_REASON = 1000
+_URL = re.compile(r"\b(?:https?|wss?)://[^\s'\"]+|\b\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?\b")
+_TOO_LONG = re.compile(
+    r"maximum context length|exceeds the available context|model takes at most"
+    r"|longer than the maximum model length|max_tokens must be at least 1, got (0|-)"
+)
+_NO_TEMPLATE = re.compile(
+    r"must provide a chat template|chat_template is not set|(no|not (have|define) a) chat template",
+    re.IGNORECASE,
+)
+
+
+class BackendError(Exception):
+    """The engine failed. The message may be shown to anyone; `detail` is for the admin."""
+
+    def __init__(self, message: str, detail: str = "", status: int | None = None) -> None:
+        super().__init__(message)
+        self.detail = detail
+        self.status = status
+
+    @property
+    def worth_retrying(self) -> bool:
+        return self.status is None or not 400 <= self.status < 500
+
+    def in_full(self) -> str:
+        return f"{self} ({self.detail})" if self.detail else str(self)
+
+
+class Unreachable(BackendError):
+    """No connection could be made, so no request can have been the cause."""
+
+
+class EngineRefusal(InvalidRequest):
+    pass
+
+
+class NoChatTemplate(EngineRefusal):
+    def __init__(self) -> None:
+        super().__init__("This model has no chat template.")
+
+
+def failure(status: int, body: object, secrets: tuple[str, ...]) -> Exception:
+    """The error that an engine's refusal, or an error event in its stream, stands for."""
+    reason = _URL.sub(REDACTED, _reason(body)[:_MAX_REASON])
+    for secret in secrets:
+        reason = reason.replace(secret, REDACTED)
+    if status in (401, 403):
+        return BackendError("refused this server's api_key", reason, status)
+    if status not in (400, 413, 422):
+        return BackendError(f"answered with status {status}", reason, status)
+    if _TOO_LONG.search(reason):
+        return ContextTooLong(reason)
+    if _NO_TEMPLATE.search(reason):
+        return NoChatTemplate()
+    return EngineRefusal(f"The engine refused the request: {reason}")
+
+
+def _reason(body: object) -> str:
+    while isinstance(body, dict):
+        inner = body.get("error") or body.get("message") or body.get("detail")
+        if inner is None:
+            break
+        body = inner
+    return str(body)

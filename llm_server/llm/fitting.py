@@ -1,0 +1,150 @@
+"""Makes a request fit the model's context, with room for the reply."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from llm_server.errors import ContextTooLong
+from llm_server.generation import Generation
+
+# The tokens that a request takes up, or None where no tokenizer can say.
+Counter = Callable[[Generation], int | None]
+
+DEFAULT_REPLY_TOKENS = 512
+
+_BYTES_PER_TOKEN = 3.5  # a little below English, so that estimates err on the safe side
+_MOST_CHARACTERS_PER_TOKEN = 32  # on average; longer text is not worth sending to a tokenizer
+_TEMPLATE_TOKENS = 256
+_TOKENS_PER_MESSAGE = 16
+_CLOSE_ENOUGH = 0.98
+_MAX_MEASUREMENTS = 10
+
+
+def estimate_tokens(generation: Generation) -> int:
+    return int(_size(generation) / _BYTES_PER_TOKEN) + 4 * len(generation.messages or ()) + 1
+
+
+def fit(generation: Generation, context: int, count: Counter, reserve: int) -> Generation:
+    """Trim or refuse a prompt that is too long, and shorten the reply to the room that is left.
+
+    A trimmed prompt leaves `reserve` tokens for the reply, or half the context if that is less.
+    """
+    if _most_tokens(generation) + generation.max_tokens <= context:
+        return generation
+    if generation.batch:  # each prompt has its own room, which the engine will judge
+        return replace(generation, max_tokens=min(generation.max_tokens, context))
+
+    def exact(candidate: Generation) -> int | None:
+        if sum(map(len, candidate.texts())) > context * _MOST_CHARACTERS_PER_TOKEN:
+            return estimate_tokens(candidate)
+        return count(candidate)
+
+    def measure(candidate: Generation) -> int:
+        return exact(candidate) or estimate_tokens(candidate)
+
+    known = exact(generation)
+    tokens = known or estimate_tokens(generation)
+    budget = context - min(reserve, max(context // 2, 1))
+    if generation.trim and tokens > budget:
+        generation, tokens = _trimmed(generation, tokens, budget, measure)
+    if tokens >= context and known:
+        raise ContextTooLong(
+            f"The prompt takes about {tokens} tokens, but this model's context holds {context}, "
+            "reply included.",
+            field="prompt" if generation.messages is None else "messages",
+        )
+    # On a mere estimate nothing is refused: the engine will know better.
+    room = context - tokens if tokens < context else max(context // 8, 1)
+    return replace(generation, max_tokens=min(generation.max_tokens, room))
+
+
+def shortened(generation: Generation) -> Generation | None:
+    """A quarter less, for when an engine refuses what we thought would fit. None at the minimum."""
+    if generation.batch:
+        return None
+    tokens = estimate_tokens(generation)
+    shorter, left = _trimmed(generation, tokens, tokens * 3 // 4, estimate_tokens)
+    return shorter if left < tokens else None
+
+
+def _size(generation: Generation) -> int:
+    size = sum(len(text) if text.isascii() else len(text.encode()) for text in generation.texts())
+    return size + len(str(generation.options.get("tools", "")))
+
+
+def _most_tokens(generation: Generation) -> int:
+    """No token is shorter than a byte, so below this bound the tokenizer need not be asked."""
+    if generation.messages is None:
+        return _size(generation) + 2
+    return _size(generation) + _TEMPLATE_TOKENS + _TOKENS_PER_MESSAGE * len(generation.messages)
+
+
+def _trimmed(
+    generation: Generation, tokens: int, budget: int, measure: Callable[[Generation], int]
+) -> tuple[Generation, int]:
+    if generation.messages is not None:
+        starts = _turn_starts(generation)
+        if len(starts) < 2:
+            return generation, tokens
+        return _keep_most(
+            lambda kept: _from_turn(generation, starts[-kept]), len(starts), tokens, budget, measure
+        )
+    if generation.memory and measure(replace(generation, prompt="")) > budget * 0.9:
+        # Memory alone would crowd out the story, so it gives up its own start.
+        memory = replace(generation, memory="", prompt=generation.memory)
+        kept_memory, _ = _trimmed(memory, measure(memory), budget // 2, measure)
+        generation = replace(generation, memory=kept_memory.prompt)
+        tokens = measure(generation)
+    prompt = generation.prompt
+    return _keep_most(
+        lambda kept: replace(generation, prompt=prompt[-kept:]),
+        len(prompt),
+        tokens,
+        budget,
+        measure,
+    )
+
+
+def _keep_most(
+    keeping: Callable[[int], Generation],
+    total: int,
+    tokens: int,
+    budget: int,
+    measure: Callable[[Generation], int],
+) -> tuple[Generation, int]:
+    """Find about the most of `total` parts, at least one, that fit, in few measurements."""
+    if tokens <= budget or total <= 1:
+        return keeping(total), tokens
+    fits, fits_tokens = 1, measure(keeping(1))
+    overflows, overflow_tokens = total, tokens
+    for attempt in range(_MAX_MEASUREMENTS):
+        if overflows - fits <= 1 or fits_tokens >= budget * _CLOSE_ENOUGH:
+            break
+        share = (budget * 0.995 - fits_tokens) / (overflow_tokens - fits_tokens)
+        if attempt % 3 == 2:  # interpolation alone creeps where the text's density is uneven
+            share = 0.5
+        guess = min(max(fits + int((overflows - fits) * share), fits + 1), overflows - 1)
+        if (measured := measure(keeping(guess))) <= budget:
+            fits, fits_tokens = guess, measured
+        else:
+            overflows, overflow_tokens = guess, measured
+    return keeping(fits), fits_tokens
+
+
+def _turn_starts(generation: Generation) -> list[int]:
+    """A turn opens with a user's message, so a tool call always stays with its result."""
+    roles = [message["role"] for message in generation.messages or ()]
+    starts = []
+    following = ""
+    for at in reversed(range(len(roles))):
+        if roles[at] == "user" and following != "tool":
+            starts.append(at)
+        elif roles[at] in ("tool", "assistant"):
+            following = roles[at]
+    first_spoken = next((at for at, role in enumerate(roles) if role != "system"), 0)
+    return sorted({first_spoken, *starts})
+
+
+def _from_turn(generation: Generation, start: int) -> Generation:
+    messages = generation.messages or []
+    kept = [message for message in messages[:start] if message["role"] == "system"]
+    return replace(generation, messages=kept + messages[start:])

@@ -1,0 +1,75 @@
+"""llama.cpp's llama-server."""
+
+import math
+from contextlib import closing
+
+from llm_server import sampling
+from llm_server.generation import Generation, Json
+from llm_server.llm.base import Deltas, EngineInfo
+from llm_server.llm.failures import BackendError, EngineRefusal, NoChatTemplate
+from llm_server.llm.openai import OpenAIBackend
+
+
+class LlamaCppBackend(OpenAIBackend):
+    mode = "llamacpp"
+    rules = sampling.LLAMACPP
+    max_stop_strings = math.inf
+    options = OpenAIBackend.options - {"echo", "suffix"} | {
+        "chat_template_kwargs",
+        "continue_final_message",
+        "add_generation_prompt",
+        "json_schema",
+    }
+    _has_template = True
+
+    def probe(self) -> EngineInfo:
+        properties = self.transport.call("/props")  # unlike the model list, this checks the key
+        self._has_template = properties.get("chat_template") != ""
+        context = int(properties["default_generation_settings"]["n_ctx"]) or None
+        models = super().probe().contexts
+        return EngineInfo(dict.fromkeys(models, context), int(properties["total_slots"]))
+
+    def tokenize(self, model: str, text: str) -> list[int]:
+        return list(self.transport.call("/tokenize", {"content": text})["tokens"])
+
+    def count_prompt(self, generation: Generation) -> int:
+        prompt = generation.memory + generation.prompt
+        if generation.messages is not None:
+            prompt = self.transport.call("/apply-template", self.request_body(generation))["prompt"]
+        body = {"content": prompt, "add_special": True}
+        return len(self.transport.call("/tokenize", body)["tokens"])
+
+    def request_body(self, generation: Generation) -> Json:
+        if generation.messages is not None and not self._has_template:
+            raise NoChatTemplate
+        return super().request_body(generation)
+
+    def generate(self, generation: Generation) -> Deltas:
+        completion_tokens = offset = 0
+        try:
+            with closing(super().generate(generation)) as deltas:
+                for delta in deltas:
+                    if delta.usage and generation.choices > 1:  # reported for each choice alone
+                        completion_tokens += delta.usage["completion_tokens"]
+                        delta.usage["completion_tokens"] = completion_tokens
+                    if delta.logprobs and generation.messages is None:
+                        delta.logprobs = _completion_logprobs(delta.logprobs["content"], offset)
+                        offset += len(delta.text)
+                    yield delta
+        except BackendError as error:
+            if error.status == 500 and "Jinja Exception" in error.detail:
+                # The template raised, which is its way to refuse the client's messages.
+                raise EngineRefusal(f"The chat template refused: {error.detail}") from None
+            raise
+
+
+def _completion_logprobs(entries: list[Json], offset: int) -> Json:
+    """llama-server gives chat's shape on both routes."""
+    return {
+        "tokens": [entry["token"] for entry in entries],
+        "token_logprobs": [entry["logprob"] for entry in entries],
+        "top_logprobs": [
+            {top["token"]: top["logprob"] for top in entry["top_logprobs"]} for entry in entries
+        ],
+        "text_offset": [offset] * len(entries),
+    }

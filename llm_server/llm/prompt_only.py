@@ -1,0 +1,33 @@
+"""What the two old APIs share: one raw prompt in, bare text out."""
+
+from abc import abstractmethod
+from collections.abc import Generator
+from contextlib import closing
+
+from llm_server import sampling
+from llm_server.generation import Delta, Generation, Json
+from llm_server.llm.base import Deltas, LLMBackend
+from llm_server.llm.failures import EngineRefusal, NoChatTemplate
+
+Pieces = Generator[str, None, None]
+
+
+class PromptOnlyBackend(LLMBackend):
+    @abstractmethod
+    def pieces(self, body: Json, max_tokens: int) -> Pieces:
+        """The new text for `body`, which holds the prompt and samplers, a token at a time."""
+
+    def generate(self, generation: Generation) -> Deltas:
+        if generation.messages is not None:
+            raise NoChatTemplate
+        if generation.batch or generation.n > 1:
+            raise EngineRefusal("This model's engine makes one reply to one text prompt at a time.")
+        body = sampling.translate(generation.samplers, self.rules)
+        body["prompt"] = generation.memory + generation.prompt
+        count = 0
+        with closing(self.pieces(body, generation.max_tokens)) as pieces:
+            for piece in pieces:
+                count += 1
+                yield Delta(piece)
+        reason = "length" if count >= generation.max_tokens else "stop"
+        yield Delta("", finish_reason=reason)

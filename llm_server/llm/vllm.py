@@ -1,0 +1,77 @@
+"""vLLM's OpenAI-compatible server."""
+
+from typing import ClassVar
+
+from llm_server import sampling
+from llm_server.generation import Generation, Json
+from llm_server.llm.base import Deltas, EngineInfo
+from llm_server.llm.openai import OpenAIBackend, delta_of
+
+_TEMPLATE_OPTIONS = frozenset(
+    {"tools", "chat_template_kwargs", "continue_final_message", "add_generation_prompt"}
+)
+
+
+class VLLMBackend(OpenAIBackend):
+    mode = "vllm"
+    rules = sampling.VLLM
+    # With usage on every chunk, a reply that is cut short is still counted exactly.
+    stream_options: ClassVar[Json] = {"include_usage": True, "continuous_usage_stats": True}
+    options = (
+        OpenAIBackend.options
+        | _TEMPLATE_OPTIONS
+        | {"structured_outputs", "include_reasoning", "thinking_token_budget", "allowed_token_ids"}
+    )
+
+    def probe(self) -> EngineInfo:
+        self.transport.call("/health")  # the model list outlives a dead engine core
+        return super().probe()
+
+    def tokenize(self, model: str, text: str) -> list[int]:
+        return self._tokens({"model": model, "prompt": text, "add_special_tokens": False})
+
+    def count_prompt(self, generation: Generation) -> int:
+        if generation.messages is None:
+            body: Json = {"prompt": generation.memory + generation.prompt}
+        else:
+            body = {k: v for k, v in generation.options.items() if k in _TEMPLATE_OPTIONS}
+            body["messages"] = generation.messages
+        return len(self._tokens({"model": generation.model, **body}))
+
+    def _tokens(self, body: Json) -> list[int]:
+        return list(self.transport.call("/tokenize", body)["tokens"])
+
+    def generate(self, generation: Generation) -> Deltas:
+        if generation.samplers.get("num_beams", 1) > 1:
+            return self._beam_search(generation)
+        return super().generate(generation)
+
+    def _beam_search(self, generation: Generation) -> Deltas:
+        """vLLM cannot stream beams, and returns them all, best first."""
+        beams = max(generation.samplers["num_beams"], generation.n)
+        body = self.request_body(generation) | {"use_beam_search": True, "n": beams}
+        del body["stream"], body["stream_options"]
+        answer = self.transport.call(self.route(generation), body)
+        kept = [choice for at, choice in enumerate(answer["choices"]) if at % beams < generation.n]
+        for index, choice in enumerate(kept):
+            yield delta_of(choice | {"index": index}, answer["usage"])
+
+    def request_body(self, generation: Generation) -> Json:
+        body = super().request_body(generation)
+        if body.pop("num_beams", 1) == 1:
+            body.pop("length_penalty", None)
+        if body.get("top_k") == 0:
+            body["top_k"] = -1  # "off" in every release; 0 only in recent ones
+        if "min_tokens" in body:
+            body["min_tokens"] = min(body["min_tokens"], generation.max_tokens)
+        if generation.n > 1 and body.get("temperature", 1) < 0.01:
+            body["temperature"] = 0.01  # several greedy replies are refused
+        if generation.messages is not None:
+            body.pop("add_special_tokens", None)  # the template has added them already
+        if "bad_words" in body:
+            body["bad_words"] = [word for word in body["bad_words"] if word.strip()]
+        if (grammar := body.pop("grammar", None)) and "response_format" not in body:
+            body.setdefault("structured_outputs", {"grammar": grammar})
+        if (schema := generation.options.get("json_schema")) and "response_format" not in body:
+            body.setdefault("structured_outputs", {"json": schema})
+        return body
