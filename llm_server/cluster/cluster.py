@@ -1,0 +1,104 @@
+"""All the backends, and which model a name stands for."""
+
+from collections.abc import Callable, Collection
+
+from llm_server.cluster.backend import Backend
+from llm_server.cluster.model import RECHECK_SECONDS, Model, why_not
+from llm_server.config.schema import BackendSettings, ModelSettings, Settings
+from llm_server.errors import NotFound, ServerError, Unavailable
+
+
+class Cluster:
+    def __init__(self, settings: Settings) -> None:
+        self.backends: dict[str, Backend] = {}
+        self.models: dict[str, Model] = {}
+        self.on_change: Callable[[], None] = lambda: None
+        self._by_name: dict[str, Model] = {}
+        self._drained: Collection[str] = ()
+        self._seen: object = None
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        """A backend that is no longer listed gets no new work; what it is running goes on."""
+        self._settings = settings
+        backends = {}
+        for number, entry in enumerate(settings.cluster, 1):
+            label = entry.name or f"backend-{number}"
+            backend = self.backends.get(entry.id)
+            if backend is None or _connection(backend.settings) != _connection(entry):
+                backend = Backend(entry, label, settings.connect_timeout)
+            backend.settings, backend.label = entry, label
+            backend.transport.connect_timeout = settings.connect_timeout
+            backends[entry.id] = backend
+        self.backends = backends
+        self._seen = None
+        self.set_drained(self._drained)
+
+    def set_drained(self, backend_ids: Collection[str]) -> None:
+        self._drained = backend_ids
+        for backend in self.backends.values():
+            backend.drained = backend.id in backend_ids
+        self.update()
+
+    def update(self) -> None:
+        """Call after a backend's state may have changed."""
+        backends = self.backends.values()
+        seen = [(backend.state, backend.slots, backend.models) for backend in backends]
+        if seen == self._seen:
+            return
+        self._seen = seen
+        # A model stays known while its backends are being replaced or are away: its users should
+        # get an error, not another model.
+        away = list(self.models) if any(not backend.models for backend in backends) else []
+        served = [name for backend in backends for name in backend.models]
+        self.models = {
+            name: Model(
+                name,
+                self._settings.models.get(name) or ModelSettings(),
+                tuple(backend for backend in backends if name in backend.models),
+            )
+            for name in (*served, *away, *self._settings.models)
+        }
+        self._by_name = {
+            _bare(name): model
+            for model in self.models.values()
+            for name in (model.name, *model.settings.aliases)
+        }
+        self.on_change()
+
+    def find(self, name: str) -> Model | None:
+        return self._by_name.get(_bare(name))
+
+    def default(self, allowed: Collection[Model] = ()) -> Model:
+        """The model for a request that names none, from among `allowed` if that is given."""
+        if name := self._settings.default_model:
+            model = self.find(name) or Model(name, ModelSettings(), ())
+            if not allowed or model in allowed:
+                return model
+        if models := allowed or self.models.values():
+            return max(models, key=lambda model: model.slots)
+        raise self.unavailable()
+
+    def unknown_model(self) -> ServerError:
+        if not self.models:
+            return self.unavailable()
+        # The name is not repeated: it came from a URL, where it might be a misplaced key.
+        known = ", ".join(self.models)
+        return NotFound(f"Unknown model. This server has: {known}.", code="model_not_found")
+
+    @property
+    def can_serve(self) -> bool:
+        return any(model.usable() for model in self.models.values())
+
+    def unavailable(self) -> Unavailable:
+        reason = why_not(tuple(self.backends.values())) if self.backends else "none is configured"
+        return Unavailable(f"No backend is available: {reason}.", retry_after=RECHECK_SECONDS)
+
+
+def _bare(name: str) -> str:
+    """A model that is named by its path must also be found from a URL, where slashes collapse."""
+    return name.strip("/")
+
+
+def _connection(settings: BackendSettings) -> object:
+    return settings.model_dump(exclude={"concurrent_gens"})
