@@ -1,0 +1,76 @@
+"""Connections to Redis.
+
+redis-py's client is passed over for its connections: it costs 15% of a request's CPU, and it
+retries for seconds where we would rather hear at once.
+"""
+
+import hashlib
+from importlib.resources import files
+from typing import Any
+
+import redis
+from gevent.lock import BoundedSemaphore
+from redis.backoff import NoBackoff
+from redis.connection import AbstractConnection
+from redis.retry import Retry
+
+TIMEOUT_SECONDS = 2.0
+
+_MAX_CONNECTIONS = 16
+
+
+class QueueUnavailable(Exception):
+    """Redis did not answer. What was asked of it may or may not have happened."""
+
+
+class Script:
+    def __init__(self, name: str) -> None:
+        folder = files(__package__) / "lua"
+        self.source = (folder / "common.lua").read_bytes() + (folder / f"{name}.lua").read_bytes()
+        self.sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest()
+
+
+class Connections:
+    def __init__(self, url: str) -> None:
+        self._pool = redis.ConnectionPool.from_url(
+            url,
+            protocol=2,
+            decode_responses=True,
+            socket_timeout=TIMEOUT_SECONDS,
+            socket_connect_timeout=TIMEOUT_SECONDS,
+            retry=Retry(NoBackoff(), 0),
+        )
+        self._idle: list[AbstractConnection] = []
+        self._in_use = BoundedSemaphore(_MAX_CONNECTIONS)
+
+    def run(self, script: Script, *arguments: str | bytes | float) -> Any:
+        try:
+            return self.execute("EVALSHA", script.sha, 0, *arguments)
+        except redis.exceptions.NoScriptError:
+            return self.execute("EVAL", script.source, 0, *arguments)
+
+    def execute(self, *command: str | bytes | float) -> Any:
+        if not self._in_use.acquire(timeout=2 * TIMEOUT_SECONDS):
+            raise QueueUnavailable("every connection is busy")
+        connection = self._idle.pop() if self._idle else self._connect()
+        try:
+            try:
+                return _exchange(connection, command)
+            except redis.ConnectionError:  # closed while idle; our scripts are safe to repeat
+                return _exchange(connection, command)
+        except redis.exceptions.NoScriptError:
+            raise
+        except redis.RedisError as error:
+            raise QueueUnavailable(str(error)) from None
+        finally:
+            self._idle.append(connection)  # redis-py has closed it if an answer is still due
+            self._in_use.release()
+
+    def _connect(self) -> AbstractConnection:
+        connection: AbstractConnection = self._pool.connection_class(**self._pool.connection_kwargs)
+        return connection
+
+
+def _exchange(connection: Any, command: tuple[str | bytes | float, ...]) -> Any:
+    connection.send_command(*command, check_health=False)
+    return connection.read_response()

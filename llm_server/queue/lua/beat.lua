@@ -1,0 +1,29 @@
+-- beat.lua: renew a lease, free what dead processes held, and end a pause that is over.
+-- ARGV     owner, lease seconds, grace seconds, { model: [requests, seconds, tokens] } since its last
+-- Returns  the owner's tickets as id, backend, ...; or nil if Redis does not know the owner
+local owner, lease, grace = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
+local PACE_MEMORY = 64 -- requests
+
+local expiry = call('ZSCORE', 'llm:leases', owner)
+if not expiry then return false end
+
+-- If this process has missed beats, Redis may have stalled, and then the others have missed theirs.
+if now - (expiry - lease) > grace then
+  for _, other in ipairs(call('ZRANGEBYSCORE', 'llm:leases', '-inf', now + grace)) do
+    call('ZADD', 'llm:leases', now + grace, other)
+  end
+end
+call('ZADD', 'llm:leases', now + lease, owner)
+for _, dead in ipairs(call('ZRANGEBYSCORE', 'llm:leases', '-inf', now)) do forget_owner(dead) end
+
+if now >= (tonumber(call('GET', 'llm:paused')) or math.huge) then call('DEL', 'llm:paused') end
+grant_free_slots()
+
+for model, sums in pairs(cjson.decode(ARGV[4])) do
+  local old = cjson.decode(call('HGET', 'llm:pace', model) or '[0,0,0]')
+  local weight = math.min(1, PACE_MEMORY / math.max(old[1], 1))
+  for at = 1, 3 do sums[at] = sums[at] + old[at] * weight end
+  call('HSET', 'llm:pace', model, cjson.encode(sums))
+end
+
+return call('HGETALL', 'llm:owned:' .. owner)

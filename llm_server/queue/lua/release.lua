@@ -1,0 +1,13 @@
+-- release.lua: remove a ticket, waiting or running, and pass its slot on. A repeat changes nothing.
+-- ARGV     ticket id, its true cost, tokens to charge to its key: -1 if the request is not counted
+local ticket, spent, tokens = load(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
+if not ticket then return end
+
+forget(ticket, spent)
+if ticket.key ~= '' and tokens < 0 then
+  discharge(ticket.owner, ticket.key, ticket.request)
+  call('ZREM', 'llm:minute:' .. ticket.key, ticket.request)
+elseif ticket.key ~= '' and call('HEXISTS', 'llm:unwritten:' .. ticket.key, ticket.request) == 1 then
+  call('HSET', 'llm:unwritten:' .. ticket.key, ticket.request, tokens)
+end
+grant_free_slots()

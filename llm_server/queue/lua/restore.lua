@@ -1,0 +1,28 @@
+-- restore.lua: make Redis agree with a process about its tickets. A repeat changes nothing.
+-- A missing ticket is put back as it was. A waiting one whose backends changed moves to their lane.
+-- ARGV     owner, lease seconds, seconds to pause if Redis has lost the owner (0 on a first start),
+--          tickets, unwritten charges as [key, request, tokens, seconds ago]
+local owner, lease, pause = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
+
+if call('ZADD', 'llm:leases', 'NX', now + lease, owner) == 1 and pause > 0 then
+  -- The other processes were probably lost too, and what they are running must be counted first.
+  call('SET', 'llm:paused', now + pause, 'NX')
+end
+
+for _, ticket in ipairs(cjson.decode(ARGV[4])) do
+  local known = load(ticket.id)
+  if not known and ticket.backend ~= '' then
+    start(ticket, ticket.backend, read_share(ticket))
+  elseif not known then
+    enqueue(ticket)
+  elseif known.backend == '' and known.lane ~= ticket.lane then
+    forget(known, 0)
+    ticket.backend = ''
+    enqueue(ticket)
+  end
+end
+
+for _, owed in ipairs(cjson.decode(ARGV[5])) do
+  charge(owner, owed[1], owed[2], owed[3], now - owed[4])
+end
+grant_free_slots()

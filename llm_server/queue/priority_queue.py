@@ -1,0 +1,87 @@
+"""One process's side of the queue. Each method is one round trip, described in its Lua script."""
+
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import orjson
+
+from llm_server.generation import Json
+from llm_server.queue.connection import TIMEOUT_SECONDS, Connections, Script
+from llm_server.queue.survey import Survey, pairs
+from llm_server.queue.ticket import Limits, Release, Ticket
+
+BEAT_SECONDS = 2.0
+LEASE_SECONDS = 10.0
+# Long enough for every live process to beat, even one that has only just done so.
+GRACE_SECONDS = 2 * BEAT_SECONDS
+
+_SCRIPTS = ("admit", "release", "beat", "restore", "leave", "settle", "survey", "post", "throttle")
+
+
+class Verdict(NamedTuple):
+    name: str  # "running", "waiting", or why the ticket was not admitted
+    detail: Any = None  # the backend, the position, or seconds to wait
+    arrival: str = ""
+
+
+class PriorityQueue:
+    """Every method may raise QueueUnavailable."""
+
+    def __init__(
+        self, url: str, lease: float = LEASE_SECONDS, grace: float = GRACE_SECONDS
+    ) -> None:
+        self.owner = secrets.token_hex(8)
+        self._lease = lease
+        self._grace = grace
+        self._redis = Connections(url)
+        self._scripts = {name: Script(name) for name in _SCRIPTS}
+
+    def admit(self, ticket: Ticket, limits: Limits, today: str = "") -> Verdict:
+        return Verdict(*self._run("admit", orjson.dumps(ticket), orjson.dumps(limits), today))
+
+    def release(self, ticket_id: str, release: Release) -> None:
+        tokens = -1 if release.tokens is None else release.tokens
+        self._run("release", ticket_id, release.cost, tokens)
+
+    def beat(self, pace: Mapping[str, Sequence[float]]) -> dict[str, str] | None:
+        """This process's tickets and their backends, or None if it has to restore them."""
+        owned = self._run("beat", self.owner, self._lease, self._grace, orjson.dumps(pace))
+        return None if owned is None else pairs(owned)
+
+    def restore(
+        self,
+        tickets: Iterable[Ticket] = (),
+        charges: Iterable[tuple[str, str, int, float]] = (),
+        *,
+        first_start: bool = False,
+    ) -> None:
+        pause = 0 if first_start else self._grace
+        lists = orjson.dumps(list(tickets)), orjson.dumps(list(charges))
+        self._run("restore", self.owner, self._lease, pause, *lists)
+
+    def leave(self) -> None:
+        self._run("leave", self.owner)
+
+    def settle(self, today: str, entries: list[Json]) -> None:
+        self._run("settle", self.owner, today, orjson.dumps(entries))
+
+    def survey(self, backends: list[str], *, positions: bool = False) -> Survey:
+        return Survey.parse(backends, self._run("survey", int(positions), *backends))
+
+    def post(self, message: Json, to: str = "") -> int:
+        """Send to one process, or to all the others. Returns how many that is."""
+        return int(self._run("post", self.owner, to, orjson.dumps(message)))
+
+    def receive(self) -> Json | None:
+        """Wait a little while for the next message."""
+        popped = self._redis.execute("BLPOP", f"llm:inbox:{self.owner}", int(TIMEOUT_SECONDS / 2))
+        message: Json | None = popped and orjson.loads(popped[1])
+        return message
+
+    def throttle(self, name: str, limit: int, window: int) -> int:
+        """Count one use. Returns 0 if it is within the limit, else the seconds to wait."""
+        return int(self._run("throttle", name, limit, window))
+
+    def _run(self, script: str, *arguments: str | bytes | float) -> Any:
+        return self._redis.run(self._scripts[script], *arguments)

@@ -1,0 +1,53 @@
+"""What the queue knows of a request, which is never its text."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+UNLIMITED = -1
+
+Capacity = list[tuple[str, int]]  # backends, each with its slots
+
+
+@dataclass
+class Ticket:
+    id: str
+    request: str  # the request's id, which a ticket that replaces this one shares
+    owner: str
+    model: str
+    priority: int
+    client: str  # whose fair share pays: the key, else the address
+    holder: str  # whose limit of simultaneous requests it counts against
+    key: str = ""
+    cost: int = 1  # an estimate, corrected at release
+    marks: list[str] = field(default_factory=list)
+    replaces: str = ""  # a ticket that got a slot it could not use; this one goes to the front
+    backends: Capacity = field(default_factory=list)
+    lane: str = ""
+    arrival: str = ""  # by Redis's clock; empty until admitted
+    backend: str = ""  # empty until granted
+
+    def aim_at(self, backends: Capacity) -> None:
+        self.backends = backends
+        name = repr((self.model, sorted(backends))).encode()
+        self.lane = hashlib.blake2b(name, digest_size=8).hexdigest()
+
+
+@dataclass
+class Limits:
+    waiting: int
+    held: int = UNLIMITED
+    uses: int = UNLIMITED
+    daily_tokens: int = UNLIMITED
+    per_minute: int = UNLIMITED
+    reserve: int = 0  # tokens that count against the day's budget until the true number is known
+
+
+class Release(NamedTuple):
+    cost: int = 0
+    tokens: int | None = None  # None if the request does not count against its key
+
+
+def cost_of(prompt_tokens: int, output_tokens: int) -> int:
+    """Output is made a token at a time, so it keeps a slot busy for longer than input does."""
+    return prompt_tokens + 2 * output_tokens
