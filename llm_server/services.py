@@ -1,0 +1,141 @@
+"""Builds, starts and stops everything that one process runs behind its routes."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gevent
+
+from llm_server.cluster.cluster import Cluster
+from llm_server.cluster.tokenizer import Tokenizer
+from llm_server.config.live import LiveConfig
+from llm_server.config.schema import Settings
+from llm_server.database.connection import DatabaseThread
+from llm_server.database.journal import Journal
+from llm_server.deadlines import give_up_after, wait_until
+from llm_server.folders import scratch_folder
+from llm_server.logs import configure_logging
+from llm_server.metrics import Metrics
+from llm_server.queue.connection import QueueUnavailable
+from llm_server.queue.priority_queue import PriorityQueue
+from llm_server.workers.directory import Directory
+from llm_server.workers.dispatcher import Dispatcher
+from llm_server.workers.health import HealthChecker
+from llm_server.workers.heartbeat import Heartbeat
+from llm_server.workers.inference import Workshop
+from llm_server.workers.jobs import Jobs
+from llm_server.workers.log_writer import LogWriter
+from llm_server.workers.preparation import Preparer
+from llm_server.workers.quotas import Quotas
+from llm_server.workers.recorder import Recorder
+from llm_server.workers.stats import Stats
+from llm_server.workers.switchboard import Switchboard
+
+log = logging.getLogger(__name__)
+
+_RECOVERY_SECONDS = 3
+_LAST_WORDS_SECONDS = 1.5
+
+
+class Services:
+    """Making one starts nothing."""
+
+    def __init__(self, config: LiveConfig, redis_url: str, started: float | None = None) -> None:
+        settings = config.settings
+        self.config = config
+        self.queue = PriorityQueue(redis_url)
+        self.cluster = Cluster(settings)
+        self.tokenizer = Tokenizer()
+        self.metrics = Metrics(scratch_folder(settings.data_dir))
+        self.journal = Journal(settings.data_dir / "journal")
+        self.recorder = Recorder(config, self.journal, self.metrics)
+        # Pages get a thread of their own, so that a slow report delays no change to a key.
+        self.database = DatabaseThread(settings)
+        lookups = DatabaseThread(settings)
+        self.directory = Directory(lookups, self.cluster)
+
+        quotas = Quotas(self.queue, lookups)
+        self._dispatcher = Dispatcher(self.queue, quotas)
+        self._heartbeat = Heartbeat(self._dispatcher, quotas, self.cluster)
+        self._log_writer = LogWriter(config, self.journal, quotas)
+        self._health = HealthChecker(self.cluster)
+        self.cluster.on_change = self._dispatcher.beat_wanted.set
+
+        self.jobs = Jobs(
+            Workshop(
+                config=config,
+                cluster=self.cluster,
+                preparer=Preparer(self.tokenizer),
+                dispatcher=self._dispatcher,
+                heartbeat=self._heartbeat,
+                quotas=quotas,
+                recorder=self.recorder,
+                metrics=self.metrics,
+            )
+        )
+        self.switchboard = Switchboard(self.queue, self.jobs.answer)
+        self.stats = Stats(
+            self.cluster, self._dispatcher, self.jobs, self.directory, started or time.time()
+        )
+        self._threads: list[gevent.Greenlet[..., Any]] = []
+
+    @property
+    def settings(self) -> Settings:
+        return self.config.settings
+
+    def start(self) -> None:
+        """Returns once this process knows its keys and backends, and so can take requests."""
+        self._follow_config(settle=0)  # a worker that replaces a dead one has its old settings
+        first_probes = self._health.probe_due()
+        self.directory.refresh()
+        self._heartbeat.beat()
+        # Quotas are seeded from SQL, so it should first have what a crash left behind.
+        gevent.spawn(self._log_writer.recover).join(_RECOVERY_SECONDS)
+        gevent.joinall(first_probes)
+        duties: list[tuple[Callable[[], object], float]] = [
+            (self._heartbeat.wait_and_beat, 0),
+            (partial(self._dispatcher.listen, self.switchboard.receive), 0),
+            (self.jobs.tick, 0.1),
+            (self._health.probe_due, 0.25),
+            (self._log_writer.flush, 0.25),
+            (self._log_writer.recover, 5),
+            (self._log_writer.prune, 10),
+            (self.directory.refresh, 1),
+            (self._follow_config, 0.5),
+        ]
+        self._threads = [gevent.spawn(_repeat, duty, pause) for duty, pause in duties]
+
+    def _follow_config(self, **options: float) -> None:
+        if self.config.refresh(**options):
+            configure_logging(self.settings)
+            self.cluster.configure(self.settings)
+
+    def drain(self, grace: float) -> None:
+        """Refuse new and waiting requests, and give running ones `grace` seconds to finish."""
+        self.jobs.close(lambda job: not job.started)
+        wait_until(lambda: not self.jobs, grace)
+        self.jobs.close(lambda job: True)
+        wait_until(lambda: not self.jobs, _LAST_WORDS_SECONDS)
+
+    def stop(self) -> None:
+        """What cannot be written or told in time is recovered from the journal and the lease."""
+        with give_up_after(_LAST_WORDS_SECONDS):
+            self._log_writer.flush()
+            self._log_writer.flush()  # the first may only have finished an older file
+        gevent.killall(self._threads)
+        with give_up_after(0.5), contextlib.suppress(QueueUnavailable):
+            self.queue.leave()
+
+
+def _repeat(duty: Callable[[], object], pause: float) -> None:
+    while True:
+        try:
+            duty()
+        except Exception:  # a duty that ended here would be missed for the life of the process
+            log.exception("A background duty failed.")
+            gevent.sleep(1)
+        if pause:
+            gevent.sleep(pause)

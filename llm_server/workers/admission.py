@@ -1,0 +1,66 @@
+"""A caller's limits, and the refusal for each."""
+
+import time
+
+from llm_server.config.schema import Settings
+from llm_server.database.usage import DAY
+from llm_server.errors import Forbidden, ServerError, TooManyRequests, Unavailable
+from llm_server.queue.priority_queue import Verdict
+from llm_server.queue.ticket import UNLIMITED, Limits
+from llm_server.workers.job import Caller
+
+
+def holder_of(caller: Caller) -> str:
+    """Whose simultaneous requests these count among. A key with a limit of its own, or with none at
+    all, must not use up the places of others at its address."""
+    key = caller.key
+    return key.id if key and (key.simultaneous is not None or key.priority == 0) else caller.network
+
+
+def limits_of(caller: Caller, settings: Settings) -> Limits:
+    limits = Limits(settings.max_queue_length, settings.simultaneous_requests_per_ip)
+    if key := caller.key:
+        if holder_of(caller) == key.id:
+            limits.held = _or_unlimited(key.simultaneous)
+        limits.uses = _or_unlimited(key.max_uses)
+        limits.daily_tokens = _or_unlimited(key.daily_tokens)
+        limits.per_minute = _or_unlimited(key.requests_per_minute)
+    return limits
+
+
+def _or_unlimited(limit: int | None) -> int:
+    return UNLIMITED if limit is None else limit
+
+
+def refusal(verdict: Verdict, limits: Limits, next_end: float, next_place: float) -> ServerError:
+    """`next_end` and `next_place` are the seconds until one of the caller's requests should end,
+    and until the queue should move."""
+    match verdict.name:
+        case "held":
+            return TooManyRequests(
+                f"Too many requests at once: your limit is {limits.held}. Let one finish.",
+                limit=limits.held,
+                retry_after=next_end,
+            )
+        case "per_minute":
+            return TooManyRequests(
+                f"This key's limit is {limits.per_minute} requests a minute.",
+                limit=limits.per_minute,
+                retry_after=verdict.detail,
+            )
+        case "daily_tokens":
+            return TooManyRequests(
+                f"This key has spent its budget of {limits.daily_tokens} tokens a day, counting "
+                "requests in progress. It renews at midnight UTC.",
+                limit=limits.daily_tokens,
+                retry_after=DAY - time.time() % DAY,
+            )
+        case "uses":
+            return Forbidden(
+                f"This key is spent: its quota of {limits.uses} uses is used up.",
+                code="insufficient_quota",
+            )
+        case _:
+            return Unavailable(
+                "The queue is full. Try again shortly.", code="queue_full", retry_after=next_place
+            )

@@ -1,0 +1,51 @@
+"""An in-memory copy of what requests need from SQL, so that none of them waits for it."""
+
+import logging
+
+from llm_server.cluster.cluster import Cluster
+from llm_server.database.connection import DatabaseError, DatabaseThread
+from llm_server.database.drains import load_drained
+from llm_server.database.keys import Key, load_keys
+from llm_server.database.usage import active_users
+from llm_server.errors import Unauthorized, Unavailable
+from llm_server.secrecy import digest
+
+log = logging.getLogger(__name__)
+
+
+class Directory:
+    def __init__(self, database: DatabaseThread, cluster: Cluster) -> None:
+        self.active_users: dict[str, int] = {}
+        self._database = database
+        self._cluster = cluster
+        self._keys: dict[str, Key] | None = None
+        self._failing = False
+
+    def refresh(self) -> None:
+        try:
+            self._keys, drained, self.active_users = self._database.run(
+                lambda sql: (load_keys(sql), load_drained(sql), active_users(sql))
+            )
+        except DatabaseError as error:
+            if not self._failing:
+                log.warning("Changes to keys cannot be read for now: %s", error.reason)
+            self._failing = True
+        else:
+            self._failing = False
+            self._cluster.set_drained(drained)
+
+    def find_key(self, secret: str) -> Key | None:
+        if self._keys is None:
+            raise Unavailable("Keys cannot be checked: the database is away.", retry_after=5)
+        return self._keys.get(digest(secret))
+
+
+def check_key(key: Key | None, *, sent: bool, required: bool) -> None:
+    """Unless keys are required an unknown one counts as none: the OpenAI SDK always sends one."""
+    if key and key.state != "active":
+        message = "This API key has been revoked." if key.revoked else "This API key has expired."
+        raise Unauthorized(message, code=f"{key.state}_api_key")
+    if required and not sent:
+        raise Unauthorized("An API key is required, and it is missing.", code="missing_api_key")
+    if required and not key:
+        raise Unauthorized("This API key is invalid: the server does not know it.")

@@ -1,0 +1,132 @@
+"""This process's tickets: gets them into the queue, hands over their grants, and takes them out."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import gevent
+from gevent.event import Event
+
+from llm_server.database.usage import day_of
+from llm_server.errors import Unavailable
+from llm_server.generation import Json
+from llm_server.queue.connection import QueueUnavailable
+from llm_server.queue.priority_queue import GRACE_SECONDS, PriorityQueue, Verdict
+from llm_server.queue.survey import Survey
+from llm_server.queue.ticket import Capacity, Limits, Release, Ticket
+from llm_server.workers.job import Job
+from llm_server.workers.quotas import Quotas
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 0.2
+
+_PATIENCE_SECONDS = 4.0
+
+
+def queue_unavailable() -> Unavailable:
+    return Unavailable(
+        "The queue is not available: Redis does not answer.",
+        code="queue_unavailable",
+        retry_after=GRACE_SECONDS,
+    )
+
+
+@dataclass(slots=True)
+class Claim:
+    """A ticket, as the process that owns it knows it."""
+
+    job: Job
+    ticket: Ticket
+    candidates: Callable[[], Capacity]  # the backends that it could use right now
+    decided: Event = field(default_factory=Event)  # it has a slot, or no backend is left for it
+    moved: bool = False  # its backends have changed, and Redis may not know yet
+
+
+class Dispatcher:
+    def __init__(self, queue: PriorityQueue, quotas: Quotas) -> None:
+        self.queue = queue
+        self.claims: dict[str, Claim] = {}
+        self.unreleased: dict[str, Release] = {}  # what Redis has yet to confirm
+        self.survey = Survey()  # as of the last beat
+        self.connected = Event()  # Redis answers and knows our tickets
+        self.beat_wanted = Event()
+        self._quotas = quotas
+
+    def admit(self, claim: Claim, limits: Limits) -> Verdict:
+        """Whatever this returns or raises, `release` must follow."""
+        ticket = claim.ticket
+        self.claims[ticket.id] = claim
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            verdict = self._try_to_admit(claim, limits, deadline)
+            if verdict and verdict.name != "recounting":
+                break
+            if verdict:  # Redis is back, and quotas are exact again after its short pause
+                deadline = time.monotonic() + _PATIENCE_SECONDS
+                with claim.job.interruptible():
+                    gevent.sleep(RETRY_SECONDS)
+            elif time.monotonic() >= deadline:
+                raise queue_unavailable()
+        if not verdict.arrival:
+            del self.claims[ticket.id]
+            return verdict
+        ticket.arrival = verdict.arrival
+        self.claims.pop(ticket.replaces, None)
+        if verdict.name == "running":
+            self.grant(ticket.id, verdict.detail)
+        return verdict
+
+    def _try_to_admit(self, claim: Claim, limits: Limits, deadline: float) -> Verdict | None:
+        if not self.connected.is_set():
+            with claim.job.interruptible():
+                if not self.connected.wait(max(deadline - time.monotonic(), 0)):
+                    return None
+        try:
+            verdict = self.queue.admit(claim.ticket, limits, day_of(time.time()))
+            if verdict.name == "unseeded":
+                self._quotas.seed(claim.ticket.key)
+                return None
+            if verdict.name == "unknown_owner":
+                raise QueueUnavailable("it has lost our tickets")
+        except QueueUnavailable as error:
+            self.lost(error)
+            return None
+        return verdict
+
+    def grant(self, ticket_id: str, backend: str) -> None:
+        if (claim := self.claims.get(ticket_id)) and not claim.decided.is_set():
+            claim.ticket.backend = backend
+            claim.decided.set()
+
+    def release(self, ticket_id: str, release: Release) -> None:
+        """Never fails: what Redis misses now, the heartbeat tells it later."""
+        if self.claims.pop(ticket_id, None) is None:
+            return
+        self.unreleased[ticket_id] = release
+        if self.connected.is_set():
+            try:
+                self.queue.release(ticket_id, release)
+                self.unreleased.pop(ticket_id, None)
+            except QueueUnavailable as error:
+                self.lost(error)
+
+    def lost(self, error: QueueUnavailable) -> None:
+        if self.connected.is_set():
+            log.warning("Lost Redis: %s. Running replies go on.", str(error).rstrip("."))
+            self.connected.clear()
+            self.beat_wanted.set()
+
+    def listen(self, on_message: Callable[[Json], None]) -> None:
+        """Take one message from the inbox, where grants arrive the moment that a slot frees."""
+        self.connected.wait()
+        try:
+            message = self.queue.receive()
+        except QueueUnavailable as error:
+            self.lost(error)
+            return
+        if message and "grant" in message:
+            self.grant(message["grant"], message["backend"])
+        elif message:
+            on_message(message)

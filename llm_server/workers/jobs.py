@@ -1,0 +1,100 @@
+"""The jobs of this process, and what can be asked about them from any other."""
+
+import heapq
+import time
+from collections.abc import Callable
+
+import gevent
+
+from llm_server.cluster.model import Model
+from llm_server.errors import Aborted, Cancelled, Unavailable
+from llm_server.generation import Json
+from llm_server.workers.inference import InferenceWorker, Workshop
+from llm_server.workers.job import Job
+
+_MOST_LISTED = 200
+
+
+def shutting_down() -> Unavailable:
+    return Unavailable(
+        "The server is shutting down. Try again shortly.", code="shutting_down", retry_after=5
+    )
+
+
+class Jobs:
+    def __init__(self, shop: Workshop) -> None:
+        self.closed = False
+        self._shop = shop
+        self._by_id: dict[str, Job] = {}
+        self._by_genkey: dict[str, Job] = {}
+
+    def __len__(self) -> int:
+        return len(self._by_id)
+
+    def submit(self, job: Job, model: Model) -> None:
+        """From here on the job's worker answers for its last event and its row."""
+        if self.closed:
+            raise shutting_down()
+        if not model.usable():
+            raise model.unavailable()
+        self._by_id[job.id] = job
+        gevent.spawn(self._run, job, model)
+
+    def _run(self, job: Job, model: Model) -> None:
+        genkey = job.genkey and job.caller.scope(job.genkey)
+        if genkey:
+            self._by_genkey[genkey] = job
+        try:
+            InferenceWorker(self._shop, job, model).run()
+        finally:
+            del self._by_id[job.id]
+            if self._by_genkey.get(genkey) is job:
+                del self._by_genkey[genkey]
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        for job in self._by_id.values():
+            job.tick(now)
+
+    def close(self, should_stop: Callable[[Job], bool]) -> None:
+        self.closed = True
+        for job in self._by_id.values():
+            if should_stop(job):
+                job.cancel(shutting_down())
+
+    def answer(self, question: Json) -> list[Json]:
+        """One entry for each job of this process that the question is about."""
+        match question:
+            case {"check": genkey} if job := self._by_genkey.get(genkey):
+                return [{"text": job.reply.text if job.reply else ""}]
+            case {"abort": genkey} if job := self._by_genkey.get(genkey):
+                job.cancel(Aborted())
+                return [{"id": job.id}]
+            case {"cancel": request_id} if job := self._by_id.get(request_id):
+                job.cancel(Cancelled("An admin cancelled this request."))
+                return [{"id": job.id}]
+            case {"list": _}:
+                first = heapq.nsmallest(_MOST_LISTED, self._by_id.values(), _running_first)
+                return [_describe(job) for job in first]
+            case _:
+                return []
+
+
+def _running_first(job: Job) -> tuple[int, float]:
+    return job.position, job.received
+
+
+def _describe(job: Job) -> Json:
+    return {
+        "id": job.id,
+        "state": "running" if job.started and not job.position else "waiting",
+        "position": job.position,
+        "api": job.api,
+        "model": job.model,
+        "ip": job.caller.address,
+        "token": job.caller.key.id if job.caller.key else None,
+        "priority": job.caller.priority,
+        "backend": job.backend_label,
+        "tokens": job.reply.tokens if job.reply else 0,
+        "seconds": round(time.time() - job.received, 1),
+    }

@@ -1,0 +1,80 @@
+"""Moves rows from journals to SQL, and prunes old ones."""
+
+import contextlib
+import logging
+import time
+
+import gevent
+from gevent.lock import Semaphore
+
+from llm_server.config.live import LiveConfig
+from llm_server.database.connection import DatabaseError, DatabaseThread
+from llm_server.database.journal import Journal
+from llm_server.database.request_log import TEXT_COLUMNS, insert_rows, prune
+from llm_server.database.usage import DAY, forget_old_activity
+from llm_server.generation import Json
+from llm_server.queue.connection import QueueUnavailable
+from llm_server.workers.quotas import Quotas
+
+log = logging.getLogger(__name__)
+
+_PRUNE_PAUSE_SECONDS = 0.02  # lets the other processes' rows in
+
+
+class LogWriter:
+    def __init__(self, config: LiveConfig, journal: Journal, quotas: Quotas) -> None:
+        self._config = config
+        self._journal = journal
+        self._quotas = quotas
+        self._database = DatabaseThread(config.settings)
+        self._flushing = Semaphore()
+        self._failing = False
+
+    def flush(self) -> None:
+        """Rows that cannot be written now stay in the journal for the next call."""
+        try:
+            with self._flushing:
+                for rows in self._journal.unwritten():
+                    self._write(rows)
+        except DatabaseError as error:
+            if not self._failing:
+                log.warning("Rows will wait in the journal for the database: %s", error.reason)
+            self._failing = True
+        else:
+            if self._failing:
+                log.info("The database is back, and has the rows that waited.")
+            self._failing = False
+
+    def recover(self) -> None:
+        """Finish the journals of processes that have died."""
+        self._journal.adopt_orphans()
+        self.flush()
+
+    def _write(self, rows: list[Json]) -> None:
+        try:
+            self._quotas.written(rows, self._database.run(insert_rows, rows))
+        except DatabaseError as error:
+            if not error.blames_data:
+                raise
+            self._write_apart(rows, error)
+        with contextlib.suppress(QueueUnavailable):  # the heartbeat tries again
+            self._quotas.settle()
+
+    def _write_apart(self, rows: list[Json], error: DatabaseError) -> None:
+        """One row that the database will not take must not cost the others."""
+        if len(rows) > 1:
+            for row in rows:
+                self._write([row])
+        elif any(rows[0][column] for column in TEXT_COLUMNS):
+            log.error("Storing request %s without text: %s", rows[0]["request_id"], error.reason)
+            self._write([rows[0] | dict.fromkeys(TEXT_COLUMNS)])
+        else:
+            log.error("Dropped the row of request %s: %s", rows[0]["request_id"], error.reason)
+
+    def prune(self) -> None:
+        with contextlib.suppress(DatabaseError):  # `flush` reports an outage
+            self._database.run(forget_old_activity)
+            while days := self._config.settings.log_retention_days:
+                if not self._database.run(prune, time.time() - days * DAY):
+                    break
+                gevent.sleep(_PRUNE_PAUSE_SECONDS)

@@ -1,0 +1,57 @@
+"""Turns what a client asked for into what an engine will be asked, before a slot is taken."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+from llm_server.cluster.model import Model
+from llm_server.cluster.tokenizer import Tokenizer
+from llm_server.config.schema import Settings
+from llm_server.generation import Generation
+from llm_server.llm.fitting import DEFAULT_REPLY_TOKENS, fit
+from llm_server.llm.prompts import with_system_text
+from llm_server.queue.priority_queue import Verdict
+from llm_server.workers.admission import holder_of, limits_of, refusal
+from llm_server.workers.job import Job
+from llm_server.workers.moderator import Moderator
+
+
+class Preparer:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._moderator = Moderator()
+        self._in_progress: Counter[str] = Counter()
+
+    def prepare(self, job: Job, model: Model, settings: Settings) -> Generation:
+        # The queue has not counted this request yet, so one client could otherwise keep any number
+        # of calls to the tokenizer and the moderation service going.
+        holder, limits = holder_of(job.caller), limits_of(job.caller, settings)
+        if 0 < limits.held <= self._in_progress[holder]:
+            raise refusal(Verdict("held"), limits, 1, 1)
+        self._in_progress[holder] += 1
+        try:
+            return self._prepare(job, model, settings)
+        finally:
+            self._in_progress[holder] -= 1
+            if not self._in_progress[holder]:
+                del self._in_progress[holder]
+
+    def _prepare(self, job: Job, model: Model, settings: Settings) -> Generation:
+        asked, its = job.generation, model.settings
+        usual = DEFAULT_REPLY_TOKENS if asked.messages is None else settings.max_new_tokens
+        generation = replace(
+            asked,
+            model=model.name,
+            max_tokens=min(asked.max_tokens or usual, settings.max_new_tokens),
+            samplers=its.defaults.values | asked.samplers | its.forced.values,
+        )
+        if self._moderator.applies(job.caller, generation, settings):
+            generation = self._moderator.moderate(generation, settings)
+        if its.system_prompt:
+            generation = with_system_text(generation, its.system_prompt)
+        if context := model.context_size:
+            context = min(context, generation.context_limit or context)
+            reserve = min(asked.max_tokens or DEFAULT_REPLY_TOKENS, generation.max_tokens)
+            count = partial(self._tokenizer.count_prompt, model)
+            generation = fit(generation, context, count, reserve)
+        return generation

@@ -1,0 +1,78 @@
+"""Keeps Redis's count of each key's use true: what SQL holds, plus what is on its way there."""
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from gevent.lock import Semaphore
+
+from llm_server.database.connection import DatabaseError, DatabaseThread
+from llm_server.database.usage import Totals, day_of, key_totals, last_minute
+from llm_server.generation import Json
+from llm_server.queue.priority_queue import PriorityQueue
+
+
+@dataclass(slots=True)
+class _Charge:
+    key_id: str
+    tokens: int
+    at: float
+
+
+class Quotas:
+    def __init__(self, queue: PriorityQueue, database: DatabaseThread) -> None:
+        self._queue = queue
+        self._database = database
+        self._unwritten: dict[str, _Charge] = {}
+        self._unsettled: dict[str, Json] = {}
+        # A restore that overtook a settlement would leave a request counted twice.
+        self._telling_redis = Semaphore()
+
+    def charge(self, request_id: str, key_id: str, tokens: int | None) -> None:
+        """Record or correct what a request counts for. None withdraws it."""
+        if tokens is None:
+            self._unwritten.pop(request_id, None)
+        else:
+            new = _Charge(key_id, tokens, time.monotonic())
+            self._unwritten.setdefault(request_id, new).tokens = tokens
+
+    def written(self, rows: Iterable[Json], totals: dict[str, Totals]) -> None:
+        """These rows are in SQL, and `totals` include them."""
+        with self._telling_redis:
+            for row in rows:
+                if row["token"] in totals:
+                    self._unwritten.pop(row["request_id"], None)
+                    entry = self._unsettled.setdefault(row["token"], {"written": []})
+                    entry.update(_entry(row["token"], totals[row["token"]]))
+                    entry["written"].append(row["request_id"])
+
+    def settle(self) -> None:
+        """Tell Redis about rows that were written. Raises QueueUnavailable, losing nothing."""
+        with self._telling_redis:
+            if self._unsettled:
+                self._queue.settle(day_of(time.time()), list(self._unsettled.values()))
+                self._unsettled.clear()
+
+    def seed(self, key_id: str) -> None:
+        """Give Redis the past of a key that it knows nothing about."""
+        totals, recent = Totals(), {}
+        with contextlib.suppress(DatabaseError):  # the key's next written row will put it right
+            totals = self._database.run(key_totals, [key_id]).get(key_id, totals)
+            recent = self._database.run(last_minute, key_id)
+        now = time.time()
+        minute = {request_id: now - at for request_id, at in recent.items()}
+        self._queue.settle(
+            day_of(now), [_entry(key_id, totals) | {"written": [], "minute": minute}]
+        )
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[list[tuple[str, str, int, float]]]:
+        with self._telling_redis:
+            now = time.monotonic()
+            unwritten = self._unwritten.items()
+            yield [(it.key_id, request, it.tokens, now - it.at) for request, it in unwritten]
+
+
+def _entry(key_id: str, totals: Totals) -> Json:
+    return {"key": key_id, "uses": totals.uses, "tokens": totals.tokens_today}

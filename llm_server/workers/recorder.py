@@ -1,0 +1,124 @@
+"""The one place where a request's row, log line and metrics are made, whatever its outcome."""
+
+import logging
+import time
+
+import orjson
+
+from llm_server.config.live import LiveConfig
+from llm_server.database.journal import Journal
+from llm_server.errors import Aborted, ServerError
+from llm_server.generation import Choice, Finished, Generation, Json
+from llm_server.metrics import Metrics
+from llm_server.workers.job import Job
+
+log = logging.getLogger(__name__)
+request_log = logging.getLogger("llm_server.requests")
+
+_REFUSED_CHARACTERS = 1000
+_WARNING_SECONDS = 10
+_LINE_FIELDS = (
+    *("request_id", "api", "model", "outcome", "status", "ip", "token"),
+    *("prompt_tokens", "response_tokens", "queue_time", "gen_time"),
+)
+
+
+class Recorder:
+    def __init__(self, config: LiveConfig, journal: Journal, metrics: Metrics) -> None:
+        self._config = config
+        self._journal = journal
+        self._metrics = metrics
+        self._dropped = 0
+        self._warned_at = float("-inf")
+
+    def record(self, job: Job, error: ServerError | None, result: Finished | None = None) -> None:
+        """`result` is given for a request that counts as use."""
+        settings = self._config.settings
+        row = _facts(job, error, result)
+        request_log.info("", extra={"fields": {name: row[name] for name in _LINE_FIELDS}})
+        self._metrics.count_request(row)
+        if settings.log_prompts:
+            row |= _texts(job.generation, error, result)
+        try:
+            self._journal.append(row, settings.max_journal_bytes)
+        except OSError as problem:
+            self._drop(problem)
+
+    def _drop(self, problem: OSError) -> None:
+        self._dropped += 1
+        self._metrics.count_dropped_row()
+        if time.monotonic() - self._warned_at > _WARNING_SECONDS:
+            self._warned_at = time.monotonic()
+            log.error("REQUESTS ARE NOT BEING LOGGED: %s. %d rows dropped.", problem, self._dropped)
+
+
+def _facts(job: Job, error: ServerError | None, result: Finished | None) -> Json:
+    first_token = job.reply and job.reply.first_token
+    failed = error is not None and not isinstance(error, Aborted)
+    return {
+        "request_id": job.id,
+        "timestamp": job.received,
+        "ip": job.caller.address,
+        "token": job.caller.key.id if job.caller.key else None,
+        "api": job.api,
+        "model": job.model,
+        "outcome": error.outcome if error else "served",
+        "is_error": failed,
+        "status": error.status if error and failed else 200,
+        "backend_response_code": job.backend_status,
+        "charged": result is not None,
+        "prompt_tokens": result.usage["prompt_tokens"] if result else 0,
+        "response_tokens": result.usage["completion_tokens"] if result else 0,
+        "queue_time": job.queue_time,
+        "first_token_time": first_token - job.started if first_token and job.started else None,
+        "gen_time": time.monotonic() - job.started if job.started else None,
+        "backend_url": job.backend_url,
+        "request_url": job.url,
+        "error": error and error.code,  # an engine's own words may quote the prompt
+        "headers": _json(job.headers),
+        "parameters": _json(_numeric_parameters(job.generation)),
+        "prompt": None,
+        "response": None,
+    }
+
+
+def _numeric_parameters(generation: Generation) -> Json:
+    numbers = {k: v for k, v in generation.samplers.items() if isinstance(v, int | float)}
+    return {"max_tokens": generation.max_tokens or None, "n": generation.n, **numbers}
+
+
+def _texts(generation: Generation, error: ServerError | None, result: Finished | None) -> Json:
+    """The columns that `log_prompts: false` leaves without users' text."""
+    texts: Json = {"error": error and f"{error.code}: {error}", "prompt": _prompt(generation)}
+    if result is None and error and error.outcome != "failed":
+        # Or anyone could fill the disk with requests that cost them nothing.
+        return texts | {"prompt": texts["prompt"][:_REFUSED_CHARACTERS]}
+    parameters = _numeric_parameters(generation) | generation.samplers | generation.options
+    parameters["stop"] = generation.stop
+    return texts | {
+        "parameters": _json(parameters),
+        "response": result and _response(result.choices),
+    }
+
+
+def _prompt(generation: Generation) -> str:
+    if generation.messages is not None:
+        return _json([_without_media(message) for message in generation.messages])
+    return _json(generation.batch) if generation.batch else generation.memory + generation.prompt
+
+
+def _without_media(message: Json) -> Json:
+    if not isinstance(content := message.get("content"), list):
+        return message
+    parts = [part if part["type"] == "text" else {"type": part["type"]} for part in content]
+    return message | {"content": parts}
+
+
+def _response(choices: list[Choice]) -> str:
+    if len(choices) == 1 and not choices[0].extra:
+        return choices[0].text
+    return _json([{"text": choice.text, **choice.extra} for choice in choices])
+
+
+def _json(value: object) -> str:
+    return orjson.dumps(value).decode()

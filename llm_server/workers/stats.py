@@ -1,0 +1,83 @@
+"""The public figures: nothing here names a key, an address, a prompt or a backend's URL."""
+
+import contextlib
+import time
+
+from llm_server.cluster.cluster import Cluster
+from llm_server.cluster.model import Model
+from llm_server.generation import Json
+from llm_server.queue.connection import QueueUnavailable
+from llm_server.queue.survey import Pace, Survey
+from llm_server.workers.directory import Directory
+from llm_server.workers.dispatcher import Dispatcher, queue_unavailable
+from llm_server.workers.jobs import Jobs, shutting_down
+
+_FRESH_SECONDS = 0.2
+
+
+class Stats:
+    def __init__(
+        self,
+        cluster: Cluster,
+        dispatcher: Dispatcher,
+        jobs: Jobs,
+        directory: Directory,
+        started: float,
+    ) -> None:
+        self._cluster = cluster
+        self._dispatcher = dispatcher
+        self._jobs = jobs
+        self._directory = directory
+        self._started = started
+        self._surveyed_at = float("-inf")
+
+    def problem(self) -> str | None:
+        """Why a request could not be served now, if it could not."""
+        if self._jobs.closed:
+            return str(shutting_down())
+        if not self._cluster.can_serve:
+            return str(self._cluster.unavailable())
+        return None if self._dispatcher.connected.is_set() else str(queue_unavailable())
+
+    def survey(self) -> Survey:
+        dispatcher = self._dispatcher
+        if dispatcher.connected.is_set() and time.monotonic() - self._surveyed_at > _FRESH_SECONDS:
+            self._surveyed_at = time.monotonic()
+            with contextlib.suppress(QueueUnavailable):  # the heartbeat reports an outage
+                dispatcher.survey = dispatcher.queue.survey(list(self._cluster.backends))
+        return dispatcher.survey
+
+    def snapshot(self) -> Json:
+        survey = self.survey()
+        models = {name: _figures(model, survey) for name, model in self._cluster.models.items()}
+        default = self._cluster.default().name if models else None
+        problem = self.problem()
+        return {
+            "online": problem is None,
+            "reason": problem,
+            "uptime_sec": round(time.time() - self._started),
+            "default_model": default,
+            "queue": {
+                "queued": survey.waiting.total(),
+                "processing": survey.processing,
+                "estimated_wait_sec": models.get(default or "", {}).get("estimated_wait_sec", 0),
+            },
+            "models": models,
+            "active_users": self._directory.active_users,
+        }
+
+
+def _figures(model: Model, survey: Survey) -> Json:
+    queued, slots = survey.waiting[model.name], model.slots
+    processing = sum(survey.running.get(backend.id, 0) for backend in model.backends)
+    wait = survey.wait(model.name, queued + 1, slots) if slots and processing >= slots else 0
+    return {
+        "online": bool(slots),
+        "aliases": model.settings.aliases,
+        "context_size": model.context_size,
+        "slots": slots,
+        "processing": processing,
+        "queued": queued,
+        "estimated_wait_sec": round(wait, 1),
+        "tokens_per_second": round(survey.pace.get(model.name, Pace()).tokens_per_second, 1),
+    }
