@@ -1,0 +1,129 @@
+"""Who is calling: their address, their key, and what of their request may be stored."""
+
+import logging
+import re
+from functools import lru_cache
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+from urllib.parse import parse_qs
+from wsgiref.types import WSGIEnvironment
+
+from flask import current_app
+
+from llm_server.config.schema import Settings
+from llm_server.errors import Forbidden
+from llm_server.routes.paths import PATH_KEY, PREFIX
+from llm_server.secrecy import REDACTED, without_keys
+from llm_server.services import Services
+from llm_server.workers.directory import check_key
+from llm_server.workers.job import Caller
+
+log = logging.getLogger(__name__)
+
+Address = IPv4Address | IPv6Address
+Network = IPv4Network | IPv6Network
+
+_CREDENTIALS = re.compile("AUTH|KEY|TOKEN|SECRET|COOKIE|PASS|SESSION|JWT|SIGNATURE|PROTOCOL")
+_WITH_PORT = re.compile(r"\[(.+)\](?::\d+)?|([\d.]+):\d+")
+_LONGEST_HEADER = 500
+_SHORTEST_SECRET = 8  # shorter ones are placeholders such as "x", and would match ordinary text
+
+
+class Addresses:
+    def __init__(self) -> None:
+        self._parse = lru_cache(maxsize=4096)(_parse)
+        self._warned = False
+
+    def caller(self, environ: WSGIEnvironment, settings: Settings) -> Caller:
+        """The forwarding header is read from the right: only that end was written by our proxies.
+        A peer with no address came through a Unix socket, so it is one of them."""
+        found = self._parse(environ.get("REMOTE_ADDR", ""))
+        header = "HTTP_" + settings.client_ip_header.upper().replace("-", "_")
+        if forwarded := environ.get(header):
+            if found and not _within(found[0], settings.trusted_proxies):
+                self._warn_once(found[1], settings)
+            else:
+                for entry in reversed(forwarded.split(",")):
+                    if not (hop := self._parse(entry.strip()[:64])):
+                        break
+                    found = hop
+                    if not _within(hop[0], settings.trusted_proxies):
+                        break
+        return Caller(*found[1:]) if found else Caller("local", "local")
+
+    def refuse_if_blocked(self, caller: Caller, settings: Settings) -> None:
+        found = settings.blocked_addresses and self._parse(caller.address)
+        if found and _within(found[0], settings.blocked_addresses):
+            raise Forbidden("Your address is blocked on this server.", code="address_blocked")
+
+    def _warn_once(self, peer: str, settings: Settings) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "Ignoring %s from %s, which is not in trusted_proxies. If it is your proxy, "
+                "add it: until then all its users share one limit.",
+                settings.client_ip_header,
+                peer,
+            )
+
+
+def addresses() -> Addresses:
+    found: Addresses = current_app.extensions["llm_server.addresses"]
+    return found
+
+
+def _parse(text: str) -> tuple[Address, str, str] | None:
+    """The address, its usual spelling, and the network that counts as one client."""
+    if match := _WITH_PORT.fullmatch(text):
+        text = match[1] or match[2]
+    try:
+        address = ip_address(text.partition("%")[0])
+    except ValueError:
+        return None
+    if isinstance(address, IPv6Address):
+        address = address.ipv4_mapped or address
+    # One subscriber has a whole /64, and could otherwise use a new address for each request.
+    network = ip_network((address, 64), strict=False) if address.version == 6 else address
+    return address, str(address), str(network)
+
+
+def _within(address: Address, networks: tuple[Network, ...]) -> bool:
+    return any(address in network for network in networks)
+
+
+def offered_keys(environ: WSGIEnvironment) -> list[str]:
+    """There can be several: a client that is given its key in the URL may add a placeholder."""
+    scheme, _, token = environ.get("HTTP_AUTHORIZATION", "").strip().partition(" ")
+    offered = [
+        environ.get(PATH_KEY, ""),
+        token if scheme.lower() == "bearer" else "" if token else scheme,
+        environ.get("HTTP_X_API_KEY", ""),
+    ]
+    if query := environ.get("QUERY_STRING"):
+        offered += parse_qs(query).get("key", ())
+    return [key for secret in offered if (key := secret.strip())]
+
+
+def authenticate(caller: Caller, secrets: list[str], services: Services, required: bool) -> None:
+    """Sets the caller's key even if it is refused, so that the log shows whose it was."""
+    caller.key = next(filter(None, map(services.directory.find_key, secrets)), None)
+    check_key(caller.key, sent=bool(secrets), required=required)
+
+
+def storable_headers(environ: WSGIEnvironment, secrets: list[str]) -> dict[str, str]:
+    return {
+        name[5:].lower().replace("_", "-"): _storable(value, secrets)[:_LONGEST_HEADER]
+        for name, value in environ.items()
+        if name.startswith("HTTP_") and not _CREDENTIALS.search(name)
+    }
+
+
+def storable_url(environ: WSGIEnvironment, secrets: list[str]) -> str:
+    prefix = environ.get(PREFIX) and f"/{environ[PREFIX]}"
+    return _storable(f"{prefix}{environ['PATH_INFO']}", secrets)
+
+
+def _storable(text: str, secrets: list[str]) -> str:
+    for secret in secrets:
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, REDACTED)
+    return without_keys(text)

@@ -1,0 +1,42 @@
+"""What every view needs: the services, and JSON responses."""
+
+import math
+from functools import partial
+
+import orjson
+from flask import Response, current_app, request
+
+from llm_server.errors import RequestTimeout, ServerError, TooLarge
+from llm_server.generation import Json
+from llm_server.routes.client_socket import SOCKET, hang_up
+from llm_server.services import Services
+
+
+def services() -> Services:
+    found: Services = current_app.extensions["llm_server"]
+    return found
+
+
+def json_response(body: object, status: int = 200) -> Response:
+    return Response(orjson.dumps(body), status, content_type="application/json")
+
+
+def error_body(error: ServerError) -> Json:
+    """`error` is what OpenAI's clients show, and `detail` what Kobold's do."""
+    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_exceeded"}
+    kind = kinds.get(
+        error.status, "server_error" if error.status >= 500 else "invalid_request_error"
+    )
+    return {
+        "error": {"message": str(error), "type": kind, "param": error.field, "code": error.code},
+        "detail": {"msg": str(error), "type": error.code},
+    }
+
+
+def error_response(error: ServerError, body: Json | None = None) -> Response:
+    response = json_response(body or error_body(error), error.status)
+    if error.retry_after is not None:
+        response.headers["Retry-After"] = str(max(math.ceil(error.retry_after), 1))
+    if isinstance(error, TooLarge | RequestTimeout):
+        response.call_on_close(partial(hang_up, request.environ[SOCKET]))
+    return response

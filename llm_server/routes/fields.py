@@ -1,0 +1,56 @@
+"""The request fields that every dialect has. Unknown fields are ignored, and never passed on."""
+
+from typing import Annotated
+
+from pydantic import BeforeValidator, WithJsonSchema
+
+from llm_server.config.schema import Settings
+from llm_server.errors import InvalidRequest
+from llm_server.generation import Generation
+from llm_server.sampling import FAIL_FAST, Samplers, Whole, named
+
+Stops = Annotated[
+    list[str | None],
+    FAIL_FAST,
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    WithJsonSchema({"type": ["array", "string"], "items": {"type": ["string", "null"]}}),
+]
+
+
+class GenerationFields(Samplers):
+    model: str = ""
+    max_tokens: Whole | None = named(
+        "max_tokens",
+        "max_completion_tokens",
+        "max_new_tokens",
+        "max_length",
+        "n_predict",
+        "num_predict",
+    )
+    stop: Stops | None = None
+    stop_sequence: Stops | None = None
+    stopping_strings: Stops | None = None
+
+    def generation(self, settings: Settings) -> Generation:
+        given = (self.stop, self.stop_sequence, self.stopping_strings)
+        stop = tuple(dict.fromkeys(text for texts in given if texts for text in texts if text))
+        listed = (stop, self.banned_strings or (), self.dry_sequence_breakers or ())
+        for field, texts in zip(
+            ("stop", "banned_strings", "dry_sequence_breakers"), listed, strict=True
+        ):
+            if texts:
+                at_most(settings.max_stop_strings, len(texts), f"{field} strings", field)
+                longest = max(map(len, texts))
+                at_most(settings.max_stop_length, longest, f"characters in a {field} string", field)
+        samplers = self.chosen()
+        if "num_beams" in samplers:
+            samplers["num_beams"] = min(samplers["num_beams"], settings.max_choices)
+        # A negative length is how llama.cpp's clients say "no limit".
+        length = 0 if self.max_tokens is None or self.max_tokens < 0 else max(self.max_tokens, 1)
+        max_tokens = min(length, settings.max_new_tokens)
+        return Generation(model=self.model, max_tokens=max_tokens, stop=stop, samplers=samplers)
+
+
+def at_most(limit: int, count: int, what: str, field: str) -> None:
+    if count > limit:
+        raise InvalidRequest(f"Too many {what}: {count}, and the limit is {limit}.", field=field)

@@ -1,0 +1,84 @@
+"""The routes of KoboldAI and KoboldCpp."""
+
+from flask import Blueprint, Response, request
+
+from llm_server.generation import Json
+from llm_server.routes.body import parse_object, read_body, validated
+from llm_server.routes.callers import addresses, authenticate, offered_keys
+from llm_server.routes.context import json_response, services
+from llm_server.routes.kobold.handler import GenkeyFields, KoboldHandler, KoboldStreamHandler
+from llm_server.routes.paths import addressed_model
+
+blueprint = Blueprint("kobold", __name__)
+
+_CONTEXT_IF_UNKNOWN = 4096
+
+
+@blueprint.post("/v1/generate")
+def generate() -> Response:
+    """Continue a prompt."""
+    return KoboldHandler().handle()
+
+
+@blueprint.post("/extra/generate/stream")
+def generate_stream() -> Response:
+    """Continue a prompt, as server-sent events."""
+    return KoboldStreamHandler().handle()
+
+
+@blueprint.route("/extra/generate/check", methods=["GET", "POST"])
+def check() -> Response:
+    """The text so far of the caller's generation with this genkey."""
+    found = _ask("check")
+    return json_response({"results": [{"text": found[0]["text"] if found else ""}]})
+
+
+@blueprint.post("/extra/abort")
+def abort() -> Response:
+    """Stop the caller's generation with this genkey. It returns its text so far."""
+    return json_response({"success": True, "done": bool(_ask("abort"))})
+
+
+def _ask(action: str) -> list[Json]:
+    environ, settings = request.environ, services().settings
+    content = read_body(environ, settings)
+    genkey = content.strip() and validated(GenkeyFields, parse_object(content, settings)).genkey
+    if not genkey:  # those clients also disconnect, which is what stops their generation
+        return []
+    caller = addresses().caller(environ, settings)
+    authenticate(caller, offered_keys(environ), services(), required=False)
+    return services().switchboard.ask({action: caller.scope(genkey)}, first_only=True)
+
+
+@blueprint.get("/v1/model")
+def model() -> Response:
+    """The model's name. `id` is for TabbyAPI's clients."""
+    name = addressed_model(request.environ, services().cluster).name
+    return json_response({"result": name, "id": name})
+
+
+@blueprint.get("/v1/info/version")
+def api_version() -> Response:
+    """The version of KoboldAI's API."""
+    return json_response({"result": "1.2.5"})
+
+
+@blueprint.get("/extra/version")
+def koboldcpp_version() -> Response:
+    """The KoboldCpp release whose extensions work here."""
+    # Below 1.88, from which Lite sends placeholders for the server to expand.
+    return json_response({"result": "KoboldCpp", "version": "1.76"})
+
+
+@blueprint.get("/v1/config/max_context_length")
+@blueprint.get("/extra/true_max_context_length")
+def context_length() -> Response:
+    """The model's context size."""
+    size = addressed_model(request.environ, services().cluster).context_size
+    return json_response({"value": size or _CONTEXT_IF_UNKNOWN})
+
+
+@blueprint.get("/v1/config/max_length")
+def reply_length() -> Response:
+    """The longest reply."""
+    return json_response({"value": services().settings.max_new_tokens})

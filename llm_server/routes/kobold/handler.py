@@ -1,0 +1,79 @@
+"""KoboldAI's dialect, which also takes oobabooga's field names: both call `/v1/generate`."""
+
+import orjson
+from flask import Response
+from pydantic import BaseModel, Field
+
+from llm_server.errors import InvalidRequest, ServerError
+from llm_server.generation import Delta, Failed, Finished, Generation, Json
+from llm_server.routes.body import validated
+from llm_server.routes.context import error_body, error_response, json_response
+from llm_server.routes.fields import GenerationFields
+from llm_server.routes.request_handler import RequestHandler
+from llm_server.sampling import Whole, named
+
+_SMALLEST_CONTEXT = 16  # a client that asks for less means "not set"
+
+
+class GenkeyFields(BaseModel):
+    genkey: str = Field("", coerce_numbers_to_str=True)
+
+
+class KoboldFields(GenerationFields, GenkeyFields):
+    prompt: str
+    memory: str = ""
+    max_context_length: Whole | None = named("max_context_length", "truncation_length")
+
+
+class KoboldHandler(RequestHandler):
+    api = "kobold"
+
+    def parse(self, body: Json) -> Generation:
+        fields = validated(KoboldFields, body)
+        if not fields.prompt and not fields.memory:
+            raise InvalidRequest("The field prompt is empty.", field="prompt")
+        self.job.genkey = fields.genkey
+        generation = fields.generation(self.settings)
+        generation.prompt, generation.memory, generation.trim = fields.prompt, fields.memory, True
+        if (fields.max_context_length or 0) >= _SMALLEST_CONTEXT:
+            generation.context_limit = fields.max_context_length or 0
+        return generation
+
+    def render(self, result: Finished) -> Json:
+        choice = result.choices[0]
+        return {
+            "results": [
+                {
+                    "text": choice.text,
+                    "finish_reason": choice.finish_reason,
+                    "prompt_tokens": result.usage["prompt_tokens"],
+                    "completion_tokens": result.usage["completion_tokens"],
+                }
+            ]
+        }
+
+    def render_error(self, error: ServerError) -> Response:
+        if not self.settings.errors_as_text:
+            # No `results`: Lite would paste them into the story. SillyTavern 1.10 shows `result`.
+            return error_response(error, error_body(error) | {"result": str(error)})
+        if self.streaming:
+            return Response(self.render_event(Failed(error)), content_type="text/event-stream")
+        return json_response({"results": [{"text": self.as_text(error), "finish_reason": "error"}]})
+
+    def render_event(self, event: Delta | Finished | Failed) -> bytes:
+        if isinstance(event, Delta):
+            data = {"token": event.text}
+        elif isinstance(event, Finished):
+            data = {"token": "", "finish_reason": event.choices[0].finish_reason}
+        else:  # these clients know no error event
+            data = {"token": self.as_text(event.error), "finish_reason": "error"}
+        return b"event: message\ndata: %b\n\n" % orjson.dumps(data)
+
+    def as_text(self, error: ServerError) -> str:
+        gap = "\n\n" if self.job.reply and self.job.reply.text else ""
+        return f"{gap}[Error {error.status}: {error}]"
+
+
+class KoboldStreamHandler(KoboldHandler):
+    api = "kobold-sse"
+    streaming = True

@@ -1,0 +1,81 @@
+"""`/v1/chat/completions`."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from llm_server.config.schema import Settings
+from llm_server.generation import Choice, Delta, Generation, Json
+from llm_server.routes.body import validated
+from llm_server.routes.fields import at_most
+from llm_server.routes.openai.handler import MOST_LOGPROBS, OpenAIFields, OpenAIHandler
+from llm_server.routes.openai.messages import Message, for_engine
+from llm_server.sampling import FAIL_FAST, Whole
+
+# Through these, some vLLM releases would let a client replace the template or stall the engine.
+_UNSAFE_TEMPLATE_ARGUMENTS = ("chat_template", "tokenize")
+
+
+class ChatFields(OpenAIFields):
+    messages: Annotated[list[Message], Field(min_length=1), FAIL_FAST]
+    tools: Annotated[list[Json], FAIL_FAST] | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    logprobs: bool | Whole = False
+    top_logprobs: Whole | None = None
+    reasoning_effort: str | None = None
+    include_reasoning: bool | None = None
+    thinking_token_budget: Whole | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    chat_template_kwargs: dict[str, bool | int | float | str | None] | None = None
+
+    def generation(self, settings: Settings) -> Generation:
+        at_most(settings.max_messages, len(self.messages), "messages", "messages")
+        generation = super().generation(settings)
+        generation.messages = [for_engine(message, settings) for message in self.messages]
+        options = generation.options
+        options |= self.given(
+            "reasoning_effort",
+            "include_reasoning",
+            "thinking_token_budget",
+            "add_generation_prompt",
+        )
+        if self.tools:
+            options |= self.given("tools", "tool_choice", "parallel_tool_calls")
+        if self.logprobs:
+            count = self.top_logprobs or (0 if self.logprobs is True else self.logprobs)
+            options |= {"logprobs": True, "top_logprobs": min(max(count, 0), MOST_LOGPROBS)}
+        if self.continue_final_message:
+            options |= {"continue_final_message": True, "add_generation_prompt": False}
+        if arguments := self.chat_template_kwargs:
+            safe = arguments.keys() - _UNSAFE_TEMPLATE_ARGUMENTS
+            options["chat_template_kwargs"] = {name: arguments[name] for name in safe}
+        return generation
+
+
+class ChatHandler(OpenAIHandler):
+    api = "openai-chat"
+    id_prefix = "chatcmpl"
+    reply_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._begun: set[int] = set()
+
+    def parse(self, body: Json) -> Generation:
+        return self.generation_of(validated(ChatFields, body))
+
+    def render_choice(self, choice: Choice) -> Json:
+        content = (choice.text or None) if "tool_calls" in choice.extra else choice.text
+        return {"message": {"role": "assistant", "content": content, **choice.extra}}
+
+    def render_delta(self, delta: Delta) -> Json:
+        fields: Json = {"content": delta.text} if delta.text else {}
+        if delta.extra:
+            fields |= delta.extra
+        if delta.index not in self._begun:  # only once: the SDK would join repeats
+            self._begun.add(delta.index)
+            fields["role"] = "assistant"
+        return {"delta": fields}

@@ -1,0 +1,59 @@
+"""`/v1/completions`."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from llm_server.config.schema import Settings
+from llm_server.errors import InvalidRequest
+from llm_server.generation import Choice, Delta, Generation, Json
+from llm_server.routes.body import validated
+from llm_server.routes.fields import at_most
+from llm_server.routes.openai.handler import MOST_LOGPROBS, OpenAIFields, OpenAIHandler
+from llm_server.sampling import FAIL_FAST, INT32, Whole
+
+TokenIds = Annotated[list[Annotated[int, Field(strict=True, ge=0, le=INT32)]], FAIL_FAST]
+
+
+class CompletionFields(OpenAIFields):
+    prompt: str | Annotated[list[str], FAIL_FAST] | TokenIds | Annotated[list[TokenIds], FAIL_FAST]
+    logprobs: Annotated[bool, Field(strict=True)] | Whole = False
+    echo: bool = False
+    suffix: str = ""
+
+    def generation(self, settings: Settings) -> Generation:
+        generation = super().generation(settings)
+        prompts = self._prompts()
+        if not all(prompts):
+            raise InvalidRequest("The field prompt is empty.", field="prompt")
+        at_most(settings.max_choices, len(prompts) * self.n, "prompts (times n)", "prompt")
+        if len(prompts) == 1 and isinstance(prompts[0], str):
+            generation.prompt = prompts[0]
+        else:
+            generation.batch = prompts
+        generation.options |= self.given("suffix")
+        if self.echo:
+            generation.options["echo"] = True
+        if self.logprobs is not False and self.logprobs >= 0:
+            generation.options["logprobs"] = min(int(self.logprobs), MOST_LOGPROBS)
+        return generation
+
+    def _prompts(self) -> list[Any]:
+        prompt = self.prompt
+        is_one = not prompt or isinstance(prompt, str) or isinstance(prompt[0], int)
+        return [prompt] if is_one else list(prompt)
+
+
+class CompletionHandler(OpenAIHandler):
+    api = "openai-completions"
+    id_prefix = "cmpl"
+    reply_object = chunk_object = "text_completion"
+
+    def parse(self, body: Json) -> Generation:
+        return self.generation_of(validated(CompletionFields, body))
+
+    def render_choice(self, choice: Choice) -> Json:
+        return {"text": choice.text}
+
+    def render_delta(self, delta: Delta) -> Json:
+        return {"text": delta.text}

@@ -1,0 +1,135 @@
+"""What OpenAI's two generating routes share."""
+
+import math
+import re
+from abc import abstractmethod
+from functools import cached_property
+from http.client import responses
+from typing import ClassVar
+
+import orjson
+from flask import Response
+from pydantic import BaseModel, Field
+
+from llm_server.config.schema import Settings
+from llm_server.errors import ServerError, TooManyRequests
+from llm_server.generation import Choice, Delta, Failed, Finished, Generation, Json
+from llm_server.routes.context import error_body, error_response
+from llm_server.routes.fields import GenerationFields, at_most
+from llm_server.routes.request_handler import RequestHandler
+from llm_server.sampling import Whole, Wholes, named
+
+MOST_LOGPROBS = 20
+
+_UNFIT_FOR_STATUS_LINE = re.compile(r"[^ -~]")
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class OpenAIFields(GenerationFields):
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    n: Whole = Field(1, ge=1)
+    best_of: Whole = 1
+    response_format: Json | None = None
+    structured_outputs: Json | None = None
+    json_schema: Json | None = named("json_schema", "guided_json")
+    allowed_token_ids: Wholes | None = None
+
+    def generation(self, settings: Settings) -> Generation:
+        at_most(settings.max_choices, self.n, "replies in n", "n")
+        at_most(settings.max_choices, self.best_of, "replies in best_of", "best_of")
+        generation = super().generation(settings)
+        generation.n, generation.trim = self.n, settings.openai_silent_trim
+        generation.options = self.given("structured_outputs", "json_schema", "allowed_token_ids")
+        if self.response_format and self.response_format != {"type": "text"}:
+            generation.options["response_format"] = self.response_format
+        return generation
+
+    def given(self, *names: str) -> Json:
+        present = self.model_fields_set.intersection(names)
+        return {
+            name: value for name in present if (value := getattr(self, name)) not in ("", [], {})
+        }
+
+
+class OpenAIHandler(RequestHandler):
+    id_prefix: ClassVar[str]
+    reply_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    ignores_unknown_model = True
+    _wants_usage = False
+
+    @abstractmethod
+    def render_choice(self, choice: Choice) -> Json:
+        """What a choice of a blocking reply holds beside its index, logprobs and finish reason."""
+
+    @abstractmethod
+    def render_delta(self, delta: Delta) -> Json:
+        """The same for a chunk."""
+
+    def generation_of(self, fields: OpenAIFields) -> Generation:
+        self.streaming = fields.stream
+        self._wants_usage = bool(fields.stream_options and fields.stream_options.include_usage)
+        return fields.generation(self.settings)
+
+    def render(self, result: Finished) -> Json:
+        choices = [
+            {
+                "index": choice.index,
+                **self.render_choice(choice),
+                "logprobs": choice.logprobs,
+                "finish_reason": choice.finish_reason,
+            }
+            for choice in result.choices
+        ]
+        return self._envelope(self.reply_object) | {"choices": choices, "usage": result.usage}
+
+    def render_event(self, event: Delta | Finished | Failed) -> bytes:
+        if isinstance(event, Delta):
+            return self._chunk(event, None)
+        if isinstance(event, Failed):  # and no [DONE], so that nothing takes it for complete
+            return b"data: %b\n\n" % orjson.dumps({"error": error_body(event.error)["error"]})
+        parts = [self._chunk(Delta("", it.index), it.finish_reason) for it in event.choices]
+        if self._wants_usage:
+            parts.append(b'%b],"usage":%b}\n\n' % (self._chunk_start, orjson.dumps(event.usage)))
+        return b"".join([*parts, b"data: [DONE]\n\n"])
+
+    def _chunk(self, delta: Delta, finish_reason: str | None) -> bytes:
+        choice = self.render_delta(delta)
+        choice["index"] = delta.index
+        choice["logprobs"] = delta.logprobs
+        choice["finish_reason"] = finish_reason
+        return b"%b%b]}\n\n" % (self._chunk_start, orjson.dumps(choice))
+
+    @cached_property
+    def _chunk_start(self) -> bytes:
+        return b'data: %b,"choices":[' % orjson.dumps(self._envelope(self.chunk_object))[:-1]
+
+    def _envelope(self, kind: str) -> Json:
+        job = self.job
+        asked = "" if self.settings.openai_expose_our_model else job.generation.model
+        return {
+            "id": f"{self.id_prefix}-{job.id}",
+            "object": kind,
+            "created": int(job.received),
+            "model": asked or job.model,
+        }
+
+    def success_headers(self) -> dict[str, str]:
+        return {"x-ratelimit-reset-requests": f"{math.ceil(self.job.estimated_wait)}s"}
+
+    def render_error(self, error: ServerError) -> Response:
+        response = error_response(error, {"error": error_body(error)["error"]})
+        # SillyTavern's blocking chat shows nothing but the status line.
+        message = _UNFIT_FOR_STATUS_LINE.sub("?", str(error)[:200])
+        response.status = f"{error.status} {responses.get(error.status, 'Error')}: {message}"
+        if isinstance(error, TooManyRequests):
+            response.headers["x-ratelimit-limit-requests"] = str(error.limit)
+            response.headers["x-ratelimit-remaining-requests"] = "0"
+            response.headers["x-ratelimit-reset-requests"] = f"{response.headers['Retry-After']}s"
+        if error.retry_after is None:
+            response.headers["x-should-retry"] = "false"
+        return response

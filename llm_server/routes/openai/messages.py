@@ -1,0 +1,87 @@
+"""A chat's messages. Only the fields named here reach an engine."""
+
+from typing import Annotated, Literal, NotRequired, cast
+
+from pydantic import BeforeValidator
+from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
+
+from llm_server.config.schema import Settings
+from llm_server.errors import InvalidRequest
+from llm_server.generation import Json
+from llm_server.sampling import FAIL_FAST
+
+
+class Link(TypedDict):
+    url: str
+    detail: NotRequired[str | None]
+
+
+class Audio(TypedDict):
+    data: str
+    format: str
+
+
+Media = Annotated[
+    Link, BeforeValidator(lambda link: {"url": link} if isinstance(link, str) else link)
+]
+
+
+class Part(TypedDict):
+    """The field that `type` names is required."""
+
+    type: Literal["text", "refusal", "image_url", "audio_url", "video_url", "input_audio"]
+    text: NotRequired[str | None]
+    refusal: NotRequired[str | None]
+    image_url: NotRequired[Media | None]
+    audio_url: NotRequired[Media | None]
+    video_url: NotRequired[Media | None]
+    input_audio: NotRequired[Audio | None]
+
+
+class Message(TypedDict):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: NotRequired[str | Annotated[list[Part], FAIL_FAST] | None]
+    name: NotRequired[str | None]
+    tool_calls: NotRequired[Annotated[list[Json], FAIL_FAST] | None]
+    tool_call_id: NotRequired[str | None]
+    reasoning: NotRequired[str | None]
+    reasoning_content: NotRequired[str | None]
+
+
+def for_engine(message: Message, settings: Settings) -> Json:
+    fields: Json = {name: value for name, value in message.items() if value not in (None, [])}
+    if fields["role"] == "developer":  # OpenAI's newer name, which open models' templates lack
+        fields["role"] = "system"
+    if isinstance(content := fields.get("content"), list):
+        fields["content"] = [_part(part, settings) for part in content]
+    elif content is None:
+        fields["content"] = None if "tool_calls" in fields else ""
+    return fields
+
+
+def _part(part: Part, settings: Settings) -> Json:
+    kind = part["type"]
+    if (value := cast(Json, part).get(kind)) is None:
+        raise InvalidRequest(
+            f"A content part of type {kind} needs the field {kind}.", field="messages"
+        )
+    if kind.endswith("_url"):
+        _check_link(value["url"], kind, settings)
+    elif kind == "input_audio" and ":" in value["data"][:16]:  # llama.cpp would fetch this too
+        _check_link(value["data"], kind, settings)
+    return {"type": "text", "text": value} if kind == "refusal" else {"type": kind, kind: value}
+
+
+def _check_link(url: str, kind: str, settings: Settings) -> None:
+    """An engine fetches any other URL from inside the admin's network."""
+    if url.startswith("data:"):
+        return
+    # A plain prefix, so that no parser can read another host out of it than we did.
+    starts = (
+        f"{scheme}://{host}/"
+        for scheme in ("https", "http")
+        for host in settings.allowed_media_hosts
+    )
+    if not url.startswith(tuple(starts)):
+        hosts = "".join(f", or a link to {host}" for host in settings.allowed_media_hosts)
+        raise InvalidRequest(f"The {kind} must be a data: URL{hosts}.", field="messages")

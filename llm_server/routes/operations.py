@@ -1,0 +1,91 @@
+"""Health, figures, metrics, and a key holder's own usage."""
+
+import time
+
+from flask import Blueprint, Response, request
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from llm_server.database.usage import DAY, Totals, day_of, key_totals, usage_report
+from llm_server.metrics import Gauge
+from llm_server.routes.callers import addresses, authenticate, offered_keys
+from llm_server.routes.context import json_response, services
+
+blueprint = Blueprint("operations", __name__)
+
+_USAGE_DAYS = 30
+
+
+@blueprint.get("/health")
+def health() -> Response:
+    """200 when a request could be served, else 503 with the reason."""
+    if problem := services().stats.problem():
+        return json_response({"status": "unavailable", "reason": problem}, 503)
+    return json_response({"status": "ok"})
+
+
+@blueprint.get("/stats")
+def stats() -> Response:
+    """The queue and each model's figures."""
+    return json_response(services().stats.snapshot())
+
+
+@blueprint.get("/usage")
+def usage() -> Response:
+    """The calling key's limits, what it has used, and what is left."""
+    caller = addresses().caller(request.environ, services().settings)
+    authenticate(caller, offered_keys(request.environ), services(), required=True)
+    key, database = caller.key, services().database
+    assert key, "it was required"
+    used = database.run(key_totals, [key.id]).get(key.id, Totals())
+    since = day_of(time.time() - _USAGE_DAYS * DAY)
+    return json_response(
+        {
+            "key": key.describe(),
+            "used": used._asdict(),
+            "remaining": {
+                "uses": _left(key.max_uses, used.uses),
+                "tokens_today": _left(key.daily_tokens, used.tokens_today),
+            },
+            "usage": database.run(usage_report, ("day", "model"), since, key.id),
+        }
+    )
+
+
+def _left(limit: int | None, used: int) -> int | None:
+    return None if limit is None else max(limit - used, 0)
+
+
+@blueprint.get("/metrics")
+def metrics() -> Response:
+    """Prometheus metrics."""
+    cluster, survey = services().cluster, services().stats.survey()
+    backends = cluster.backends.values()
+    backlog = services().journal.backlog_bytes()
+    gauges = [
+        Gauge(
+            "queue_depth",
+            "Waiting requests, on all nodes.",
+            "model",
+            {name: survey.waiting[name] for name in cluster.models},
+        ),
+        Gauge(
+            "backend_up",
+            "1 if the backend is taking requests.",
+            "backend",
+            {backend.label: backend.state == "up" for backend in backends},
+        ),
+        Gauge(
+            "backend_slots",
+            "Generations that the backend may run at once.",
+            "backend",
+            {backend.label: backend.slots for backend in backends},
+        ),
+        Gauge(
+            "backend_slots_in_use",
+            "Generations that the backend is running, for all nodes.",
+            "backend",
+            {backend.label: survey.running.get(backend.id, 0) for backend in backends},
+        ),
+        Gauge("log_backlog_bytes", "Journaled rows that are not yet in SQL.", "", {"": backlog}),
+    ]
+    return Response(services().metrics.render(gauges), content_type=CONTENT_TYPE_PLAIN_0_0_4)

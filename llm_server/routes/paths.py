@@ -1,0 +1,97 @@
+"""Lets every API route answer under whichever prefix a user typed, and to browsers anywhere.
+
+Model names contain slashes, and `openai/gpt-oss-20b` is one, so Flask's router cannot do this.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from llm_server.cluster.cluster import Cluster
+from llm_server.cluster.model import Model
+
+PREFIX = "llm_server.prefix"  # what stood before the route, without any key
+PATH_KEY = "llm_server.key"
+
+_FILLER = ("api", "openai", "v1")
+_MOST_FILLER = 3
+_LONGEST_ROUTE = 4  # segments
+_ONE_MODEL = re.compile(r"(.*?)(?:/v1)?/models/(.+)")
+_CORS = (("Access-Control-Allow-Origin", "*"), ("Access-Control-Expose-Headers", "*"))
+
+
+class PrefixedRoutes:
+    def __init__(self, app: WSGIApplication, routes: Collection[str]) -> None:
+        self._app = app
+        self._routes = frozenset(routes)
+
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        segments = [segment for segment in environ["PATH_INFO"].split("/") if segment]
+        if segments[:1] == ["key"] and len(segments) > 1:
+            environ[PATH_KEY], segments = segments[1], segments[2:]
+        if segments[:1] in (["admin"], ["static"]):
+            return self._app(environ, start_response)
+        if environ["REQUEST_METHOD"] == "OPTIONS":
+            return _preflight(environ, start_response)
+        prefix, environ["PATH_INFO"] = self._split(segments)
+        environ[PREFIX] = prefix.encode("latin-1").decode(errors="replace")
+
+        def with_cors(
+            status: str, headers: list[tuple[str, str]], *error: Any
+        ) -> Callable[..., Any]:
+            return start_response(status, [*headers, *_CORS], *error)
+
+        return self._app(environ, with_cors)
+
+    def _split(self, segments: list[str]) -> tuple[str, str]:
+        for at in range(max(len(segments) - _LONGEST_ROUTE, 0), len(segments)):
+            if (route := "/" + "/".join(segments[at:])) in self._routes:
+                return "/".join(segments[:at]), route
+        path = "/" + "/".join(segments)
+        if match := _ONE_MODEL.fullmatch(path):
+            return match[1].lstrip("/"), f"/v1/models/{match[2]}"
+        return "", path
+
+
+def _preflight(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+    asked = environ.get("HTTP_ACCESS_CONTROL_REQUEST_HEADERS", "")
+    names = re.findall(r"[\w-]+", asked, re.ASCII) or ["authorization", "content-type", "x-api-key"]
+    headers = [
+        *_CORS,
+        ("Access-Control-Allow-Methods", "GET, POST, OPTIONS"),
+        ("Access-Control-Allow-Headers", ", ".join(names)),
+        ("Access-Control-Allow-Private-Network", "true"),  # a hosted client, a server at home
+        ("Access-Control-Max-Age", "86400"),
+    ]
+    start_response("204 No Content", headers)
+    return []
+
+
+def model_in_url(environ: WSGIEnvironment, cluster: Cluster) -> Model | None:
+    """None if the URL names no model. Raises if it names one that is unknown."""
+    for name in _readings(environ.get(PREFIX, "")):
+        if not name:
+            return None
+        if model := cluster.find(name):
+            return model
+    raise cluster.unknown_model()
+
+
+def addressed_model(environ: WSGIEnvironment, cluster: Cluster, asked: str = "") -> Model:
+    """The model that a question is about. Raises if it could not generate now."""
+    model = model_in_url(environ, cluster) or cluster.find(asked) or cluster.default()
+    if not model.usable():
+        raise model.unavailable()
+    return model
+
+
+def _readings(prefix: str) -> Iterator[str]:
+    """The prefix as it is, then without more and more of `api`, `openai` and `v1` at its ends."""
+    yield prefix
+    segments = prefix.split("/")
+    for dropped in range(1, min(len(segments), _MOST_FILLER) + 1):
+        for start in range(dropped + 1):
+            end = len(segments) - (dropped - start)
+            if all(segment in _FILLER for segment in segments[:start] + segments[end:]):
+                yield "/".join(segments[start:end])

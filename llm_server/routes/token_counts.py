@@ -1,0 +1,72 @@
+"""Token counts, under each client's own route. They need no key, so they have a rate limit."""
+
+import contextlib
+
+from flask import Blueprint, Response, request
+from pydantic import BaseModel
+
+from llm_server.errors import InvalidRequest, TooManyRequests
+from llm_server.queue.connection import QueueUnavailable
+from llm_server.routes.body import parse_object, read_body, validated
+from llm_server.routes.callers import addresses
+from llm_server.routes.context import json_response, services
+from llm_server.routes.fields import at_most
+from llm_server.routes.paths import addressed_model
+from llm_server.sampling import named
+
+blueprint = Blueprint("token_counts", __name__)
+
+
+class CountFields(BaseModel):
+    prompt: str | None = named("prompt", "text", "content")
+    model: str = ""
+
+
+@blueprint.post("/extra/tokencount")
+@blueprint.post("/extra/tokenize")
+def kobold_count() -> Response:
+    """Count tokens, as KoboldCpp does."""
+    ids = _tokenize()
+    return json_response({"value": len(ids), "ids": ids})
+
+
+@blueprint.post("/tokenize")
+def vllm_count() -> Response:
+    """Count tokens, as vLLM does."""
+    ids = _tokenize()
+    return json_response({"count": len(ids), "tokens": ids})
+
+
+@blueprint.post("/v1/internal/encode")
+@blueprint.post("/v1/internal/token-count")
+@blueprint.post("/v1/token/encode")
+def ooba_count() -> Response:
+    """Count tokens, as oobabooga and TabbyAPI do."""
+    ids = _tokenize()
+    return json_response({"length": len(ids), "tokens": ids})
+
+
+@blueprint.post("/v1/token-count")
+def old_ooba_count() -> Response:
+    """Count tokens, as oobabooga did in 2023."""
+    return json_response({"results": [{"tokens": len(_tokenize())}]})
+
+
+def _tokenize() -> list[int]:
+    settings = services().settings
+    fields = validated(CountFields, parse_object(read_body(request.environ, settings), settings))
+    if fields.prompt is None:
+        raise InvalidRequest("The field prompt (or text) is required.", field="prompt")
+    at_most(settings.max_token_count_length, len(fields.prompt), "characters to count", "prompt")
+    model = addressed_model(request.environ, services().cluster, fields.model)
+    return services().tokenizer.tokenize(model, fields.prompt, before_asking=_throttle)
+
+
+def _throttle() -> None:
+    settings = services().settings
+    limit = settings.token_counts_per_minute
+    network = addresses().caller(request.environ, settings).network
+    with contextlib.suppress(QueueUnavailable):  # counting can go on without Redis
+        if wait := services().queue.throttle(f"count:{network}", limit, 60):
+            message = f"Too many token counts: the limit is {limit} a minute."
+            raise TooManyRequests(message, limit=limit, retry_after=wait)
