@@ -1,0 +1,3 @@
+from llm_server.cli import main
+
+main()

@@ -1,0 +1,51 @@
+"""The `--config` option, and tables for a terminal, a program or a spreadsheet."""
+
+import csv
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+import orjson
+
+from llm_server.config.loading import ConfigSource
+from llm_server.database.connection import Database
+from llm_server.database.migrations import open_database
+from llm_server.generation import Json
+
+config_option = click.option(
+    "--config",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The YAML file. Default: $LLM_SERVER_CONFIG, else config/config.yml if it exists.",
+)
+format_option = click.option(
+    "--format", "output", type=click.Choice(["table", "json", "csv"]), default="table"
+)
+
+
+def database_of(config: Path | None) -> Database:
+    return open_database(ConfigSource.find(config).load())
+
+
+def show(columns: Sequence[str], rows: list[Json], output: str) -> None:
+    if output == "json":
+        click.echo(orjson.dumps(rows, option=orjson.OPT_INDENT_2))
+    elif output == "csv":
+        cells = [[_inert(row[column]) for column in columns] for row in rows]
+        csv.writer(sys.stdout).writerows([columns, *cells])
+    else:
+        lines = [list(columns), *([_printable(row[column]) for column in columns] for row in rows)]
+        widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+        for line in lines:
+            click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value
+
+
+def _printable(value: object) -> str:
+    text = "-" if value in (None, "") else str(value)
+    return text if text.isprintable() else repr(text)[1:-1]

@@ -1,0 +1,28 @@
+"""The application for a gunicorn that someone else runs: `gunicorn -k gevent server:app`."""
+
+import atexit
+from wsgiref.types import WSGIApplication
+
+from gevent import monkey
+
+from llm_server.app import create_app
+from llm_server.config.live import LiveConfig
+from llm_server.config.loading import ConfigSource
+from llm_server.database.migrations import open_database
+from llm_server.errors import SetupError
+from llm_server.logs import configure_logging
+from llm_server.services import Services
+
+
+def hosted_app() -> WSGIApplication:
+    if not monkey.is_module_patched("socket"):
+        raise SetupError("Run this with `gunicorn -k gevent`, and without --preload.")
+    config = LiveConfig(ConfigSource.find())
+    if not config.settings.redis_url:
+        raise SetupError("Set redis_url: only `llm-server serve` runs a private Redis.")
+    configure_logging(config.settings)
+    open_database(config.settings).close()
+    services = Services(config, config.settings.redis_url)
+    services.start()
+    atexit.register(services.stop)
+    return create_app(services)

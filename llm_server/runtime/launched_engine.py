@@ -1,0 +1,110 @@
+"""The engine that `--model` installs and runs: vLLM on an NVIDIA GPU, else `transformers serve`."""
+
+import hashlib
+import importlib.metadata
+import logging
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from llm_server.errors import SetupError
+from llm_server.generation import Json
+from llm_server.runtime.companion import Companion
+
+log = logging.getLogger(__name__)
+
+_QUIET = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
+
+class EnginePlan:
+    """Chosen before anything is installed, so that the config can be checked first."""
+
+    def __init__(self, model: str) -> None:
+        self.model = model
+        self.on_gpu = _has_nvidia_gpu()
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+
+    @property
+    def backend(self) -> Json:
+        entry = {"backend_url": f"http://127.0.0.1:{self.port}", "model": self.model}
+        # transformers runs one generation at a time; more would wait there, outside the fair queue.
+        return entry | (
+            {"mode": "vllm"} if self.on_gpu else {"mode": "openai", "concurrent_gens": 1}
+        )
+
+
+class LaunchedEngine(Companion):
+    def __init__(self, plan: EnginePlan) -> None:
+        self._plan = plan
+        self._has_listened = False
+        program = _install("vllm", "vllm") if plan.on_gpu else _install("cpu", "transformers")
+        command = [
+            str(program),
+            "serve",
+            plan.model,
+            "--host",
+            "127.0.0.1",
+            "--port",
+            str(plan.port),
+        ]
+        command += ["--disable-uvicorn-access-log"] if plan.on_gpu else ["--device", "cpu"]
+        path = f"{program.parent}{os.pathsep}{os.environ.get('PATH', '')}"
+        super().__init__(command, environment=_QUIET | {"PATH": path})
+        log.info("Loading %s with %s. The first start downloads it.", plan.model, program.name)
+
+    def look_after(self) -> None:
+        if self.is_running:
+            self._has_listened = self._has_listened or _is_listening(self._plan.port)
+        elif self._has_listened:
+            log.warning("The engine has stopped. Starting it again.")
+            self._has_listened = False
+            self.stop()
+            self.start()
+        else:
+            raise SetupError(f"The engine could not load {self._plan.model}. Its reason is above.")
+
+
+def _has_nvidia_gpu() -> bool:
+    if not shutil.which("nvidia-smi"):
+        return False
+    return subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout.startswith(b"GPU")
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def _install(extra: str, program: str) -> Path:
+    """Unless the extra is installed already, it gets a venv of its own: engines pin many of the
+    libraries that we pin too."""
+    if (beside_us := Path(sys.executable).with_name(program)).exists():
+        return beside_us
+    wanted = [
+        text.partition(";")[0]
+        for text in importlib.metadata.requires("llm-server") or ()
+        if (marker := Requirement(text).marker) and marker.evaluate({"extra": extra})
+    ]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llm-server"
+    version = hashlib.sha256(repr((wanted, sys.version)).encode()).hexdigest()[:8]
+    venv = cache / f"engine-{extra}-{version}"
+    if not (venv / "installed").exists():
+        log.info("Installing %s into %s. This is needed once, and takes minutes.", program, venv)
+        # Not compiled ahead: most of these files are never imported.
+        install = [str(venv / "bin/python"), "-m", "pip", "install", "--no-compile", *wanted]
+        for command in ([sys.executable, "-m", "venv", "--clear", str(venv)], install):
+            if subprocess.run(command, stdout=sys.stderr).returncode:
+                raise SetupError(f"Installing {program} failed. The reason is above.")
+        (venv / "installed").touch()
+    return venv / "bin" / program
