@@ -7,6 +7,7 @@ source "$root/scripts/venv.sh"
 install requirements-dev.txt
 cd "$root"
 export PATH=$venv/bin:$PATH:/usr/sbin
+unset PYTHONDONTWRITEBYTECODE # the tests start hundreds of servers
 
 python -m ruff check
 python -m ruff format --check --quiet
