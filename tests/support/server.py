@@ -16,6 +16,7 @@ import redis
 import requests
 import yaml
 
+from llm_server.folders import scratch_folder
 from tests.support.clients import caller_headers
 from tests.support.ports import HOST, free_port, is_listening
 from tests.support.processes import ROOT, ProcessTree
@@ -27,7 +28,9 @@ QUEUE_KEYS = (
     "llm:line:*",
     "llm:held:*",
     "llm:owned:*",
-    "llm:genkeys",
+    "llm:turns:*",
+    "llm:turn-of:*",
+    "llm:lanes",
 )
 
 
@@ -67,10 +70,11 @@ class Server:
 
     # Running it
 
-    def start(self, wait="health", timeout=40.0):
-        """`wait` is "health" (a 200), "port" (any answer) or None."""
-        command = self._command("serve", *self._args)
-        self._trees.append(ProcessTree(command, self.log_path, self._env))
+    def start(self, wait="health", timeout=40.0, *, command=None, cwd=ROOT):
+        """`wait` is "health" (a 200), "port" (any answer) or None. `command` replaces `serve`."""
+        env = self._env | ({"LLM_SERVER_CONFIG": str(self.config_path)} if command else {})
+        command = command or self._command("serve", *self._args)
+        self._trees.append(ProcessTree(command, self.log_path, env, cwd))
         if wait:
             is_ready = {"health": self._is_healthy, "port": self._answers}[wait]
             self.process.wait_ready(is_ready, timeout)
@@ -102,11 +106,18 @@ class Server:
             self.stop()
         return self.start(wait)
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
+
     def close(self):
         self.kill()
         self._clients.close()
         log = self.log()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        for folder in (scratch_folder(self.data_dir), self.folder):  # a killed server leaves both
+            shutil.rmtree(folder, ignore_errors=True)
         print(f"Log of the server on port {self.port}:\n{log}")  # pytest shows it on failure
         assert self.allow_tracebacks or "Traceback" not in log, f"A traceback was logged:\n{log}"
 
@@ -245,6 +256,11 @@ class Server:
         rows = self.sql("SELECT * FROM prompts ORDER BY timestamp")
         assert len(rows) == count, f"Expected {count} rows, found {len(rows)}."
         return rows
+
+    def row_of(self, result, timeout=10.0):
+        """Wait for the row of a result over HTTP."""
+        query = f"SELECT * FROM prompts WHERE request_id = '{result.headers['X-Request-Id']}'"
+        return wait_until(lambda: self.sql(query), timeout, query, 0.05)[0]
 
     def worker_pids(self):
         """The processes that hold the listening socket, but for the one that forked them."""
