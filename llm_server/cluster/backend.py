@@ -53,6 +53,7 @@ class Backend:
         self.last_error: str | None = None
         self.resting = False
         self.drained = False
+        self.tokens_per_second = 0.0  # of one reply, as this process has lately seen it
         self._info = EngineInfo({})
         self._failures = 0
         self._rest_until = 0.0
@@ -107,8 +108,10 @@ class Backend:
             self.resting = True
         self.last_error = error.in_full()
 
-    def note_success(self) -> None:
+    def note_success(self, tokens: int, seconds: float) -> None:
         self._failures = 0
+        speed = tokens / max(seconds, 1e-3)
+        self.tokens_per_second = 0.8 * (self.tokens_per_second or speed) + 0.2 * speed
 
     def pardon(self) -> None:
         """The request failed elsewhere too, so it was to blame."""

@@ -91,9 +91,10 @@ class InferenceWorker:
     def _generate(self, reply: Reply) -> None:
         while True:
             backend = self._wait_for_slot(reply)
+            began, earlier_tokens = time.monotonic(), reply.tokens
             try:
                 self._run_on(backend, reply)
-                backend.note_success()
+                backend.note_success(reply.tokens - earlier_tokens, time.monotonic() - began)
                 return
             except BackendError as failure:
                 if reply.is_complete or reply.end_at_length():
