@@ -28,13 +28,17 @@ def fit(generation: Generation, context: int, count: Counter, reserve: int) -> G
 
     A trimmed prompt leaves `reserve` tokens for the reply, or half the context if that is less.
     """
+    longest = context * _MOST_CHARACTERS_PER_TOKEN
+    if generation.trim and len(generation.prompt) + len(generation.memory) > longest:
+        prompt, memory = generation.prompt[-longest:], generation.memory[-longest:]
+        generation = replace(generation, prompt=prompt, memory=memory)
     if _most_tokens(generation) + generation.max_tokens <= context:
         return generation
     if generation.batch:  # each prompt has its own room, which the engine will judge
         return replace(generation, max_tokens=min(generation.max_tokens, context))
 
     def exact(candidate: Generation) -> int | None:
-        if sum(map(len, candidate.texts())) > context * _MOST_CHARACTERS_PER_TOKEN:
+        if sum(map(len, candidate.texts())) > longest:
             return estimate_tokens(candidate)
         return count(candidate)
 

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 request_log = logging.getLogger("llm_server.requests")
 
 _REFUSED_CHARACTERS = 1000
+_LONGEST_PROMPT = 2_000_000  # characters; a longer one keeps its end, which is what gets answered
 _WARNING_SECONDS = 10
 _LINE_FIELDS = (
     *("request_id", "api", "model", "outcome", "status", "ip", "token"),
@@ -89,10 +90,12 @@ def _numeric_parameters(generation: Generation) -> Json:
 
 def _texts(generation: Generation, error: ServerError | None, result: Finished | None) -> Json:
     """The columns that `log_prompts: false` leaves without users' text."""
-    texts: Json = {"error": error and f"{error.code}: {error}", "prompt": _prompt(generation)}
+    texts: Json = {"error": error and f"{error.code}: {error}"}
+    prompt = _prompt(generation)
     if result is None and error and error.outcome != "failed":
         # Or anyone could fill the disk with requests that cost them nothing.
-        return texts | {"prompt": texts["prompt"][:_REFUSED_CHARACTERS]}
+        return texts | {"prompt": prompt[:_REFUSED_CHARACTERS]}
+    texts["prompt"] = prompt[-_LONGEST_PROMPT:]
     parameters = _numeric_parameters(generation) | generation.samplers | generation.options
     parameters["stop"] = generation.stop
     return texts | {
