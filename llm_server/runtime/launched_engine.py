@@ -65,7 +65,9 @@ class LaunchedEngine(Companion):
 
     def look_after(self) -> None:
         if self.is_running:
-            self._has_listened = self._has_listened or _is_listening(self._plan.port)
+            if not self._has_listened and _is_listening(self._plan.port):
+                log.info("The engine has loaded %s.", self._plan.model)
+                self._has_listened = True
         elif self._has_listened:
             log.warning("The engine has stopped. Starting it again.")
             self._has_listened = False
@@ -86,25 +88,39 @@ def _is_listening(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+def _requirements(extra: str) -> list[str]:
+    declared = map(Requirement, importlib.metadata.requires("llm-server") or ())
+    return [
+        str(requirement).partition(";")[0]
+        for requirement in declared
+        if requirement.marker and requirement.marker.evaluate({"extra": extra})
+    ]
+
+
+def engine_venv(extra: str) -> Path:
+    """An engine gets a venv of its own: it pins many of the libraries that we pin too."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llm-server"
+    version = hashlib.sha256(repr((_requirements(extra), sys.version)).encode()).hexdigest()[:8]
+    return cache / f"engine-{extra}-{version}"
+
+
 def _install(extra: str, program: str) -> Path:
-    """Unless the extra is installed already, it gets a venv of its own: engines pin many of the
-    libraries that we pin too."""
     if (beside_us := Path(sys.executable).with_name(program)).exists():
         return beside_us
-    wanted = [
-        text.partition(";")[0]
-        for text in importlib.metadata.requires("llm-server") or ()
-        if (marker := Requirement(text).marker) and marker.evaluate({"extra": extra})
-    ]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llm-server"
-    version = hashlib.sha256(repr((wanted, sys.version)).encode()).hexdigest()[:8]
-    venv = cache / f"engine-{extra}-{version}"
+    venv = engine_venv(extra)
     if not (venv / "installed").exists():
         log.info("Installing %s into %s. This is needed once, and takes minutes.", program, venv)
         # Not compiled ahead: most of these files are never imported.
-        install = [str(venv / "bin/python"), "-m", "pip", "install", "--no-compile", *wanted]
-        for command in ([sys.executable, "-m", "venv", "--clear", str(venv)], install):
-            if subprocess.run(command, stdout=sys.stderr).returncode:
+        install = [
+            venv / "bin/python",
+            "-m",
+            "pip",
+            "install",
+            "--no-compile",
+            *_requirements(extra),
+        ]
+        for command in ([sys.executable, "-m", "venv", "--clear", venv], install):
+            if subprocess.run(list(map(str, command)), stdout=sys.stderr).returncode:
                 raise SetupError(f"Installing {program} failed. The reason is above.")
         (venv / "installed").touch()
     return venv / "bin" / program
