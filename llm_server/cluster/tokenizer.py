@@ -41,7 +41,7 @@ class Tokenizer:
 
         def ask(engine: LLMBackend) -> "array[int] | None":
             ids = engine.tokenize(model.name, text)
-            return None if ids is None else array("i", ids)
+            return None if ids is None else array("q", ids)
 
         if (tokens := _ask(model, ask)) is None:
             return [0] * estimate_tokens(Generation(prompt=text))
