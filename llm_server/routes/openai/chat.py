@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from llm_server.config.schema import Settings
-from llm_server.generation import Choice, Delta, Generation, Json
+from llm_server.generation import Choice, Delta, Failed, Finished, Generation, Json
 from llm_server.routes.body import validated
 from llm_server.routes.fields import at_most
 from llm_server.routes.openai.handler import MOST_LOGPROBS, OpenAIFields, OpenAIHandler
@@ -70,6 +70,12 @@ class ChatHandler(OpenAIHandler):
     def render_choice(self, choice: Choice) -> Json:
         content = (choice.text or None) if "tool_calls" in choice.extra else choice.text
         return {"message": {"role": "assistant", "content": content, **choice.extra}}
+
+    def render_event(self, event: Delta | Finished | Failed) -> bytes:
+        if isinstance(event, Delta) and event.logprobs and event.index not in self._begun:
+            # The role goes ahead alone: the SDK takes the logprobs of a first chunk twice.
+            return super().render_event(Delta("", event.index)) + super().render_event(event)
+        return super().render_event(event)
 
     def render_delta(self, delta: Delta) -> Json:
         fields: Json = {"content": delta.text} if delta.text else {}
