@@ -25,6 +25,7 @@ __all__ = [
     "caller_headers",
     "generate",
     "in_parallel",
+    "row_of",
     "wait_until",
 ]
 
@@ -103,6 +104,13 @@ def begin(
     address = urlsplit(getattr(server, "url", server)).netloc
     kind = WebSocketCall if api == "websocket" else HttpCall
     return kind(api, address, path, body, caller_headers(ip, key, headers), timeout)
+
+
+def row_of(server, result):
+    """Wait for the request's row in `prompts`."""
+    request_id = result.headers.get("X-Request-Id") or result.body["request_id"]
+    query = f"SELECT * FROM prompts WHERE request_id = '{request_id}'"
+    return wait_until(lambda: server.sql(query), what=query, interval=0.05)[0]
 
 
 def caller_headers(ip=None, key=None, headers=None):

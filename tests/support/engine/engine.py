@@ -107,6 +107,12 @@ class Engine:
         self._faults.clear()
         self.healthy = True
 
+    def reset(self):
+        """Drop every script and record, for the next test on a shared engine."""
+        for rules in (self._replies, self._paces, self._gates, self._faults):
+            rules.clear()
+        self.requests, self.generations, self.peak = [], [], 0
+
     @property
     def running(self):
         with self._lock:

@@ -49,6 +49,7 @@ class Generation:
         self.stop_requested = False
         self._reply, self._pace, self._gate = reply, pace, gate
         self._texts = [[] for _ in job.prompts]
+        self._tokens_of = [0] * len(job.prompts)
 
     def __repr__(self):
         return f"<Generation {self.prompt[-40:]!r}: {self.tokens} tokens, {self.outcome}>"
@@ -58,8 +59,8 @@ class Generation:
         """What the first choice has given out so far."""
         return "".join(self._texts[0])
 
-    def usage(self, per_choice=False):
-        made = self.tokens // len(self._texts) if per_choice else self.tokens
+    def usage(self, choice=None):
+        made = self.tokens if choice is None else self._tokens_of[choice]
         prompt, completion = self._reply.usage or (self.job.prompt_tokens, made)
         return {
             "prompt_tokens": prompt,
@@ -90,6 +91,7 @@ class Generation:
             for index, choice in list(choices.items()):
                 step = next(choice)
                 self.tokens += step.is_token
+                self._tokens_of[index] += step.is_token
                 self._texts[index].append(step.text)
                 if step.finish_reason:
                     del choices[index]

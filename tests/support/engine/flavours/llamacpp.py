@@ -121,7 +121,7 @@ class LlamaCpp(Compatible):
                 yield self._event(generation, replace(step, finish_reason=None))
             if step.finish_reason:
                 end = self._event(generation, replace(step, text="", delta=None, is_token=False))
-                usage = {"usage": self._usage(generation)}
+                usage = {"usage": self._usage(generation, step.index)}
                 yield end if chat else end | usage
                 if chat and stream_option(generation, "include_usage"):
                     yield {"choices": []} | usage
@@ -151,8 +151,8 @@ class LlamaCpp(Compatible):
             choice["logprobs"] = logprobs
         return choice
 
-    def _usage(self, generation):
-        return generation.usage(per_choice=True) | {"prompt_tokens_details": {"cached_tokens": 0}}
+    def _usage(self, generation, choice=0):
+        return generation.usage(choice) | {"prompt_tokens_details": {"cached_tokens": 0}}
 
     def _read(self, request):
         body = request.body
