@@ -6,9 +6,12 @@ from flask import Flask, Response, request
 from werkzeug.exceptions import HTTPException
 
 from llm_server.errors import InternalError, InvalidRequest, ServerError
-from llm_server.routes import kobold, openai, operations, token_counts, v1
+from llm_server.routes import kobold, openai, openapi, operations, token_counts, v1
+from llm_server.routes.admin import api as admin_api
 from llm_server.routes.callers import Addresses, addresses
 from llm_server.routes.context import error_response
+from llm_server.routes.pages import add_pages
+from llm_server.routes.pages.rendering import error_page, wants_page
 from llm_server.routes.paths import PrefixedRoutes
 from llm_server.services import Services
 
@@ -30,10 +33,12 @@ def create_app(services: Services) -> Flask:
     app = Flask(__name__, static_folder=None)
     app.extensions["llm_server"] = services
     app.extensions["llm_server.addresses"] = Addresses()
-    for api in (kobold, v1, openai, token_counts, operations):
+    for api in (kobold, v1, openai, token_counts, operations, openapi):
         app.register_blueprint(api.blueprint)
     api_routes = [rule.rule for rule in app.url_map.iter_rules()]
     app.wsgi_app = PrefixedRoutes(app.wsgi_app, api_routes)  # type: ignore[method-assign]
+    app.register_blueprint(admin_api.blueprint)
+    add_pages(app)
 
     @app.before_request
     def refuse_blocked_addresses() -> None:
@@ -54,7 +59,7 @@ def _routing_error(problem: HTTPException) -> Response:
     message = messages.get(status, problem.description or problem.name)
     error = InvalidRequest(message, code=problem.name.lower().replace(" ", "_"))
     error.status = status
-    response = error_response(error)
+    response = error_page(error) if wants_page() else error_response(error)
     if allowed:
         response.headers["Allow"] = allowed
     return response

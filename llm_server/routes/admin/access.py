@@ -1,0 +1,42 @@
+"""Checks an admin's key, and limits how fast anyone may guess at one."""
+
+from flask import current_app, request
+
+from llm_server.database.keys import Key
+from llm_server.database.sessions import may_administer
+from llm_server.errors import TooManyRequests, Unauthorized
+from llm_server.queue.connection import QueueUnavailable
+from llm_server.routes.callers import addresses
+from llm_server.routes.context import services
+from llm_server.workers.dispatcher import queue_unavailable
+
+_ATTEMPTS_PER_MINUTE = 10
+_MOST_REMEMBERED = 1000
+
+
+def admin_key(secret: str) -> Key:
+    """Past the limit a right key is refused like a wrong one, or guessing could go on. A key that
+    this process has already accepted from the same address is no guess, and is not counted."""
+    if not secret:
+        raise Unauthorized("An admin key is required, and it is missing.", code="missing_api_key")
+    network = addresses().caller(request.environ, services().settings).network
+    accepted: set[tuple[str, str]] = current_app.extensions.setdefault("llm_server.admins", set())
+    key = services().directory.find_key(secret)
+    if not key or (network, key.id) not in accepted:
+        _count_attempt(network)
+    if not key or not may_administer(key):
+        raise Unauthorized("This is not an active admin key.")
+    if len(accepted) >= _MOST_REMEMBERED:
+        accepted.clear()
+    accepted.add((network, key.id))
+    return key
+
+
+def _count_attempt(network: str) -> None:
+    try:
+        wait = services().queue.throttle(f"admin:{network}", _ATTEMPTS_PER_MINUTE, 60)
+    except QueueUnavailable:
+        raise queue_unavailable() from None
+    if wait:
+        message = f"Too many attempts to sign in. Try again in {wait} s."
+        raise TooManyRequests(message, limit=_ATTEMPTS_PER_MINUTE, retry_after=wait)

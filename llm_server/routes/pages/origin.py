@@ -1,0 +1,41 @@
+"""This server's address as the visitor sees it, which a reverse proxy changes."""
+
+import re
+from ipaddress import IPv6Address, ip_address
+from typing import NamedTuple
+
+from flask import request
+
+from llm_server.routes.context import services
+
+
+class Origin(NamedTuple):
+    scheme: str
+    host: str
+    root: str  # the path under which a proxy serves us; usually empty
+
+    @property
+    def url(self) -> str:
+        return f"{self.scheme}://{self.host}{self.root}"
+
+
+def public_origin() -> Origin:
+    return Origin(
+        _forwarded("Proto", "https?") or request.scheme,
+        _forwarded("Host", r"[\w.:\[\]-]+") or request.host,
+        _forwarded("Prefix", r"(/[\w.~-]+)+/?").rstrip("/"),
+    )
+
+
+def _forwarded(name: str, form: str) -> str:
+    value = request.headers.get(f"X-Forwarded-{name}", "").partition(",")[0].strip()
+    return value if re.fullmatch(form, value, re.ASCII) and _from_our_proxy() else ""
+
+
+def _from_our_proxy() -> bool:
+    if not request.remote_addr:  # a Unix socket
+        return True
+    peer = ip_address(request.remote_addr)
+    if isinstance(peer, IPv6Address):
+        peer = peer.ipv4_mapped or peer
+    return any(peer in network for network in services().settings.trusted_proxies)

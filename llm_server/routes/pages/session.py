@@ -1,0 +1,63 @@
+"""An admin's cookie, and the forms that it may send."""
+
+import hmac
+from urllib.parse import parse_qsl
+
+from flask import Response, g, request
+
+from llm_server.database.keys import Key
+from llm_server.database.sessions import SESSION_SECONDS, begin_session, end_session, session_key
+from llm_server.errors import Forbidden
+from llm_server.routes.body import read_body
+from llm_server.routes.context import services
+from llm_server.routes.pages.origin import public_origin
+from llm_server.secrecy import digest
+
+_COOKIE = "llm_server_admin"
+_LARGEST_FORM = 65536
+
+
+def signed_in_key() -> Key | None:
+    cookie = request.cookies.get(_COOKIE)
+    return services().database.run(session_key, cookie) if cookie else None
+
+
+def sign_in(response: Response, key: Key) -> Response:
+    return _with_cookie(response, services().database.run(begin_session, key.id), SESSION_SECONDS)
+
+
+def sign_out(response: Response) -> Response:
+    services().database.run(end_session, request.cookies[_COOKIE])
+    return _with_cookie(response, "", 0)
+
+
+def _with_cookie(response: Response, value: str, seconds: int) -> Response:
+    origin = public_origin()
+    response.set_cookie(
+        _COOKIE,
+        value,
+        max_age=seconds,
+        path=f"{origin.root}/admin",
+        secure=origin.scheme == "https",
+        httponly=True,
+        samesite="Strict",
+    )
+    return response
+
+
+def csrf_token() -> str:
+    """Only the cookie's holder can work it out, and any worker can check it."""
+    return digest(f"csrf {request.cookies[_COOKIE]}")
+
+
+def read_form() -> dict[str, str]:
+    if request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site"):
+        raise Forbidden("This form was sent from another site.")
+    limits = services().settings.model_copy(update={"max_request_bytes": _LARGEST_FORM})
+    fields = parse_qsl(read_body(request.environ, limits).decode(errors="replace"))
+    return {name: text for name, value in fields if (text := value.strip())}
+
+
+def check_csrf_token() -> None:
+    if not hmac.compare_digest(g.form.get("csrf", "").encode(), g.csrf.encode()):
+        raise Forbidden("This form is out of date. Go back, reload the page and try again.")
