@@ -14,6 +14,8 @@ from llm_server.llm.failures import BackendError
 from llm_server.llm.framing import MAX_RECORD_BYTES, parse
 from llm_server.llm.prompt_only import Pieces, PromptOnlyBackend
 
+_USUAL_CONTEXT = 2048  # unless a request names another, it silently cuts every prompt to fit this
+
 
 class OobaboogaBackend(PromptOnlyBackend):
     mode = "oobabooga"
@@ -23,7 +25,7 @@ class OobaboogaBackend(PromptOnlyBackend):
         model = self.transport.call("/api/v1/model")["result"]
         if model in (None, "None"):
             raise BackendError("has no model loaded")
-        return EngineInfo({str(model): None}, slots=1)
+        return EngineInfo({str(model): _USUAL_CONTEXT}, slots=1)
 
     def tokenize(self, model: str, text: str) -> list[int]:
         answer = self.transport.call("/api/v1/token-count", {"prompt": text})

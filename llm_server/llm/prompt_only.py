@@ -17,6 +17,11 @@ class PromptOnlyBackend(LLMBackend):
     def pieces(self, body: Json, max_tokens: int) -> Pieces:
         """The new text for `body`, which holds the prompt and samplers, a token at a time."""
 
+    def count_prompt(self, generation: Generation) -> int | None:
+        if generation.messages is not None:
+            raise NoChatTemplate  # so that it is counted with its markers
+        return super().count_prompt(generation)
+
     def generate(self, generation: Generation) -> Deltas:
         if generation.messages is not None:
             raise NoChatTemplate

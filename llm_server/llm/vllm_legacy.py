@@ -1,9 +1,13 @@
 """The `/generate` server of vLLM 0.2."""
 
+import math
+
 from llm_server import sampling
-from llm_server.generation import Json
+from llm_server.errors import ContextTooLong
+from llm_server.generation import Generation, Json
 from llm_server.llm.base import EngineInfo
 from llm_server.llm.failures import BackendError
+from llm_server.llm.fitting import estimate_tokens
 from llm_server.llm.framing import json_records
 from llm_server.llm.prompt_only import Pieces, PromptOnlyBackend
 
@@ -33,6 +37,10 @@ class LegacyVLLMBackend(PromptOnlyBackend):
                 sent = whole
         if not text:
             raise BackendError("sent an empty answer")
+        context = self.settings.context_size or math.inf
+        # Its only sign that a prompt is too long is to add nothing.
+        if text == body["prompt"] and estimate_tokens(Generation(text)) >= context:
+            raise ContextTooLong(f"The prompt is too long: this model's context holds {context}.")
         if text[sent:]:
             yield text[sent:]
 
