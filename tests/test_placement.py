@@ -3,6 +3,7 @@
 import random
 from collections import Counter, OrderedDict
 
+import psutil
 import pytest
 
 from llm_server.cluster.placement import conversation_marks
@@ -116,12 +117,29 @@ def test_what_is_remembered_of_conversations_is_bounded(real_redis):
     process = Process(real_redis)
 
     for number in range(9000):
-        process.queue.release(process.add("c", FOUR, marks=[f"{number:x}"]).id, Release())
+        process.queue.release(process.add(f"c{number}", FOUR, marks=[f"{number:x}"]).id, Release())
 
     keys = real_redis.client.keys()
     assert len(keys) < 10
     assert sum(real_redis.client.hlen(key) for key in keys if "homes" in key) < 8192
-    assert all(real_redis.client.ttl(key) > 0 for key in keys if "share" in key)
+
+
+def test_a_workers_memory_levels_off_over_many_different_prompts(make_server, make_engine):
+    # The context is small enough that every prompt also goes to the tokenizer.
+    server = make_server(make_engine(context=4096), make_engine(context=4096), log_level="warning")
+    worker = psutil.Process(*server.worker_pids())
+    rng = random.Random(0)
+
+    def memory_after(count):
+        for _ in range(count):
+            prompt = rng.randbytes(4096).hex()
+            assert generate(
+                server, prompt=prompt, max_tokens=1, ip=f"10.0.{rng.randrange(256)}.1"
+            ).text
+        return worker.memory_info().rss
+
+    warm = memory_after(500)
+    assert memory_after(1000) - warm < 4 << 20  # half of what keeping the prompts would take
 
 
 def test_a_conversation_stays_on_its_engine_across_workers(make_server, make_engine):

@@ -24,9 +24,6 @@ class ClientSocket:
         self._socket: socket.socket = environ[SOCKET]
         self._watcher: Any = None
 
-    def limit_sends(self, seconds: float) -> None:
-        self._socket.settimeout(seconds)
-
     def watch(self, on_close: Callable[[], None]) -> None:
         """A server that is not writing would not otherwise notice that its client has left."""
         descriptor = self._socket.fileno()

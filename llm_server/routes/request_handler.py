@@ -69,7 +69,6 @@ class RequestHandler(ABC):
     def handle(self) -> Response:
         job, client = self.job, ClientSocket(self.environ)
         self.submit()
-        client.limit_sends(self.settings.send_timeout)
         if not job.ended:
             client.watch(self.abandon)
         # The status line waits for the first event, so that a quick failure keeps its status.

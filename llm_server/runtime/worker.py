@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 from typing import Any
 
@@ -26,14 +27,16 @@ class Worker(GeventWorker):  # type: ignore[misc]
         """Covers the wait for a request's headers, and so an idle connection too."""
         return give_up_after(self.app.config.settings.request_timeout)
 
-    def handle_request(self, *arguments: Any) -> None:
+    def handle_request(self, listener: Any, request: Any, client: socket.socket, peer: Any) -> None:
         self._responses += 1
+        client.settimeout(self.app.config.settings.send_timeout)
         try:
-            super().handle_request(*arguments)
+            super().handle_request(listener, request, client, peer)
         except TimeoutError:  # the client stopped reading
             raise StopIteration from None
         finally:
             self._responses -= 1
+        client.settimeout(None)
 
     def handle_exit(self, *_: object) -> None:
         gevent.spawn(self._stop, self.app.config.settings.shutdown_grace)

@@ -192,18 +192,19 @@ end
 -- Removes a ticket, waiting or running, whose true cost was `spent`.
 local function forget(ticket, spent)
   local share = read_share(ticket)
+  local waiting_clients = call('ZCARD', 'llm:turns:' .. ticket.lane)
   if ticket.backend == '' then
     call('ZREM', 'llm:line:' .. ticket.lane, entry_of(ticket))
   else
     call('SREM', 'llm:slots:' .. ticket.backend, ticket.id)
     share.used, share.pending = share.used + spent, math.max(share.pending - ticket.cost, 0)
-    write_share(share)
+    -- Service that kept nobody waiting is not held against a client.
+    if waiting_clients + share.pending == 0 then call('DEL', share.key) else write_share(share) end
   end
   call('HDEL', 'llm:tickets', ticket.id)
   call('HDEL', 'llm:owned:' .. ticket.owner, ticket.id)
   call('SREM', 'llm:held:' .. ticket.holder, ticket.id)
 
-  local waiting_clients = call('ZCARD', 'llm:turns:' .. ticket.lane)
   if waiting_clients == 0 then return end
   take_turn(ticket, share)
   -- Move the clock by about one client's part of this service. Left still, it would let an endless

@@ -27,6 +27,7 @@ class SafeSocket:
 
     def __init__(self, environ: WSGIEnvironment, send_timeout: float) -> None:
         self._socket: socket.socket = environ[SOCKET]
+        self._socket.settimeout(None)  # a client has nothing to say during a long reply
         self._send_timeout = send_timeout
         self._sending = Semaphore()
         self._on_close: Callable[[], None] = lambda: None
