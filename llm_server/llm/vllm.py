@@ -1,15 +1,29 @@
 """vLLM's OpenAI-compatible server."""
 
+from dataclasses import replace
+from itertools import accumulate, islice
 from typing import ClassVar
 
 from llm_server import sampling
 from llm_server.generation import Generation, Json
 from llm_server.llm.base import Deltas, EngineInfo
+from llm_server.llm.failures import EngineRefusal
 from llm_server.llm.openai import OpenAIBackend, delta_of
 
 _TEMPLATE_OPTIONS = frozenset(
     {"tools", "chat_template_kwargs", "continue_final_message", "add_generation_prompt"}
 )
+# Samplers that only some models or setups refuse, by the words of the refusal. An id outside the
+# vocabulary means that the preset was made for another model, so its other ids are wrong too.
+_SOMETIMES_REFUSED = {
+    "token_id(s)": {"logit_bias", "stop_token_ids"},
+    "speculative decoding": {"logit_bias", "min_p"},
+}
+# Its GPU worker has room for no more, and finds that out only once the request runs.
+_MOST_BIASES = 1024
+_MOST_STOP_IDS = 128
+_MOST_BAD_WORDS = 128
+_MOST_BAD_WORD_TOKENS = 1024
 
 
 class VLLMBackend(OpenAIBackend):
@@ -42,9 +56,19 @@ class VLLMBackend(OpenAIBackend):
         return list(self.transport.call("/tokenize", body)["tokens"])
 
     def generate(self, generation: Generation) -> Deltas:
-        if generation.samplers.get("num_beams", 1) > 1:
-            return self._beam_search(generation)
-        return super().generate(generation)
+        samplers = generation.samplers
+        try:
+            if samplers.get("num_beams", 1) > 1:
+                yield from self._beam_search(generation)
+            else:
+                yield from super().generate(generation)
+        except EngineRefusal as refusal:
+            found = (names for words, names in _SOMETIMES_REFUSED.items() if words in str(refusal))
+            refused = next(found, set())
+            if refused.isdisjoint(samplers):
+                raise
+            rest = {name: value for name, value in samplers.items() if name not in refused}
+            yield from self.generate(replace(generation, samplers=rest))
 
     def _beam_search(self, generation: Generation) -> Deltas:
         """vLLM cannot stream beams, and returns them all, best first."""
@@ -69,9 +93,20 @@ class VLLMBackend(OpenAIBackend):
         if generation.messages is not None:
             body.pop("add_special_tokens", None)  # the template has added them already
         if "bad_words" in body:
-            body["bad_words"] = [word for word in body["bad_words"] if word.strip()]
+            body["bad_words"] = _bad_words(body["bad_words"])
+        if "logit_bias" in body:
+            body["logit_bias"] = dict(islice(body["logit_bias"].items(), _MOST_BIASES))
+        if "stop_token_ids" in body:
+            body["stop_token_ids"] = body["stop_token_ids"][:_MOST_STOP_IDS]
         if (grammar := body.pop("grammar", None)) and "response_format" not in body:
             body.setdefault("structured_outputs", {"grammar": grammar})
         if (schema := generation.options.get("json_schema")) and "response_format" not in body:
             body.setdefault("structured_outputs", {"json": schema})
         return body
+
+
+def _bad_words(words: list[str]) -> list[str]:
+    """As many as surely fit. Each counts twice, once with a blank, at up to a token a byte."""
+    words = [word for word in words if word.strip()][: _MOST_BAD_WORDS // 2]
+    totals = accumulate(2 * len(word.encode()) + 1 for word in words)
+    return words[: sum(total <= _MOST_BAD_WORD_TOKENS for total in totals)]

@@ -36,7 +36,7 @@ class OpenAIFields(GenerationFields):
     response_format: Json | None = None
     structured_outputs: Json | None = None
     json_schema: Json | None = named("json_schema", "guided_json")
-    allowed_token_ids: Wholes | None = None
+    allowed_token_ids: Wholes | None = Field(None, max_length=1024)  # all that vLLM has room for
 
     def generation(self, settings: Settings) -> Generation:
         at_most(settings.max_choices, self.n, "replies in n", "n")
