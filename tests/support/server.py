@@ -160,15 +160,36 @@ class Server:
 
     def wait_for_key(self, key):
         wait_until(
-            lambda: self.on_every_worker(lambda: self.get("/api/usage", key=key).ok),
+            lambda: self.on_each_worker_alone(lambda: self.get("/api/usage", key=key).ok),
             what="the server to know the new key",
             interval=0.05,
         )
 
     def on_every_worker(self, check):
-        """Whether `check` holds on enough fresh connections in a row to have met each worker."""
+        """Whether `check` holds on enough fresh connections in a row to have likely met each."""
         workers = self.config.get("workers", 4)
         return all(check() for _ in range(1 if workers == 1 else 12 * workers))
+
+    def on_each_worker_alone(self, check):
+        """The same for certain, where `check` needs no help from another worker."""
+        if not check():
+            return False
+        pids = self.worker_pids() if self.config.get("workers") != 1 else []
+        for pid in pids:
+            with self.only_worker(pid, pids):
+                if not check():
+                    return False
+        return True
+
+    @contextlib.contextmanager
+    def only_worker(self, pid, pids=None):
+        """Freeze the other workers, so that this one takes every connection."""
+        others = set(pids or self.worker_pids()) - {pid}
+        try:
+            _signal_each(others, signal.SIGSTOP)
+            yield
+        finally:
+            _signal_each(others, signal.SIGCONT)
 
     # Calling it
 
@@ -293,10 +314,17 @@ class Server:
         return is_listening(self.port) and self._health_status() is not None
 
     def _is_healthy(self):
-        if not self.on_every_worker(lambda: self._health_status() == 200):
+        if self._health_status() != 200:
             return False
         workers = self.config.get("workers", 1)
-        return workers == 1 or len(self.worker_pids()) >= workers
+        all_forked = workers == 1 or len(self.worker_pids()) >= workers
+        return all_forked and self.on_each_worker_alone(lambda: self._health_status() == 200)
+
+
+def _signal_each(pids, signal_number):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal_number)
 
 
 def _cluster(engines, concurrent_gens=None):
