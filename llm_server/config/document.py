@@ -5,6 +5,7 @@ Every scalar stays a string for the schema to interpret. YAML's own guesses woul
 """
 
 import json
+import re
 from dataclasses import dataclass, field
 
 import yaml
@@ -15,10 +16,13 @@ KeyPath = tuple[str | int, ...]
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # libyaml also allows tabs after a colon
 _NULLS = ("", "~", "null", "Null", "NULL")
+# Valid YAML that does not say what was typed: a tag, an anchor of nothing, a comment.
+_SWALLOWED = re.compile(r"[\s-]*(\w+:\s+(![^!]|&\S+\s*$)|\w*(api_key|password):\s+#\S)")
 
 
 @dataclass
 class Document:
+    text: list[str] = field(default_factory=list)
     values: Json = field(default_factory=dict)
     lines: dict[KeyPath, int] = field(default_factory=dict)
     mistakes: list[tuple[int, str]] = field(default_factory=list)
@@ -31,8 +35,8 @@ class Document:
 
 
 def read_document(content: bytes) -> Document:
-    document = Document()
     text = _decode(content)
+    document = Document(text.splitlines())
     try:
         roots = [root for root in yaml.compose_all(text, _LOADER) if not _is_null(root)]
         for root in roots[1:]:
@@ -42,7 +46,7 @@ def read_document(content: bytes) -> Document:
         elif roots:
             document.mistakes.append((roots[0].start_mark.line + 1, "expected `key: value` lines"))
     except yaml.MarkedYAMLError as error:
-        document.mistakes.append(_syntax_mistake(error, text.splitlines()))
+        document.mistakes.append(_syntax_mistake(error, document.text))
     except (yaml.YAMLError, RecursionError):
         document.mistakes.append((0, "this is not YAML text"))
     return document
@@ -89,6 +93,10 @@ def _mapping(node: yaml.MappingNode, path: KeyPath, document: Document) -> Json:
             document.mistakes.append((line, f"duplicate key {key}, first set on line {seen[key]}"))
         elif key != key.strip() and not key_node.style:
             document.mistakes.append((line, "a no-break space stands where a plain one must"))
+        elif node.flow_style and key.isdecimal() and _is_null(value_node):
+            document.mistakes.append((line, "a comma ends a value here; write 0.7, not 0,7"))
+        elif isinstance(value_node, yaml.ScalarNode) and _SWALLOWED.match(document.text[line - 1]):
+            document.mistakes.append((line, f"{key}: put a value that starts with !&# in quotes"))
         elif key == "<<" and isinstance(value_node, yaml.MappingNode):
             merged = _mapping(value_node, path, document)
         else:
@@ -104,7 +112,11 @@ def _syntax_mistake(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[int,
         line = lines[at] if at < len(lines) else ""
         if "\t" in line[: len(line) - len(line.lstrip())]:
             return at + 1, "a tab is used for indenting; YAML needs spaces"
-        if "\xa0" in line:
+        if line.startswith("```"):
+            return at + 1, "remove the ``` lines that came with the pasted text"
+    # The parser may trip only on the line after.
+    for at, line in enumerate(lines[: marks[0] + 1]):
+        if ":\xa0" in line or (at in marks and "\xa0" in line):
             return at + 1, "a no-break space stands where a plain one must"
     # For an unfinished key or quote, where it began says more than where the parser gave up.
     at = marks[-1] if "scanning" in (error.context or "") else marks[0]

@@ -82,9 +82,12 @@ class _Draft:
             if not isinstance(values.get(section), dict):
                 values[section] = {}
             values = values[section]
-        holds_text = sections or key in ("title", "notice", "api_key", "openai_api_key")
+        holds_text = sections or key.endswith(("title", "notice", "name", "api_key"))
         values[key] = read_value(text) if text[0] in "[{" and not holds_text else text
         self._origins[path] = name
+        rival = {"backend_url": "cluster", "cluster": "backend_url"}.get(key)
+        if rival and (rival,) not in self._origins:  # the file's backends give way
+            self._values.pop(rival, None)
 
     def add_flags(self, flags: Json) -> None:
         for key, value in flags.items():
@@ -97,7 +100,9 @@ class _Draft:
         """Backend keys at the top level make one backend, or are defaults for those listed."""
         shared = {key: self._values.pop(key) for key in _BACKEND_KEYS if key in self._values}
         entries = self._values.get("cluster", [])
-        if not isinstance(entries, list):
+        if isinstance(entries, str):
+            entries = entries.replace(",", " ").split()
+        elif not isinstance(entries, list):
             entries = [entries]
         if "backend_url" in shared:
             if entries:

@@ -1,6 +1,8 @@
 """Every setting, declared once. The sample config and the reference are made from this."""
 
+import contextlib
 import os
+import re
 from functools import cached_property
 from ipaddress import ip_network
 from pathlib import Path
@@ -31,11 +33,13 @@ NEEDS_RESTART = (
 
 def _url(*schemes: str) -> AfterValidator:
     def check(url: str) -> str:
-        parts = urlsplit(url)
-        has_target = parts.path if parts.scheme == "unix" else parts.hostname and parts.port != 0
-        if parts.scheme not in schemes or not has_target or any(c.isspace() for c in url):
-            raise ValueError(f"should be a URL that starts with {schemes[0]}://")
-        return url
+        with contextlib.suppress(ValueError):  # its message could quote a password
+            parts = urlsplit(url)
+            has_host = parts.hostname and "," not in parts.hostname and parts.port != 0
+            has_target = parts.path if parts.scheme == "unix" else has_host
+            if parts.scheme in schemes and has_target and not any(c.isspace() for c in url):
+                return url
+        raise ValueError(f"should be a URL that starts with {schemes[0]}://")
 
     return AfterValidator(check)
 
@@ -59,6 +63,13 @@ def _listed(value: object) -> object:
     return [part.strip() for part in value.split(",") if part] if isinstance(value, str) else value
 
 
+def _ungrouped(value: object) -> object:
+    """Pydantic would read 10.000 as ten, and 1,5GB as one byte."""
+    if isinstance(value, str) and re.search(r"\d[,' ]\d|\.\d{3}$", value):
+        raise ValueError("should be written like 10000 or 1.5, with no thousands mark or comma")
+    return value
+
+
 def _network(value: object) -> object:
     return ip_network(value, strict=False) if isinstance(value, str) else value
 
@@ -75,7 +86,8 @@ BackendUrl = Annotated[
     AfterValidator(_base_url),
 ]
 ApiKey = Annotated[str, AfterValidator(str.strip), AfterValidator(_header_safe)]
-Count = Annotated[int, Field(ge=1, le=2**31)]
+Count = Annotated[int, Field(ge=1, le=2**31), BeforeValidator(_ungrouped)]
+Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(_ungrouped)]
 Seconds = Annotated[float, Field(gt=0, le=1e7)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
@@ -211,7 +223,7 @@ class Settings(Section):
     log_retention_days: Annotated[float, Field(gt=0, le=1e5)] | None = setting(
         None, "Delete older rows; usage totals stay. Default: keep all.", 30
     )
-    max_journal_bytes: ByteSize = setting(
+    max_journal_bytes: Size = setting(
         "1GiB", "Disk that each process may use for rows while the database is away."
     )
 
@@ -223,7 +235,7 @@ class Settings(Section):
         3, "Waiting plus running. Keys of priority 0, or with a limit of their own, are exempt."
     )
     queue_timeout: Seconds = setting(300, "Seconds that a request may wait for a slot.")
-    max_queue_length: Annotated[int, Field(ge=0)] = setting(
+    max_queue_length: Annotated[int, Field(ge=0), BeforeValidator(_ungrouped)] = setting(
         10000, "Waiting requests per model, counting those of equal or better priority."
     )
     token_counts_per_minute: Count = setting(
@@ -236,7 +248,7 @@ class Settings(Section):
         group="Limits",
     )
     max_choices: Count = setting(8, "Replies to one request: `n`, `best_of`, beams, prompts.")
-    max_request_bytes: ByteSize = setting("32MiB", "A body or a websocket frame.")
+    max_request_bytes: Size = setting("32MiB", "A body or a websocket frame.")
     max_json_depth: Annotated[int, Field(ge=8, le=200)] = setting(64, "Nesting in a request.")
     max_json_values: Count = setting(500000, "Commas and opening brackets in a request.")
     max_messages: Count = setting(10000, "Messages in a chat.")
