@@ -113,8 +113,7 @@ def _moment(text: str) -> datetime:
 
 
 def _row(key: Key, totals: Totals) -> Json:
-    expiry = key.expires_at and datetime.fromtimestamp(key.expires_at, UTC).isoformat(
-        "T", "seconds"
-    )
+    at = key.expires_at
+    expiry = None if at is None else datetime.fromtimestamp(int(at), UTC).isoformat()
     row = key.describe() | totals._asdict() | {"models": ",".join(key.models), "expires_at": expiry}
     return {column: row[column] for column in _COLUMNS}

@@ -20,6 +20,7 @@ MAX_PRIORITY = 999_999
 
 _HASHED = "sha256:"
 _ID_LENGTH = 12
+_YEAR_10000 = 253_402_300_800
 
 Limit = Annotated[int, Field(ge=0, le=2**31 - 1)]
 
@@ -99,7 +100,10 @@ def edit_key(connection: sa.Connection, reference: str, changes: KeyChanges) -> 
 
 
 def _rows(connection: sa.Connection) -> list[tuple[str, Any]]:
-    rows = connection.execute(token_auth.select().order_by(token_auth.c.created_at))
+    # Untyped, because SQLAlchemy would take the text "false" in a flag for true.
+    columns = (sa.column(it.name, sa.types.NullType()) for it in token_auth.c)
+    query = sa.select(*columns).select_from(token_auth).order_by(token_auth.c.created_at)
+    rows = connection.execute(query)
     return [(_hash_of(str(row.token)), row) for row in rows if row.token]
 
 
@@ -120,7 +124,7 @@ def _find(connection: sa.Connection, reference: str) -> tuple[str, Any]:
 
 
 def _key(hashed: str, row: Any) -> Key:
-    priority = _whole(row.priority)
+    priority = _whole(row.priority, unreadable=KEYLESS_PRIORITY)
     return Key(
         id=hashed[:_ID_LENGTH],
         name=row.name or "",
@@ -131,21 +135,35 @@ def _key(hashed: str, row: Any) -> Key:
         simultaneous=_whole(row.simultaneous),
         models=tuple(name.strip() for name in (row.models or "").split(",") if name.strip()),
         expires_at=_moment(row.expires_at),
-        moderated=row.moderated is not False,
-        admin=bool(row.admin),
-        revoked=bool(row.revoked),
+        moderated=_flag(row.moderated, unset=True, unreadable=True),
+        admin=_flag(row.admin),
+        revoked=_flag(row.revoked, unreadable=True),
         created_at=_moment(row.created_at),
     )
 
 
-def _whole(value: object) -> int | None:
-    """SQLite lets a hand-made row hold anything, and one such row must not hide the others."""
-    return max(int(value), 0) if isinstance(value, int | float) else None
+# SQLite lets a hand-made row hold anything. One such row must not hide the others, and a value that
+# cannot be read grants the least.
+
+
+def _whole(value: object, unreadable: int = 0) -> int | None:
+    if isinstance(value, int | float):
+        return int(min(max(value, 0), 10**14))
+    return unreadable if value else None
+
+
+def _flag(value: object, unset: bool = False, unreadable: bool = False) -> bool:
+    if isinstance(value, int):
+        return bool(value)
+    words = {"true": True, "yes": True, "false": False, "no": False}
+    return words.get(str(value).lower(), unreadable) if value else unset
 
 
 def _moment(value: object) -> float | None:
+    if value in (None, ""):
+        return None
     if isinstance(value, str):
         with contextlib.suppress(ValueError):
             moment = datetime.fromisoformat(value)
-            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    return value if isinstance(value, int | float) else None
+            value = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return value if isinstance(value, int | float) and 0 < value < _YEAR_10000 else 0
