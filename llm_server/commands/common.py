@@ -1,6 +1,7 @@
 """The `--config` option, and tables for a terminal, a program or a spreadsheet."""
 
 import csv
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -41,9 +42,9 @@ def show(columns: Sequence[str], rows: list[Json], output: str) -> None:
 
 
 def _inert(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula else value
+    """A spreadsheet would run text that starts like a formula, and round an id like 1234e5."""
+    at_risk = isinstance(value, str) and re.match(r"\s*[=+@-]|\d+(e\d+)?$", value)
+    return f"'{value}" if at_risk else value
 
 
 def _printable(value: object) -> str:

@@ -1,0 +1,168 @@
+"""`llm-server token` and `llm-server usage`."""
+
+import csv
+import io
+import json
+import re
+import sqlite3
+import time
+from datetime import datetime
+
+import pytest
+
+from llm_server.cli import main
+from llm_server.commands.common import database_of
+from llm_server.database.request_log import insert_rows
+from llm_server.database.usage import DAY, day_of
+from tests.support.stored import make_row
+
+
+@pytest.fixture
+def config(tmp_path):
+    path = tmp_path / "config.yml"
+    path.write_text("data_dir: .")
+    return path
+
+
+@pytest.fixture
+def run(config, capsys):
+    """Returns what the command printed, or the message with which it gave up."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as end:
+            main([*arguments, "--config", str(config)])
+        printed = capsys.readouterr().out
+        return end.value.code or printed
+
+    return run
+
+
+@pytest.fixture
+def keys(run):
+    return lambda: json.loads(run("token", "list", "--format", "json"))
+
+
+def test_add_prints_only_the_key(run, keys):
+    assert re.fullmatch(r"sk-llm-[0-9a-f]{40}\n", run("token", "add"))
+    (key,) = keys()
+    assert (key["priority"], key["moderated"], key["admin"]) == (100, True, False)
+
+
+def test_every_option_is_kept_until_it_is_edited(run, keys):
+    limits = "--max-uses 5 --daily-tokens 6 --rpm 7 --simultaneous 8 --priority 0"
+    others = "--name Zoë --models a/b,c --expires 2100-01-31 --no-moderation --admin"
+    run("token", "add", *limits.split(), *others.split())
+    (before,) = keys()
+
+    run("token", "edit", before["id"], "--rpm", "none", "--expires", "never", "--no-admin")
+
+    assert list(before.values())[1:] == [
+        *("Zoë", "active", 0, 0, 5, 0, 6, 7, 8),
+        *("a/b,c", "2100-01-31T00:00:00+00:00", False, True),
+    ]
+    assert keys() == [before | {"requests_per_minute": None, "expires_at": None, "admin": False}]
+
+
+def test_an_expiry_may_be_a_span(run, keys):
+    run("token", "add", "--expires", "30d")
+
+    left = datetime.fromisoformat(keys()[0]["expires_at"]).timestamp() - time.time()
+    assert round(left / DAY) == 30
+
+
+def test_a_key_is_found_by_id_name_or_itself_but_never_by_a_guess(run, keys):
+    secrets = [run("token", "add", "--name", name).strip() for name in "abcdd"]
+
+    for reference in (keys()[0]["id"], "b", secrets[2]):
+        run("token", "revoke", reference)
+
+    assert run("token", "revoke", "d") == "2 keys have that name. Use the id."
+    assert run("token", "revoke", "e") == "No key has that id or name."
+    assert [key["state"] for key in keys()] == ["revoked"] * 3 + ["active"] * 2
+
+
+@pytest.mark.parametrize(
+    "option", ["--max-uses=-1", "--daily-tokens=lots", "--priority=-1", "--expires=1/2/2030"]
+)
+def test_a_wrong_value_is_named_and_issues_no_key(run, keys, option):
+    assert run("token", "add", option).startswith(option.split("=")[0] + ":")
+    assert keys() == []
+
+
+@pytest.mark.parametrize(
+    ("column", "typed", "field", "read"),
+    [
+        ("admin", "false", "admin", False),
+        ("admin", "yes", "admin", True),
+        ("moderated", "no", "moderated", False),
+        ("revoked", "false", "state", "active"),
+        ("priority", "high", "priority", 9999),
+        ("max_uses", "", "max_uses", None),
+        ("max_uses", "1,000", "max_uses", 0),
+        ("expires_at", "2020-01-31", "state", "expired"),
+        ("expires_at", "2100-01-31 12:00:00", "state", "active"),
+        ("expires_at", "31/01/2100", "state", "expired"),
+        ("expires_at", 1577836800000, "state", "expired"),
+        ("expires_at", "", "state", "active"),
+    ],
+)
+def test_a_value_typed_by_hand_never_grants_more_than_was_meant(
+    keys, tmp_path, column, typed, field, read
+):
+    keys()
+    with sqlite3.connect(tmp_path / "llm-server.db") as sql:
+        sql.execute(f"INSERT INTO token_auth (token, {column}) VALUES ('plain', ?)", [typed])
+
+    assert keys()[0][field] == read
+
+
+@pytest.fixture
+def used(run, keys, config):
+    run("token", "add", "--name", '=SUM(1,"2")')
+    key_id, now = keys()[0]["id"], time.time()
+    rows = [
+        make_row(token=key_id, model="a", timestamp=now - 3 * DAY),
+        make_row(token=key_id, model="a", timestamp=now),
+        make_row(token=key_id, model="a", timestamp=now),
+        make_row(token=key_id, model="a", timestamp=now, charged=False),
+        make_row(model="b", timestamp=now),
+    ]
+    database_of(config).run(insert_rows, rows)
+    return key_id, day_of(now - 3 * DAY), day_of(now)
+
+
+def test_usage_is_shown_by_key_model_and_day(run, used):
+    key_id, earlier, today = used
+
+    rows = json.loads(run("usage", "--format", "json"))
+
+    assert [(row["key"], row["model"], row["day"], row["requests"]) for row in rows] == [
+        ("", "b", today, 1),
+        (key_id, "a", earlier, 1),
+        (key_id, "a", today, 2),
+    ]
+
+
+def test_usage_can_be_summed_and_kept_to_recent_days(run, used):
+    assert run("usage", "--by", "model", "--days", "2").splitlines() == [
+        "model  requests  prompt_tokens  response_tokens",
+        "a      2         20             4",
+        "b      1         10             2",
+    ]
+
+
+def test_text_stays_text_in_a_spreadsheet(run, used):
+    rows = list(csv.DictReader(io.StringIO(run("usage", "--by", "key", "--format", "csv"))))
+
+    assert [(row["name"], row["requests"]) for row in rows] == [
+        ("(no key)", "1"),
+        ('\'=SUM(1,"2")', "3"),
+    ]
+
+
+@pytest.mark.parametrize("name", ["007", "123456789e12", "+1", "@a", "-"])
+def test_a_name_or_id_that_looks_like_a_number_stays_text_too(run, name):
+    run("token", "add", f"--name={name}")
+
+    (row,) = csv.DictReader(io.StringIO(run("token", "list", "--format", "csv")))
+    assert (row["name"], row["priority"]) == (f"'{name}", "100")
