@@ -1,5 +1,7 @@
 """The first schema. Tables that another program left under our names are adopted or set aside."""
 
+import contextlib
+from datetime import UTC, datetime
 from itertools import count
 from typing import Any
 
@@ -28,8 +30,10 @@ def upgrade() -> None:
     connection = op.get_bind()
     for table in _tables().sorted_tables:
         if _is_foreign(connection, table):
-            op.rename_table(table.name, _free_name(connection, f"{table.name}_old"))
+            _set_aside(connection, table)
         table.create(connection, checkfirst=True)
+        for index in table.indexes:
+            index.create(connection, checkfirst=True)
         if table.name == "token_auth" and sa.inspect(connection).has_table("token_auth_old"):
             _adopt_keys(connection, table)
 
@@ -39,6 +43,13 @@ def _is_foreign(connection: sa.Connection, table: sa.Table) -> bool:
     if not inspector.has_table(table.name):
         return False
     return {column["name"] for column in inspector.get_columns(table.name)} != set(table.c.keys())
+
+
+def _set_aside(connection: sa.Connection, table: sa.Table) -> None:
+    if connection.dialect.name == "sqlite":  # where an index's name is not its table's own
+        for index in table.indexes:
+            index.drop(connection, checkfirst=True)
+    op.rename_table(table.name, _free_name(connection, f"{table.name}_old"))
 
 
 def _free_name(connection: sa.Connection, name: str) -> str:
@@ -63,14 +74,21 @@ def _adopt_keys(connection: sa.Connection, table: sa.Table) -> None:
             known.add(str(token))
             values = {new: _number(row.get(name)) for name, new in _ADOPTED.items()}
             given = {name: value for name, value in values.items() if value is not None}
+            if "max_uses" in given:  # our count starts at zero
+                given["max_uses"] = max(given["max_uses"] - (_number(row.get("uses")) or 0), 0)
             connection.execute(table.insert().values(token=str(token), **given))
-    if columns <= {"token", *_ADOPTED}:  # nothing in it that the new table lacks
+    if columns <= {"token", "priority"}:  # nothing in it that the new table lacks
         op.drop_table("token_auth_old")
 
 
 def _number(value: Any) -> int | None:
+    if isinstance(value, str) and not value.isdecimal():
+        with contextlib.suppress(ValueError):
+            value = datetime.fromisoformat(value)
+    if isinstance(value, datetime):
+        value = value.replace(tzinfo=value.tzinfo or UTC).timestamp()
     try:
-        return int(value.timestamp() if hasattr(value, "timestamp") else value)
+        return int(value)
     except (TypeError, ValueError):
         return None
 

@@ -1,0 +1,133 @@
+"""The schema, and databases that were there before us. The same on SQLite and MariaDB."""
+
+import json
+import subprocess
+import sys
+import time
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from llm_server.config.loading import ConfigSource
+from llm_server.database.connection import Database
+from llm_server.database.keys import load_keys
+from llm_server.database.migrations import migrate
+from llm_server.database.tables import metadata
+from llm_server.errors import SetupError
+from llm_server.secrecy import digest
+from tests.support.clients import generate, in_parallel
+
+
+@pytest.fixture(params=["sqlite", "mariadb"])
+def storage(request, tmp_path):
+    if request.param == "sqlite":
+        return {"database_path": str(tmp_path / "test.db")}
+    return {"mysql": request.getfixturevalue("mariadb").new_database()}
+
+
+@pytest.fixture
+def database(storage, cleanup):
+    database = Database(ConfigSource(flags=storage).load())
+    cleanup.callback(database.close)
+    return database
+
+
+@pytest.fixture
+def sql(database):
+    def run(connection, statement):
+        result = connection.exec_driver_sql(statement)
+        return [tuple(row) for row in result] if result.returns_rows else None
+
+    return lambda statement: database.run(run, statement)
+
+
+def differences(connection):
+    options = {"compare_type": True, "compare_server_default": True}
+    found = compare_metadata(MigrationContext.configure(connection, opts=options), metadata)
+    return [difference for difference in found if difference[0] != "remove_table"]
+
+
+def test_the_migrations_make_the_tables_that_the_code_declares(database):
+    database.run(migrate)
+
+    assert database.run(differences) == []
+    names = database.run(lambda connection: sa.inspect(connection).get_table_names())
+    assert set(names) == {*metadata.tables, "alembic_version"}
+
+
+def test_several_nodes_may_migrate_at_once(storage, database, sql, tmp_path):
+    sql("CREATE TABLE token_auth (token VARCHAR(100) PRIMARY KEY, priority INT)")
+    sql("INSERT INTO token_auth VALUES ('old', 1)")
+    (config := tmp_path / "config.yml").write_text(json.dumps(storage))
+    command = [sys.executable, "-m", "llm_server", "token", "add", "--config", config]
+
+    nodes = in_parallel(lambda _: subprocess.run(command, capture_output=True), range(4), 100)
+
+    assert [node.returncode for node in nodes] == [0] * 4, nodes
+    assert len(database.run(load_keys)) == 5
+    assert database.run(differences) == []
+
+
+def test_a_migration_that_was_cut_short_is_finished(database, sql):
+    database.run(migrate)
+    on_table = " ON prompts" if database.engine.name == "mysql" else ""
+    for statement in (
+        "DELETE FROM alembic_version",
+        "DROP TABLE visitors",
+        f"DROP INDEX ix_prompts_ip{on_table}",
+    ):
+        sql(statement)
+
+    database.run(migrate)
+
+    assert database.run(differences) == []
+
+
+def test_a_database_from_a_newer_release_is_left_alone(database, sql):
+    database.run(migrate)
+    sql("UPDATE alembic_version SET version_num = '9999'")
+
+    with pytest.raises(SetupError, match="newer release"):
+        database.run(migrate)
+
+
+def test_old_tables_are_adopted_or_kept_and_their_keys_serve(make_server, engine, storage, sql):
+    sql("CREATE TABLE token_auth (token VARCHAR(100) PRIMARY KEY, priority INT)")
+    sql("INSERT INTO token_auth VALUES ('plain-key', 3), ('no-priority', NULL)")
+    sql("CREATE TABLE prompts (ip TEXT, prompt TEXT, timestamp INT)")
+    sql("CREATE INDEX ix_prompts_timestamp ON prompts (timestamp)")
+    sql("INSERT INTO prompts VALUES ('192.0.2.1', 'of old', 5)")
+    sql("CREATE TABLE prompts_old (taken INT)")
+
+    server = make_server(engine, auth_required=True, **storage)
+    sql("INSERT INTO token_auth (token, priority) VALUES ('added-later', 4)")
+    server.wait_for_key("added-later")
+
+    for key, priority in (("plain-key", 3), ("no-priority", 9999), ("added-later", 4)):
+        assert generate(server, key=key).status == 200
+        assert server.get("/api/usage", key=key).json()["key"]["priority"] == priority
+    assert generate(server, key="PLAIN-KEY").status == 401
+    server.rows(4)
+    assert sql("SELECT * FROM prompts_old_2") == [("192.0.2.1", "of old", 5)]
+
+
+def test_old_keys_keep_their_limits(database, sql):
+    columns = "priority INT, uses INT, max_uses INT, expire VARCHAR(30), disabled BOOL, note TEXT"
+    sql(f"CREATE TABLE token_auth (token VARCHAR(100), {columns})")
+    sql(f"""INSERT INTO token_auth VALUES
+        ('partly-used', 1, 7, 10, '{int(time.time()) + 1000}', 0, 'kept'),
+        ('expired', 1, 0, NULL, '2020-01-31 00:00:00', 0, NULL),
+        ('disabled', 1, 0, NULL, NULL, 1, NULL)""")
+
+    database.run(migrate)
+
+    keys = database.run(load_keys)
+    found = [keys[digest(token)] for token in ("partly-used", "expired", "disabled")]
+    assert [(key.state, key.max_uses) for key in found] == [
+        ("active", 3),
+        ("expired", None),
+        ("revoked", None),
+    ]
+    assert ("kept",) in sql("SELECT note FROM token_auth_old")
