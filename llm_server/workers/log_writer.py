@@ -56,20 +56,22 @@ class LogWriter:
         except DatabaseError as error:
             if not error.blames_data:
                 raise
-            self._write_apart(rows, error)
+            self._write_apart(rows, error.reason)
+        except (KeyError, TypeError, OverflowError) as error:  # it would block the journal for ever
+            self._write_apart(rows, repr(error))
         with contextlib.suppress(QueueUnavailable):  # the heartbeat tries again
             self._quotas.settle()
 
-    def _write_apart(self, rows: list[Json], error: DatabaseError) -> None:
+    def _write_apart(self, rows: list[Json], reason: str) -> None:
         """One row that the database will not take must not cost the others."""
         if len(rows) > 1:
             for row in rows:
                 self._write([row])
-        elif any(rows[0][column] for column in TEXT_COLUMNS):
-            log.error("Storing request %s without text: %s", rows[0]["request_id"], error.reason)
+        elif any(rows[0].get(column) for column in TEXT_COLUMNS):
+            log.error("Storing request %s without text: %s", rows[0]["request_id"], reason)
             self._write([rows[0] | dict.fromkeys(TEXT_COLUMNS)])
         else:
-            log.error("Dropped the row of request %s: %s", rows[0]["request_id"], error.reason)
+            log.error("Dropped the row of request %s: %s", rows[0]["request_id"], reason)
 
     def prune(self) -> None:
         with contextlib.suppress(DatabaseError):  # `flush` reports an outage
