@@ -42,7 +42,13 @@ def _moment(record: logging.LogRecord) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.created))
 
 
+def _hide_keys(record: logging.LogRecord) -> bool:
+    record.msg, record.args = without_keys(record.getMessage()), ()
+    return True
+
+
 def configure_logging(settings: Settings) -> None:
+    logging.getLogger("gunicorn.access").addFilter(_hide_keys)  # an admin's own gunicorn has one
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Json() if settings.log_format == "json" else _Plain())
     # Libraries stay at warnings: at debug level they would write URLs and SQL values.

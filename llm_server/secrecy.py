@@ -8,7 +8,7 @@ import secrets
 KEY_PREFIX = "sk-llm-"
 REDACTED = "[redacted]"
 
-_ISSUED_KEY = re.compile(KEY_PREFIX + "[0-9a-f]{40}")
+_ISSUED_KEY = re.compile(KEY_PREFIX + "[0-9a-f]{8,40}")  # also one that was cut short
 _KEY_IN_URL = re.compile(r"(/key/|[?&]key=)[^/&\s'\"]+")
 
 
