@@ -1,0 +1,146 @@
+"""Edits to the config while the server runs."""
+
+import logging
+
+import pytest
+
+from llm_server.config.live import LiveConfig
+from llm_server.config.loading import ConfigSource
+from tests.support.clients import begin, generate, wait_until
+from tests.support.engine import words
+
+ORIGINAL = "auth_required: true\nbackend_url: gpu\n"
+
+
+@pytest.fixture
+def file(tmp_path):
+    path = tmp_path / "config.yml"
+    path.write_text(ORIGINAL)
+    return path
+
+
+@pytest.fixture
+def live(file, caplog):
+    caplog.set_level(logging.INFO)
+    return LiveConfig(ConfigSource(file))
+
+
+@pytest.mark.parametrize(
+    ("content", "why"),
+    [
+        ("backend_url: [gpu", "not valid YAML"),
+        ("backend_url: gpu\nauth_required: tr", "line 2: auth_required"),
+        ("auth_required: true\n", "half saved"),
+        ("", "is empty"),
+        ("\0" * 50, "not YAML"),
+        (None, "Cannot read"),
+    ],
+)
+def test_a_broken_file_keeps_the_old_config_and_says_why_once(live, file, caplog, content, why):
+    before = live.settings
+    file.unlink() if content is None else file.write_text(content)
+
+    assert [live.refresh(settle=0) for _ in range(2)] == [False, False]
+
+    assert live.settings is before
+    (message,) = caplog.messages
+    assert why in message
+    file.write_text(f"{ORIGINAL}title: mended")
+    assert live.refresh(settle=0)
+    assert live.settings.title == "mended"
+
+
+def test_a_file_that_has_only_just_changed_is_not_yet_believed(live, file):
+    file.write_text("backend_url: gpu\n")
+
+    assert not live.refresh(settle=60)
+    assert live.settings.auth_required
+
+
+def test_a_key_that_needs_a_restart_says_so_and_the_rest_applies(live, file, caplog):
+    file.write_text(f"{ORIGINAL}port: 6000\ntitle: new")
+
+    live.refresh(settle=0)
+
+    assert (live.settings.port, live.settings.title) == (5000, "new")
+    assert "The change to port needs a restart." in caplog.messages
+
+
+def edit(server, **keys):
+    before = server.log().count("Applied the new config")
+    server.edit_config(**keys)
+    workers = server.config["workers"]
+    wait_until(lambda: server.log().count("Applied the new config") == before + workers)
+
+
+def test_an_edit_and_then_a_broken_file_drop_no_request(make_server, engine):
+    server = make_server(engine, concurrent_gens=2, workers=2)
+    gate = engine.hold(after=2)
+    calls = [begin(server, api) for api in ("chat-stream", "websocket")]
+    gate.wait(2)
+    calls.append(begin(server))
+    server.wait_queue(queued=1)
+
+    edit(server, max_new_tokens=3, blocked_addresses=["192.0.2.1"])
+    server.config_path.write_text("max_new_tokens: [4")
+    wait_until(lambda: server.log().count("Keeping the old config") == 2)
+    gate.release()
+
+    assert [(call.finish().text, call.result.complete) for call in calls] == [(words(5), True)] * 3
+    assert server.on_each_worker_alone(lambda: generate(server).text == words(3))
+    assert server.on_each_worker_alone(lambda: generate(server, ip="192.0.2.1").status == 403)
+
+
+def test_more_slots_start_those_who_wait(make_server, engine):
+    server = make_server(engine, concurrent_gens=1)
+    gate = engine.hold()
+    calls = [begin(server) for _ in range(3)]
+    server.wait_queue(queued=2)
+
+    edit(server, cluster=[engine.entry(concurrent_gens=3)])
+
+    gate.wait(3)
+    gate.release()
+    assert [call.finish().text for call in calls] == [words(5)] * 3
+
+
+def test_a_removed_backend_finishes_its_reply_and_gets_no_more(make_server, make_engine):
+    old, new = make_engine(), make_engine()
+    server = make_server(old, concurrent_gens=1)
+    gate = old.hold(after=2)
+    running = begin(server, "kobold-sse", "running")
+    gate.wait()
+    waiting = begin(server, prompt="waiting")
+    server.wait_queue(queued=1)
+
+    edit(server, cluster=[new])
+
+    assert waiting.finish().shown == generate(server, prompt="later").shown == words(5)
+    gate.release()
+    assert running.finish().text == words(5)
+    assert (old.prompts, new.prompts) == (["running"], ["waiting", "later"])
+    server.wait_idle()
+
+
+def test_a_model_has_its_aliases_samplers_and_system_prompt(make_server, make_engine):
+    engine, other = make_engine(model="org/model"), make_engine(model="other")
+    server = make_server(engine, other, default_model="other")
+    its = {
+        "aliases": ["big"],
+        "defaults": {"temperature": 0.3, "top_k": 7},
+        "forced": {"rep_pen": 1.2},
+        "system_prompt": "Be kind.",
+    }
+    edit(server, models={"org/model": its})
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+
+    generate(server, prompt="Once", prefix="/big/api", temperature=0.9, rep_pen=1.5)
+    generate(server, "chat", model="big", messages=messages)
+    generate(server, prompt="Once")
+
+    raw, chat = (generation.body for generation in engine.generations)
+    assert (raw["temperature"], raw["top_k"], raw["repetition_penalty"]) == (0.9, 7, 1.2)
+    assert (chat["temperature"], chat["repetition_penalty"]) == (0.3, 1.2)
+    assert raw["prompt"] == "Be kind.\n\nOnce"
+    assert [it["content"] for it in chat["messages"]] == ["Be kind.\n\nBe brief.", "Hi"]
+    assert (other.last.prompt, other.last.body.get("top_k")) == ("Once", None)
