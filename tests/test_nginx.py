@@ -1,0 +1,115 @@
+"""Behind real nginx, set up with the example in config/."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+import requests
+
+from llm_server.config.schema import Settings
+from tests.support.clients import APIS, STREAMING_APIS, begin, generate, wait_until
+from tests.support.engine import Engine, words
+from tests.support.ports import HOST, free_port, is_listening
+from tests.support.processes import ROOT, ProcessTree
+from tests.support.server import Server
+from tests.support.services import require
+
+pytestmark = pytest.mark.xdist_group("nginx")
+
+EXAMPLE = (ROOT / "config/nginx.conf").read_text()
+TEMPORARY = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+
+
+def start_nginx(folder, upstream_port):
+    """Only the example's ports and the folder of its logs are changed."""
+    port, site = free_port(), EXAMPLE
+    for old, new in (
+        ("listen 80;", f"listen {HOST}:{port};"),
+        ("127.0.0.1:5000", f"{HOST}:{upstream_port}"),
+        ("/var/log/nginx", str(folder)),
+    ):
+        assert old in site
+        site = site.replace(old, new)
+    paths = "".join(f"{name}_temp_path {name};" for name in TEMPORARY)
+    main = "daemon off; master_process off; pid nginx.pid; events {}"
+    (folder / "nginx.conf").write_text(f"{main} http {{ access_log off; {paths}\n{site} }}")
+    command = [require("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
+    process = ProcessTree(command, folder / "nginx.log")
+    process.wait_ready(lambda: is_listening(port), timeout=20)
+    return SimpleNamespace(url=f"http://{HOST}:{port}", folder=folder, kill=process.kill)
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with Engine(context=10_000_000) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def server(engine):
+    with Server(engine) as server:
+        yield server.start()
+
+
+@pytest.fixture(scope="module")
+def nginx(server, tmp_path_factory):
+    nginx = start_nginx(tmp_path_factory.mktemp("nginx"), server.port)
+    yield nginx
+    nginx.kill()
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_every_api_works_with_a_prompt_over_nginxs_usual_limit(nginx, api):
+    result = generate(nginx, api, "long " * 250_000)
+
+    assert (result.text, result.complete) == (words(5), True)
+
+
+@pytest.mark.parametrize("api", STREAMING_APIS)
+def test_a_token_arrives_before_the_next_is_made(nginx, engine, api):
+    gate = engine.hold(after=1, times=1)
+    call = begin(nginx, api, timeout=10)
+
+    assert call.read() == words(1)
+
+    gate.release()
+    assert call.finish().text == words(5)
+
+
+@pytest.mark.parametrize("api", ["kobold", "chat-stream", "websocket"])
+def test_a_client_that_leaves_stops_the_engine(nginx, engine, api):
+    gate = engine.hold(after=1, times=1)
+
+    with begin(nginx, api):
+        gate.wait()
+
+    wait_until(lambda: engine.last.outcome == "cancelled")
+
+
+def test_the_server_learns_the_clients_own_address(nginx, server):
+    with requests.Session() as session:
+        session.get_adapter(nginx.url).init_poolmanager(1, 1, source_address=("127.0.0.9", 0))
+        response = session.post(f"{nginx.url}/api/v1/generate", json={"prompt": "Hi"})
+
+    assert server.row_of(response)["ip"] == "127.0.0.9"
+
+
+def test_nginx_logs_no_key_even_while_the_server_is_down(nginx, server, cleanup, tmp_path):
+    key = server.add_key()
+    orphaned = start_nginx(tmp_path, free_port())
+    cleanup.callback(orphaned.kill)
+
+    for proxy, status in ((nginx, 200), (orphaned, 502)):
+        assert generate(proxy, prefix=f"/{key}").status != 200
+        assert generate(proxy, path=f"/v1/generate?key={key}").status == status
+        assert generate(proxy, prefix=f"/key/{key}").status == status
+
+        access_log = proxy.folder / "llm-server.access.log"
+        wait_until(lambda log=access_log: "/key/-/v1/generate" in log.read_text())
+        assert not any(key in log.read_text() for log in proxy.folder.glob("*.log"))
+
+
+def test_nginx_waits_longer_than_a_request_may():
+    minutes = int(re.search(r"proxy_read_timeout (\d+)m;", EXAMPLE)[1])
+
+    assert minutes * 60 > Settings().queue_timeout + Settings().first_token_timeout
