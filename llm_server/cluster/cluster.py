@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Collection
 
+import gevent
+
 from llm_server.cluster.backend import Backend
 from llm_server.cluster.model import RECHECK_SECONDS, Model, why_not
 from llm_server.config.schema import BackendSettings, ModelSettings, Settings
@@ -30,6 +32,9 @@ class Cluster:
             backend.settings, backend.label = entry, label
             backend.transport.connect_timeout = settings.connect_timeout
             backends[entry.id] = backend
+        if self.backends:  # or a replaced backend's queue would be refused before the new one is up
+            unknown = [backend for backend in backends.values() if backend.engine is None]
+            gevent.joinall([gevent.spawn(backend.probe) for backend in unknown])
         self.backends = backends
         self._seen = None
         self.set_drained(self._drained)
