@@ -132,3 +132,11 @@ def test_a_silent_engine_times_out(make_server, engine, key, after):
 def test_successful_openai_replies_carry_the_estimated_wait(server):
     for api in OPENAI_APIS:
         assert generate(server, api).headers["x-ratelimit-reset-requests"] == "0s"
+
+
+def test_sampling_can_be_switched_on_for_transformers(make_server, make_engine):
+    engine = make_engine("openai")
+    server = make_server(engine.entry(do_sample=True))
+
+    assert generate(server, temperature=0.8).text == words(5)
+    assert json.loads(engine.last.body["generation_config"]) == {"do_sample": True}

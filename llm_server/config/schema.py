@@ -125,6 +125,9 @@ class BackendSettings(Section):
     stream_url: Annotated[str, _url("ws", "wss")] | None = setting(
         None, "oobabooga's websocket. Default: port 5005 beside port 5000, else the same port."
     )
+    do_sample: bool = setting(
+        False, "For `transformers serve`: switch sampling on, without which it ignores temperature."
+    )
 
     @cached_property
     def address(self) -> str:

@@ -58,6 +58,8 @@ class OpenAIBackend(LLMBackend):
             body["prompt"] = generation.batch or generation.memory + generation.prompt
         else:
             body["messages"] = generation.messages
+        if self.settings.do_sample:
+            body["generation_config"] = '{"do_sample": true}'
         if generation.n > 1:
             body["n"] = generation.n
         if generation.stop and self.enforces(generation.stop):

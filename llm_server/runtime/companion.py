@@ -27,7 +27,9 @@ class Companion:
         command: list[str],
         folder: Path | None = None,
         environment: Mapping[str, str] | None = None,
+        show_stdout: bool = True,
     ) -> None:
+        self._show_stdout = show_stdout
         self._command = command
         self._folder = folder
         self._environment = {**os.environ, **(environment or {})}
@@ -40,7 +42,7 @@ class Companion:
                 cwd=self._folder,
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
-                stdout=sys.stderr,
+                stdout=sys.stderr if self._show_stdout else subprocess.DEVNULL,
                 # Out of Ctrl-C's reach: it must outlast the workers that still need it.
                 start_new_session=True,
                 preexec_fn=lambda: die_with_parent(signal.SIGTERM),

@@ -38,10 +38,10 @@ class EnginePlan:
     @property
     def backend(self) -> Json:
         entry = {"backend_url": f"http://127.0.0.1:{self.port}", "model": self.model}
+        if self.on_gpu:
+            return entry | {"mode": "vllm"}
         # transformers runs one generation at a time; more would wait there, outside the fair queue.
-        return entry | (
-            {"mode": "vllm"} if self.on_gpu else {"mode": "openai", "concurrent_gens": 1}
-        )
+        return entry | {"mode": "openai", "concurrent_gens": 1, "do_sample": True}
 
 
 class LaunchedEngine(Companion):
@@ -60,7 +60,8 @@ class LaunchedEngine(Companion):
         ]
         command += ["--disable-uvicorn-access-log"] if plan.on_gpu else ["--device", "cpu"]
         path = f"{program.parent}{os.pathsep}{os.environ.get('PATH', '')}"
-        super().__init__(command, environment=_QUIET | {"PATH": path})
+        # transformers writes only its access log to stdout, where our probes would drown the rest.
+        super().__init__(command, environment=_QUIET | {"PATH": path}, show_stdout=plan.on_gpu)
         log.info("Loading %s with %s. The first start downloads it.", plan.model, program.name)
 
     def look_after(self) -> None:
