@@ -245,3 +245,22 @@ def test_blocked_addresses_are_refused_everywhere_even_with_a_key(node, add_key)
         assert node.get("/api/stats", ip=ip).status_code == 403
     assert generate(node, ip="192.0.2.1, 198.51.100.7", key=key).status == 403
     assert generate(node, ip="198.51.100.8", key=key).status == 200
+
+
+def test_without_auth_required_a_key_buys_priority_and_an_unknown_one_is_none(
+    make_server, make_engine
+):
+    engine = make_engine()
+    server = make_server(engine, concurrent_gens=1, simultaneous_requests_per_ip=5)
+    keys = {"unknown": "placeholder", "usual": server.add_key(), "best": server.add_key(priority=1)}
+    gate = engine.hold(times=1)
+    calls = [begin(server, prompt="running")]
+    gate.wait()
+    for name, key in keys.items():
+        calls.append(begin(server, prompt=name, key=key))
+        server.wait_queue(queued=len(calls) - 1)
+
+    gate.release()
+
+    assert {call.finish().status for call in calls} == {200}
+    assert engine.prompts == ["running", "best", "usual", "unknown"]
