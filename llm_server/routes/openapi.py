@@ -181,8 +181,7 @@ def _build(app: Flask) -> Json:
         },
         "paths": paths,
         "components": {
-            "schemas": _request_schemas()
-            | {"Error": _schema(_ERROR), "Key": TypeAdapter(Key).json_schema()},
+            "schemas": _request_schemas() | {"Error": _schema(_ERROR), "Key": _key_schema()},
             "securitySchemes": {
                 "bearer": {"type": "http", "scheme": "bearer"},
                 "header": {"type": "apiKey", "in": "header", "name": "X-Api-Key"},
@@ -243,7 +242,15 @@ def _request_schemas() -> Json:
             forms = declared.get("anyOf", [declared])
             if name not in schema.get("required", ()) and _schema(NoneType) not in forms:
                 schema["properties"][name] = {"anyOf": [declared, _schema(NoneType)]}
+    texts = ({name: str} for name in ("prompt", "text", "content"))
+    schemas[CountFields.__name__]["anyOf"] = [_schema(text) for text in texts]
     return schemas
+
+
+def _key_schema() -> Json:
+    schema = TypeAdapter(Key).json_schema()
+    schema["properties"]["state"] = _schema(str)
+    return schema
 
 
 def _schema(shape: object) -> Json:

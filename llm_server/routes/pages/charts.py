@@ -40,5 +40,5 @@ def columns(values: Sequence[int]) -> Chart:
 def _round_up(value: int) -> int:
     """To a round number whose half is whole too."""
     unit: int = 10 ** max(len(str(value)) - 2, 0)
-    steps = (2, 4, 6, 10, 16, 20, 30, 40, 50, 60, 80, 100)
+    steps = (2, 4, 6, 10, 16, 20, 24, 30, 40, 50, 60, 80, 100)
     return next(step * unit for step in steps if step * unit >= value)

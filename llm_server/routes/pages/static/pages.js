@@ -6,12 +6,12 @@ const sleep = (seconds) => new Promise((wake) => setTimeout(wake, seconds * 1000
 function morph(old, fresh) {
   const ids = new Set([...fresh.children].map((child) => idOf(child)));
   for (const child of [...old.children]) if (idOf(child) && !ids.has(idOf(child))) child.remove();
+  old.normalize();
   let current = old.firstChild;
-  for (const wanted of contentOf(fresh)) {
-    while (current && isBlank(current)) current = current.nextSibling;
+  for (const wanted of [...fresh.childNodes]) {
     const match = idOf(wanted) ? [...old.children].find((child) => idOf(child) === idOf(wanted)) : current;
     if (match?.nodeName !== wanted.nodeName || idOf(match) !== idOf(wanted)) {
-      old.insertBefore(wanted, current).before(" ");
+      old.insertBefore(wanted, current);
       continue;
     }
     if (match === current) current = current.nextSibling;
@@ -27,8 +27,6 @@ function morph(old, fresh) {
 
 // Not `node.id`: on a form, that is its field of that name.
 const idOf = (node) => node.getAttribute?.("id") ?? null;
-const isBlank = (node) => node.nodeType === Node.TEXT_NODE && !node.data.trim();
-const contentOf = (parent) => [...parent.childNodes].filter((node) => !isBlank(node));
 
 function update(old, fresh) {
   if (old.isEqualNode(fresh)) return;

@@ -96,7 +96,7 @@ $("try").addEventListener("submit", async (event) => {
 function quotaFacts({ key, used, remaining }) {
   const count = (value) => value.toLocaleString("en");
   const share = (spent, left, limit) =>
-    limit === null ? `${count(spent)}, no limit` : `${count(spent)} of ${count(limit)}, ${count(left)} left`;
+    limit === null ? `${count(spent)} used, no limit` : `${count(left)} left of ${count(limit)}`;
   return {
     Priority: key.priority,
     Requests: share(used.uses, remaining.uses, key.max_uses),
