@@ -1,0 +1,67 @@
+import contextlib
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.engine import Engine
+from tests.support.server import Server
+from tests.support.services import require
+
+PATIENCE_MS = 20_000
+
+
+# Not for the session: while Playwright runs, no other test can start an event loop.
+@pytest.fixture(scope="module")
+def browser():
+    program = require("chromium")
+    expect.set_options(timeout=PATIENCE_MS)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=program, args=["--disable-background-networking", "--no-proxy-server"]
+        )
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with Engine() as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def server(engine):
+    with contextlib.closing(Server(engine, concurrent_gens=1)) as server:
+        yield server.start()
+
+
+@pytest.fixture
+def page(browser, server):
+    """Fails its test on an error in a script, a breach of the policy, or a call to another host."""
+    problems = []
+
+    def note(text, is_problem):
+        if is_problem:
+            problems.append(text)
+
+    with browser.new_context(base_url=server.url) as context:
+        context.set_default_timeout(PATIENCE_MS)
+        page = context.new_page()
+        page.on("pageerror", problems.append)
+        page.on("console", lambda line: note(line.text, "Content Security Policy" in line.text))
+        page.on("request", lambda sent: note(sent.url, not sent.url.startswith(server.url)))
+        yield page
+    assert problems == []
+
+
+@pytest.fixture
+def hold(engine, server):
+    """`engine.hold`, but a test that fails leaves nothing held for the next."""
+    gates = []
+
+    def hold(**options):
+        gates.append(engine.hold(**options))
+        return gates[-1]
+
+    yield hold
+    for gate in gates:
+        gate.release()
+    server.wait_idle()

@@ -1,0 +1,112 @@
+"""The queries behind the pages, on SQLite and on MySQL."""
+
+import itertools
+import random
+import time
+
+import pytest
+
+from llm_server.config.schema import Settings
+from llm_server.database import browsing, sessions
+from llm_server.database.browsing import LogFilter
+from llm_server.database.keys import KeyChanges, edit_key, issue_key
+from llm_server.database.migrations import open_database
+from llm_server.database.request_log import insert_rows
+from llm_server.database.tables import prompts
+
+START = 1_700_000_000
+VALUES = {"token": "ab", "ip": "cde", "model": "fg", "outcome": ("served", "failed")}
+
+
+@pytest.fixture(params=["sqlite", pytest.param("mysql", marks=pytest.mark.xdist_group("mariadb"))])
+def database(request, tmp_path):
+    mysql = request.getfixturevalue("mysql") if request.param == "mysql" else None
+    database = open_database(Settings(data_dir=tmp_path, mysql=mysql))
+    yield database
+    database.close()
+
+
+def row(number, **values):
+    blank = {c.name: None if c.nullable else c.type.python_type() for c in prompts.c}
+    known = {"request_id": str(number), "timestamp": START + number, "outcome": "served"}
+    return blank | known | {"id": number + 1, "charged": True} | values
+
+
+def every_page(database, **wanted):
+    pages = [database.run(browsing.list_requests, LogFilter(**wanted))]
+    while cursor := pages[-1]["next"]:
+        pages.append(database.run(browsing.list_requests, LogFilter(**wanted, cursor=cursor)))
+    return pages
+
+
+def test_paging_finds_each_matching_row_once_under_any_filters(database, monkeypatch):
+    monkeypatch.setattr(browsing, "MOST_SEARCHED", 9)
+    dice = random.Random(0)
+    rows = [
+        row(number, **{by: dice.choice(values) for by, values in VALUES.items()})
+        | {"timestamp": START + dice.randrange(60) / 3}  # many share a moment
+        for number in range(200)
+    ]
+    database.run(insert_rows, rows)
+    rows.sort(key=lambda it: (it["timestamp"], it["id"]), reverse=True)
+    tests = {
+        by: (values[0], lambda it, by=by: it[by] == VALUES[by][0]) for by, values in VALUES.items()
+    }
+    tests["since"] = START + 4, lambda it: it["timestamp"] >= START + 4
+    tests["until"] = START + 15, lambda it: it["timestamp"] < START + 15
+
+    for chosen in itertools.product((False, True), repeat=len(tests)):
+        names = list(itertools.compress(tests, chosen))
+        pages = every_page(database, limit=7, **{name: tests[name][0] for name in names})
+        found = [it["id"] for page in pages for it in page["requests"]]
+        assert found == [it["id"] for it in rows if all(tests[n][1](it) for n in names)], names
+
+
+def test_a_search_stops_after_so_many_rows_and_says_where(database, monkeypatch):
+    monkeypatch.setattr(browsing, "MOST_SEARCHED", 10)
+    rows = [row(n, token="ab"[n % 2], model="fg"[n % 2]) for n in range(1, 31)]
+    database.run(insert_rows, [row(0, token="a", model="g"), *rows])
+
+    first, second = every_page(database, token="a", model="g")
+
+    assert (first["requests"], first["searched_back_to"]) == ([], START + 11)
+    assert [it["request_id"] for it in second["requests"]] == ["0"]
+
+
+def test_one_request_is_loaded_whole(database):
+    stored = row(1, prompt="🦙\n<b>", queue_time=0.25)
+    database.run(insert_rows, [stored, row(2)])
+
+    assert database.run(browsing.load_request, "1") == stored
+
+
+def test_percentiles_are_of_the_periods_served_requests(database):
+    rows = [row(number, queue_time=number) for number in range(101)]
+    database.run(insert_rows, [*rows, row(101, queue_time=999, outcome="failed")])
+
+    assert database.run(browsing.timings, START + 1) == {
+        "requests": 100,
+        "wait": {"p50": 50, "p90": 90, "p99": 99},
+        "first_token": {"p50": None, "p90": None, "p99": None},
+    }
+
+
+def test_the_last_day_has_every_hour(database):
+    recent, old = time.time() - 2 * 3600, time.time() - 25 * 3600
+    database.run(insert_rows, [row(n, timestamp=at) for n, at in enumerate((recent, recent, old))])
+
+    hours = database.run(browsing.last_day)
+
+    assert len(hours) == 24
+    assert {hour: count for hour, count in hours.items() if count} == {recent // 3600 * 3600: 2}
+
+
+def test_a_cookie_stands_for_its_key_until_that_is_revoked(database):
+    _, key = database.run(issue_key, KeyChanges(admin=True))
+    cookie = database.run(sessions.begin_session, key.id)
+    assert database.run(sessions.session_key, cookie) == key
+
+    database.run(edit_key, key.id, KeyChanges(revoked=True))
+
+    assert database.run(sessions.session_key, cookie) is None
+    assert not database.run(sessions.has_admin)
