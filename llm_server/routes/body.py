@@ -1,6 +1,7 @@
 """Reads a JSON body however sloppily it was sent, within the limits, and checks its fields."""
 
 import json
+import re
 from typing import Any, NoReturn, TypeVar
 from wsgiref.types import WSGIEnvironment
 
@@ -16,6 +17,8 @@ from llm_server.generation import Json
 Fields = TypeVar("Fields", bound=BaseModel)
 
 _UNION_TAGS = ("str", "int", "float", "bool", "[key]")
+_REASONS = {"missing": "is required", "extra_forbidden": "is unknown"}
+_SUBJECT = re.compile(r"^(Value error, |\w+ (?=should))")  # with which pydantic's messages begin
 
 
 def read_body(environ: WSGIEnvironment, settings: Settings) -> bytes:
@@ -106,6 +109,5 @@ def validated(fields: type[Fields], body: Json) -> Fields:
     problem = max(of_first_field, key=lambda problem: len(problem["loc"]))
     parts = [str(part)[:64] for part in problem["loc"]]
     name = ".".join(part for part in parts if part not in _UNION_TAGS and "[" not in part)
-    reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    reason = "is required" if problem["type"] == "missing" else reason
+    reason = _REASONS.get(problem["type"]) or _SUBJECT.sub("", problem["msg"])
     raise InvalidRequest(f"The field {name} {reason}.", field=name)
