@@ -1,6 +1,7 @@
 """A stream that waits is never silent for long, so that no proxy drops it."""
 
 import re
+import time
 
 import pytest
 
@@ -27,6 +28,7 @@ def test_keep_alives_flow_in_the_queue_and_before_the_first_token(server, engine
             for _ in range(6 if api == "websocket" else 3):
                 call.read_comment()
 
+    began = time.monotonic()
     wait_six_seconds()
     busy.release()
     thinking.wait(4)
@@ -34,11 +36,13 @@ def test_keep_alives_flow_in_the_queue_and_before_the_first_token(server, engine
         while calls[api].read_comment() != "working":
             pass
     wait_six_seconds()
+    waited = time.monotonic() - began
     thinking.release()
 
     for position, (api, call) in enumerate(calls.items(), 1):
         result = call.finish()
         assert (result.text, result.complete) == (words(5), True)
+        assert len(result.comments) >= waited // 3, "A proxy may drop it after 3 s of silence."
         if api in SSE_APIS:
             assert re.fullmatch(rf"queued position={position} wait=\d+s", result.comments[0])
             assert result.comments[-3:] == ["working"] * 3

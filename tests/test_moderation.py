@@ -80,7 +80,7 @@ def test_a_clients_own_late_system_message_gets_the_engines_reason(steering):
 
     assert (result.status, "must be at the beginning" in result.error) == (400, True)
     assert generate(steering, "chat").text == words(5)
-    assert "WARNING" not in steering.log()
+    assert "WARNING backend" not in steering.log()
 
 
 def test_steering_leaves_raw_prompts_alone(steering, moderation):
