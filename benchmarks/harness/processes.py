@@ -71,17 +71,13 @@ class ProcessTree:
 
     def workers(self, port: int) -> list[psutil.Process]:
         """The members that listen on `port`, less the masters that forked them."""
-        listeners = [
-            member
-            for member in self.members()
-            if is_alive(member)
-            and any(
-                connection.status == psutil.CONN_LISTEN and connection.laddr.port == port
-                for connection in member.net_connections("tcp4")
-            )
-        ]
-        masters = {listener.ppid() for listener in listeners}
-        return [listener for listener in listeners if listener.pid not in masters]
+        parents = {}
+        for member in self.members():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                sockets = member.net_connections("tcp4")
+                if any(s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets):
+                    parents[member] = member.ppid()
+        return [member for member in parents if member.pid not in parents.values()]
 
     def cpu_seconds(self) -> float:
         total = 0.0

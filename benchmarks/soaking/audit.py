@@ -22,7 +22,8 @@ LEFTOVER_KEYS = (
     "llm:line:*",
     "llm:held:*",
     "llm:owned:*",
-    "llm:genkeys",
+    "llm:lanes",
+    "llm:turn*",
 )
 SETTLING_SECONDS = 30
 AFTERMATH_SECONDS = 5  # of a fault: the pause in which processes restore their tickets
