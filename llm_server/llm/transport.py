@@ -1,106 +1,121 @@
 """HTTP to one engine, over kept-alive connections.
 
-Requests are handed straight to the adapter: a Session costs 42% more CPU, follows redirects and
-obeys proxy variables, none of which is wanted here. There is no read timeout either. Callers time
-out on missing tokens, which keep-alive bytes would hide.
+Nothing here has a read timeout. Callers time out on missing tokens, which keep-alive bytes would
+hide.
 """
 
 import base64
 import contextlib
-from collections.abc import Iterator
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import orjson
 import requests
 import urllib3
 from requests.adapters import HTTPAdapter
-from requests.structures import CaseInsensitiveDict
 
 from llm_server.config.schema import BackendSettings
 from llm_server.generation import Json
 from llm_server.llm.failures import BackendError, Unreachable, failure
 from llm_server.llm.framing import MAX_RECORD_BYTES, parse
+from llm_server.llm.streaming import StreamingConnection, Unanswered, ca_bundle
 
-_READ_BYTES = 1 << 16
-_MAX_IDLE_CONNECTIONS = 1024
+_IDLE_SECONDS = 30  # a firewall may forget an older connection without telling either end
+_STALE_SECONDS = 1  # a reused connection that fails later than this had reached the engine
 
 
 class Transport:
     def __init__(self, settings: BackendSettings, connect_timeout: float) -> None:
         self.connect_timeout = connect_timeout
-        self._address = settings.address
-        self._adapter = HTTPAdapter(pool_connections=1, pool_maxsize=_MAX_IDLE_CONNECTIONS)
-        self._idle = 0
-        url = urlsplit(settings.backend_url)
-        self._secrets = tuple(filter(None, (settings.api_key, url.password, url.netloc)))
+        self._url = urlsplit(settings.address)
+        # Not a Session, which would follow redirects and obey proxy variables.
+        self._adapter = HTTPAdapter(pool_connections=1, pool_maxsize=64)
+        self._idle: deque[tuple[float, StreamingConnection]] = deque()
         self._headers = {"Content-Type": "application/json"}
+        login = urlsplit(settings.backend_url)
         if settings.api_key:
             self._headers["Authorization"] = f"Bearer {settings.api_key}"
-        elif url.username:
-            login = unquote(f"{url.username}:{url.password or ''}").encode()
-            self._headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
+        elif login.username:
+            basic = unquote(f"{login.username}:{login.password or ''}").encode()
+            self._headers["Authorization"] = f"Basic {base64.b64encode(basic).decode()}"
+        self._secrets = tuple(filter(None, (settings.api_key, login.password, self._url.netloc)))
+        headers = {"Host": self._url.netloc.encode("idna").decode(), **self._headers}
+        self._request_start = f"POST {quote(self._url.path, '/%')}".encode()
+        self._request_headers = "".join(f"{k}: {v}\r\n" for k, v in headers.items()).encode()
 
     def call(self, path: str, body: Json | None = None) -> Any:
         """GET, or POST `body`, and return the JSON answer: None if it is empty."""
-        with self.stream(path, body) as chunks:
-            content = _collect(chunks)
+        method, data = ("GET", None) if body is None else ("POST", orjson.dumps(body))
+        request = requests.Request(method, self._url.geturl() + path, self._headers, data=data)
+        try:
+            response = self._send(request.prepare())
+        except Unanswered:  # the engine may have closed an idle connection just as we took it
+            self._adapter.close()
+            response = self._send(request.prepare())
+        try:
+            with response:
+                content = _collect(response.iter_content(1 << 16))
+        except OSError:
+            raise BackendError("broke off its answer") from None
+        if response.status_code != 200:
+            raise self._refusal(response.status_code, content)
         return parse(content) if content.strip() else None
 
-    @contextlib.contextmanager
-    def stream(self, path: str, body: Json | None = None) -> Iterator[Iterator[bytes]]:
-        """Leaving before the end closes the connection, which is what stops an engine."""
-        raw = self._send(path, body)
+    def _send(self, request: requests.PreparedRequest) -> requests.Response:
         try:
-            if raw.status != 200:
-                content = _collect(self._read(raw))
-                try:
-                    answer = orjson.loads(content)
-                except orjson.JSONDecodeError:
-                    answer = content.decode(errors="replace")
-                raise self.failure(raw.status, answer)
-            yield self._read(raw)
+            return self._adapter.send(request, True, (self.connect_timeout, None), ca_bundle())
+        except (OSError, urllib3.exceptions.HTTPError) as error:
+            if isinstance(error.args[0], urllib3.exceptions.ProtocolError):
+                raise Unanswered from None
+            raise Unreachable("cannot be reached", type(error).__name__) from None
+
+    @contextlib.contextmanager
+    def stream(self, path: str, body: Json) -> Iterator[Iterator[bytes]]:
+        """POST `body`. Leaving before the end closes the connection, which stops an engine."""
+        content = orjson.dumps(body)
+        request = b"%b%b HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n%b" % (
+            (self._request_start, path.encode(), self._request_headers, len(content), content)
+        )
+        began = time.monotonic()
+        while self._idle and self._idle[0][0] < began - _IDLE_SECONDS:
+            self._idle.popleft()[1].close()
+        reused = bool(self._idle)
+        connection = self._idle.pop()[1] if reused else self._connect()
+        try:
+            try:
+                status, chunks = connection.exchange(request)
+            except Unanswered:
+                if not reused or time.monotonic() - began > _STALE_SECONDS:
+                    raise
+                stale, connection = connection, self._connect()
+                stale.close()
+                status, chunks = connection.exchange(request)
+            if status != 200:
+                raise self._refusal(status, _collect(chunks))
+            yield chunks
         finally:
-            raw.close()
-            raw.release_conn()
+            if connection.is_reusable:
+                self._idle.append((time.monotonic(), connection))
+            else:
+                connection.close()
+
+    def _connect(self) -> StreamingConnection:
+        return StreamingConnection(self._url, self.connect_timeout)
+
+    def _refusal(self, status: int, content: bytes) -> Exception:
+        try:
+            return self.failure(status, orjson.loads(content))
+        except orjson.JSONDecodeError:
+            return self.failure(status, content.decode(errors="replace"))
 
     def failure(self, status: int, body: object) -> Exception:
         return failure(status, body, self._secrets)
 
-    def _send(self, path: str, body: Json | None) -> urllib3.HTTPResponse:
-        request = requests.PreparedRequest()
-        request.method = "GET" if body is None else "POST"
-        request.url = self._address + path
-        request.headers = CaseInsensitiveDict(self._headers)
-        if body is not None:
-            request.body = orjson.dumps(body)
-            request.headers["Content-Length"] = str(len(request.body))
-        while True:
-            reused, self._idle = self._idle > 0, max(self._idle - 1, 0)
-            try:
-                timeout = (self.connect_timeout, None)
-                raw: urllib3.HTTPResponse = self._adapter.send(request, True, timeout).raw
-                return raw
-            except (OSError, urllib3.exceptions.HTTPError) as error:
-                if not isinstance(error.args[0], urllib3.exceptions.ProtocolError):
-                    raise Unreachable("cannot be reached", type(error).__name__) from None
-                if not reused:
-                    raise BackendError("closed the connection without answering") from None
-                self._adapter.close()
-                self._idle = 0
 
-    def _read(self, raw: urllib3.HTTPResponse) -> Iterator[bytes]:
-        try:
-            if raw.chunked:
-                yield from raw.read_chunked(_READ_BYTES)
-            else:
-                yield from iter(lambda: raw.read1(_READ_BYTES), b"")
-        except (OSError, urllib3.exceptions.HTTPError):
-            raise BackendError("broke off its answer") from None
-        self._idle += 1
-
-
-def _collect(chunks: Iterator[bytes]) -> bytes:
+def _collect(chunks: Iterable[bytes]) -> bytes:
     content = bytearray()
     for chunk in chunks:
         content += chunk

@@ -8,6 +8,7 @@ import hashlib
 from importlib.resources import files
 from typing import Any
 
+import hiredis
 import redis
 from gevent.lock import BoundedSemaphore
 from redis.backoff import NoBackoff
@@ -56,7 +57,7 @@ class Connections:
         try:
             try:
                 return _exchange(connection, command)
-            except redis.ConnectionError:  # closed while idle; our scripts are safe to repeat
+            except redis.ConnectionError:  # closed while idle; no ticket is harmed by a repeat
                 return _exchange(connection, command)
         except redis.exceptions.NoScriptError:
             raise
@@ -71,6 +72,6 @@ class Connections:
         return connection
 
 
-def _exchange(connection: Any, command: tuple[str | bytes | float, ...]) -> Any:
-    connection.send_command(*command, check_health=False)
+def _exchange(connection: Any, command: Any) -> Any:
+    connection.send_packed_command([hiredis.pack_command(command)], check_health=False)
     return connection.read_response()

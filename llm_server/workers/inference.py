@@ -10,7 +10,6 @@ from llm_server.cluster.cluster import Cluster
 from llm_server.cluster.model import Model
 from llm_server.cluster.placement import conversation_marks
 from llm_server.config.live import LiveConfig
-from llm_server.deadlines import let_others_run
 from llm_server.errors import (
     Aborted,
     Cancelled,
@@ -43,8 +42,6 @@ from llm_server.workers.recorder import Recorder
 from llm_server.workers.reply import Reply
 
 log = logging.getLogger(__name__)
-
-_DELTAS_BEFORE_YIELDING = 256  # an engine that is never slower than us must not own the process
 
 
 @dataclass(frozen=True)
@@ -217,7 +214,7 @@ class InferenceWorker:
         try:
             with job.interruptible(), closing(engine.generate(generation)) as deltas:
                 job.deadline = time.monotonic() + patience
-                for count, delta in enumerate(deltas, 1):
+                for delta in deltas:
                     job.backend_status = 200
                     if reply.add(delta):
                         patience = silence
@@ -226,8 +223,6 @@ class InferenceWorker:
                         job.emit(delta)
                     if reply.overrun:
                         break
-                    if not count % _DELTAS_BEFORE_YIELDING:
-                        let_others_run()
         except TimeoutError:
             raise BackendError(f"sent no token for {patience:g} s") from None
         except MALFORMED:
