@@ -80,22 +80,29 @@ class RequestHandler(ABC):
                 response = json_response(self.render(first))
             else:
                 kind = "text/event-stream; charset=utf-8"
-                response = Response(self._stream(events), 200, _STREAM_HEADERS, content_type=kind)
+                response = Response(
+                    self._stream(events, client), 200, _STREAM_HEADERS, content_type=kind
+                )
             response.headers.extend(self.success_headers())
         response.headers.add("X-Request-Id", job.id)
         response.call_on_close(client.stop_watching)
         response.call_on_close(self.abandon)
         return response
 
-    def _stream(self, events: list[Event]) -> Iterator[bytes]:
+    def _stream(self, events: list[Event], client: ClientSocket) -> Iterator[bytes]:
+        def shortcut(events: list[Event]) -> bool:
+            content = b"".join(map(self._render_sse, events))
+            return client.offer(b"%x\r\n%b\r\n" % (len(content), content))
+
         while True:
-            yield b"".join([self._render_sse(event) for event in events])
+            yield b"".join(map(self._render_sse, events))
             if isinstance(events[-1], Finished | Failed):
                 return
-            events = self.job.take_events()
+            events = self.job.take_events(shortcut if client.is_plain else None)
+            client.sendall()
 
     def _render_sse(self, event: Event) -> bytes:
-        if isinstance(event, Delta | Finished | Failed):
+        if isinstance(event, (Delta, Finished, Failed)):
             return self.render_event(event)
         if isinstance(event, Queued):
             return b": queued position=%d wait=%ds\n\n" % (event.position, round(event.wait))

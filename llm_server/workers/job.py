@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import gevent
@@ -16,6 +16,9 @@ from llm_server.errors import ServerError
 from llm_server.generation import Event, Failed, Finished, Generation, Queued, Working
 from llm_server.secrecy import digest
 from llm_server.workers.reply import Reply
+
+# Sends events to the client without ever waiting. Returns False if some of it is still unsent.
+Shortcut = Callable[[list[Event]], bool]
 
 
 @dataclass(slots=True)
@@ -74,24 +77,42 @@ class Job:
 
     _events: list[Event] = field(default_factory=list)
     _has_events: gevent.event.Event = field(default_factory=gevent.event.Event)
+    _shortcut: Shortcut | None = None
     _last_heard: float = field(default_factory=time.monotonic)
     _blocked_worker: greenlet | None = None
 
     def emit(self, event: Event) -> None:
         """Never waits for the handler, so a slow reader cannot hold a slot."""
         self._events.append(event)
-        self._has_events.set()
+        if self._shortcut is None:
+            self._has_events.set()
+        elif len(self._events) == 1:  # it runs when the worker next waits, so a burst is one write
+            gevent.get_hub().loop.run_callback(self._take_shortcut, self._shortcut)
 
     def end(self, event: Finished | Failed) -> None:
         self.ended = True
         self.emit(event)
 
-    def take_events(self) -> list[Event]:
-        """Wait for events, then return all that have piled up."""
+    def take_events(self, shortcut: Shortcut | None = None) -> list[Event]:
+        """Wait for events, then return all that have piled up.
+
+        Waking the handler is a quarter of a token's cost. So until the last event, or until the
+        client falls behind, events go through `shortcut` instead, and this goes on waiting.
+        """
         if not self._events:
+            self._shortcut = shortcut
             self._has_events.wait()
-        events, self._events = self._events, []
         self._has_events.clear()
+        return self._pop_events()
+
+    def _take_shortcut(self, shortcut: Shortcut) -> None:
+        if self.ended or not shortcut(self._pop_events()):
+            self._shortcut = None
+            self._events = self._events or [Working()]
+            self._has_events.set()
+
+    def _pop_events(self) -> list[Event]:
+        events, self._events = self._events, []
         self._last_heard = time.monotonic()
         return events
 

@@ -4,6 +4,7 @@ from itertools import count
 
 import orjson
 from simple_websocket import Server
+from wsproto.events import TextMessage
 
 from llm_server.errors import ServerError
 from llm_server.generation import Delta, Event, Failed, Finished, Json
@@ -33,25 +34,34 @@ class OobaHandler(KoboldHandler):
 
     def serve(self) -> None:
         self.submit()
-        self._websocket.sock.on_close(self.abandon)
+        client = self._websocket.sock
+        client.on_close(self.abandon)
         try:
-            while not self._forward(self.job.take_events()):
+            while not self._send(self.job.take_events(self._offer if client.is_plain else None)):
                 pass
         finally:
             self.abandon()
 
-    def _forward(self, events: list[Event]) -> bool:
+    def _offer(self, events: list[Event]) -> bool:
+        websocket = self._websocket
+        frame = TextMessage(self._frame_of("text_stream", text=_text_of(events)))
+        return bool(websocket.connected and websocket.sock.offer(websocket.ws.send(frame)))
+
+    def _send(self, events: list[Event]) -> bool:
         """Returns whether the reply has ended."""
-        last = events[-1]
-        text = "".join([event.text for event in events if isinstance(event, Delta)])
-        if text or not isinstance(last, Finished | Failed):  # an empty one is the keep-alive
-            self._send("text_stream", text=text)
+        send, text, last = self._websocket.send, _text_of(events), events[-1]
+        ended = isinstance(last, Finished | Failed)
+        if text or not ended:  # an empty one is the keep-alive
+            send(self._frame_of("text_stream", text=text))
         if isinstance(last, Failed):  # as text: clients ignore an error field
-            self._send("text_stream", text=self.as_text(last.error))
-        if ended := isinstance(last, Finished | Failed):
-            self._send("stream_end", request_id=self.job.id)
+            send(self._frame_of("text_stream", text=self.as_text(last.error)))
+        if ended:
+            send(self._frame_of("stream_end", request_id=self.job.id))
         return ended
 
-    def _send(self, event: str, **fields: str) -> None:
-        frame = {"event": event, "message_num": next(self._numbers), **fields}
-        self._websocket.send(orjson.dumps(frame).decode())
+    def _frame_of(self, event: str, **fields: str) -> str:
+        return orjson.dumps({"event": event, "message_num": next(self._numbers), **fields}).decode()
+
+
+def _text_of(events: list[Event]) -> str:
+    return "".join([event.text for event in events if isinstance(event, Delta)])

@@ -7,14 +7,12 @@ import time
 from collections.abc import Callable, Iterator
 from wsgiref.types import WSGIEnvironment
 
-import gevent
-from gevent.lock import Semaphore
 from simple_websocket import ConnectionClosed, Server
 
 from llm_server.deadlines import let_others_run
 from llm_server.errors import ServerError
 from llm_server.routes.body import too_large
-from llm_server.routes.client_socket import SOCKET
+from llm_server.routes.client_socket import ClientSocket
 from llm_server.services import Services
 
 _LOOK_UP_SECONDS = 0.5  # how often an idle socket checks for a shutdown
@@ -22,14 +20,12 @@ _MOST_UNREAD_FRAMES = 16
 _CLOSE_SECONDS = 1
 
 
-class SafeSocket:
+class SafeSocket(ClientSocket):
     """Stands between the library and the real socket."""
 
     def __init__(self, environ: WSGIEnvironment, send_timeout: float) -> None:
-        self._socket: socket.socket = environ[SOCKET]
-        self._socket.settimeout(None)  # a client has nothing to say during a long reply
-        self._send_timeout = send_timeout
-        self._sending = Semaphore()
+        super().__init__(environ)
+        self._socket.settimeout(send_timeout)
         self._on_close: Callable[[], None] = lambda: None
         self._closed = False
         self.is_flooded: Callable[[], bool] = lambda: False
@@ -43,14 +39,12 @@ class SafeSocket:
     def recv(self, size: int) -> bytes:
         self.discarding = self.is_flooded()
         let_others_run()  # a client that never pauses must not own the process
-        while (data := self._socket.recv(size)) and self.discarding:
+        while True:
+            # The timeout is for sending: a client has nothing to say during a long reply.
+            with contextlib.suppress(TimeoutError):
+                if not (data := self._socket.recv(size)) or not self.discarding:
+                    return data
             let_others_run()
-        return data
-
-    def sendall(self, data: bytes) -> None:
-        # The lock keeps a pong out of a half-sent frame.
-        with self._sending, gevent.Timeout(self._send_timeout, TimeoutError):
-            self._socket.sendall(data)
 
     def close(self) -> None:
         """Called when the library's reader ends. Gunicorn closes the real socket."""
