@@ -11,7 +11,7 @@ from llm_server.config.live import LiveConfig
 from llm_server.database.connection import DatabaseError, DatabaseThread
 from llm_server.database.journal import Journal
 from llm_server.database.request_log import TEXT_COLUMNS, insert_rows, prune
-from llm_server.database.usage import DAY, forget_old_activity
+from llm_server.database.usage import DAY, day_of, forget_old_activity
 from llm_server.generation import Json
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.workers.quotas import Quotas
@@ -52,7 +52,8 @@ class LogWriter:
 
     def _write(self, rows: list[Json]) -> None:
         try:
-            self._quotas.written(rows, self._database.run(insert_rows, rows))
+            day = day_of(time.time())
+            self._quotas.written(rows, self._database.run(insert_rows, rows), day)
         except DatabaseError as error:
             if not error.blames_data:
                 raise

@@ -8,9 +8,13 @@ from dataclasses import dataclass
 from gevent.lock import Semaphore
 
 from llm_server.database.connection import DatabaseError, DatabaseThread
-from llm_server.database.usage import Totals, day_of, key_totals, last_minute
+from llm_server.database.usage import DAY, Totals, day_of, key_totals, last_minute
+from llm_server.deadlines import give_up_after
 from llm_server.generation import Json
 from llm_server.queue.priority_queue import PriorityQueue
+
+_SEEDING_SECONDS = 2
+_RESEED_SECONDS = 10
 
 
 @dataclass(slots=True)
@@ -37,14 +41,14 @@ class Quotas:
             new = _Charge(key_id, tokens, time.monotonic())
             self._unwritten.setdefault(request_id, new).tokens = tokens
 
-    def written(self, rows: Iterable[Json], totals: dict[str, Totals]) -> None:
-        """These rows are in SQL, and `totals` include them."""
+    def written(self, rows: Iterable[Json], totals: dict[str, Totals], day: str) -> None:
+        """These rows are in SQL, and `totals`, which were read on `day`, include them."""
         with self._telling_redis:
             for row in rows:
                 if row["token"] in totals:
                     self._unwritten.pop(row["request_id"], None)
                     entry = self._unsettled.setdefault(row["token"], {"written": []})
-                    entry.update(_entry(row["token"], totals[row["token"]]))
+                    entry.update(_entry(row["token"], totals[row["token"]], day))
                     entry["written"].append(row["request_id"])
 
     def settle(self) -> None:
@@ -56,14 +60,19 @@ class Quotas:
 
     def seed(self, key_id: str) -> None:
         """Give Redis the past of a key that it knows nothing about."""
-        totals, recent = Totals(), {}
-        with contextlib.suppress(DatabaseError):  # the key's next written row will put it right
+        day = day_of(time.time())
+        totals, recent, is_known = Totals(), {}, False
+        with contextlib.suppress(DatabaseError), give_up_after(_SEEDING_SECONDS):
             totals = self._database.run(key_totals, [key_id]).get(key_id, totals)
-            recent = self._database.run(last_minute, key_id)
+            recent, is_known = self._database.run(last_minute, key_id), True
         now = time.time()
-        minute = {request_id: now - at for request_id, at in recent.items()}
+        # Without the database the key is served on what Redis has, and seeded again before long.
+        seed = {
+            "minute": {request_id: now - at for request_id, at in recent.items()},
+            "lasts": DAY if is_known else _RESEED_SECONDS,
+        }
         self._queue.settle(
-            day_of(now), [_entry(key_id, totals) | {"written": [], "minute": minute}]
+            day_of(now), [_entry(key_id, totals, day) | {"written": [], "seed": seed}]
         )
 
     @contextlib.contextmanager
@@ -74,5 +83,5 @@ class Quotas:
             yield [(it.key_id, request, it.tokens, now - it.at) for request, it in unwritten]
 
 
-def _entry(key_id: str, totals: Totals) -> Json:
-    return {"key": key_id, "uses": totals.uses, "tokens": totals.tokens_today}
+def _entry(key_id: str, totals: Totals, day: str) -> Json:
+    return {"key": key_id, "uses": totals.uses, "day": day, "tokens": totals.tokens_today}

@@ -18,8 +18,8 @@ end
 local function over_quota()
   if limits.uses < 0 and limits.daily_tokens < 0 and limits.per_minute < 0 then return end
   if paused then return { 'recounting' } end
-  local stored = call('HMGET', 'llm:quota:' .. ticket.key, 'seeded', 'uses', 'day', 'tokens')
-  if not stored[1] then return { 'unseeded' } end
+  local stored = call('HMGET', 'llm:quota:' .. ticket.key, 'seeded_until', 'uses', 'day', 'tokens')
+  if (tonumber(stored[1]) or 0) < now then return { 'unseeded' } end
   local unwritten = 'llm:unwritten:' .. ticket.key
   if limits.uses >= 0 and stored[2] + call('HLEN', unwritten) >= limits.uses then
     return { 'uses' }

@@ -24,7 +24,7 @@
 --
 -- A key's use is what SQL had when last told, plus the requests that have not reached SQL yet.
 --
---   quota:<key>        hash    uses, day, tokens; seeded, once its last minute is known too
+--   quota:<key>        hash    uses, day, tokens; seeded_until: when SQL must be asked again
 --   unwritten:<key>    hash    request id -> tokens
 --   owes:<owner>       set     "key request" for each of its unwritten requests
 --   minute:<key>       zset    request id, scored by arrival
@@ -32,7 +32,6 @@
 local call = redis.call
 
 local SHARE_SECONDS = 600
-local QUOTA_SECONDS = 86400
 local HOMES_PER_GENERATION = 4096
 local FRONT = '0000000000000000' -- the arrival of a ticket that has waited its turn once already
 

@@ -1,6 +1,6 @@
 -- settle.lua: tell Redis what SQL now holds for some keys. A repeat changes nothing.
--- ARGV     owner, today's date, a list of { key, uses, tokens, written, minute }: the totals, the
---          requests that they now include and, to seed a key, { request: seconds ago }
+-- ARGV     owner, today's date, a list of { key, uses, day, tokens, written, seed }: the totals, the
+--          requests that they now include and, to seed a key, { lasts, minute: { request: age } }
 local owner, today = ARGV[1], ARGV[2]
 
 for _, entry in ipairs(cjson.decode(ARGV[3])) do
@@ -8,14 +8,16 @@ for _, entry in ipairs(cjson.decode(ARGV[3])) do
   local stored = call('HMGET', quota, 'uses', 'day', 'tokens')
   -- Totals only grow, so of two reports that cross, the larger is the later.
   local uses = math.max(entry.uses, tonumber(stored[1]) or 0)
-  local tokens = math.max(entry.tokens, stored[2] == today and tonumber(stored[3]) or 0)
+  local tokens = math.max(
+    entry.day == today and entry.tokens or 0,
+    stored[2] == today and tonumber(stored[3]) or 0
+  )
   call('HSET', quota, 'uses', uses, 'day', today, 'tokens', tokens)
-  call('EXPIRE', quota, QUOTA_SECONDS)
   for _, request in ipairs(entry.written) do discharge(owner, entry.key, request) end
-  if entry.minute then
-    call('HSET', quota, 'seeded', 1)
-    for request, ago in pairs(entry.minute) do
-      call('ZADD', 'llm:minute:' .. entry.key, 'NX', now - ago, request)
+  if entry.seed then
+    call('HSET', quota, 'seeded_until', now + entry.seed.lasts)
+    for request, age in pairs(entry.seed.minute) do
+      call('ZADD', 'llm:minute:' .. entry.key, 'NX', now - age, request)
     end
     call('EXPIRE', 'llm:minute:' .. entry.key, 60)
   end
