@@ -11,7 +11,7 @@ import gevent
 
 from llm_server.cluster.cluster import Cluster
 from llm_server.cluster.tokenizer import Tokenizer
-from llm_server.config.live import LiveConfig
+from llm_server.config.live import SETTLE_SECONDS, LiveConfig
 from llm_server.config.schema import Settings
 from llm_server.database.connection import DatabaseThread
 from llm_server.database.journal import Journal
@@ -88,7 +88,7 @@ class Services:
 
     def start(self) -> None:
         """Returns once this process knows its keys and backends, and so can take requests."""
-        self._follow_config(settle=0)  # a worker that replaces a dead one has its old settings
+        self._follow_config(settle=0)  # the master's settings may be a moment old
         first_probes = self._health.probe_due()
         self.directory.refresh()
         self._heartbeat.beat()
@@ -108,8 +108,8 @@ class Services:
         ]
         self._threads = [gevent.spawn(_repeat, duty, pause) for duty, pause in duties]
 
-    def _follow_config(self, **options: float) -> None:
-        if self.config.refresh(**options):
+    def _follow_config(self, settle: float = SETTLE_SECONDS) -> None:
+        if self.config.refresh(settle):
             configure_logging(self.settings)
             self.cluster.configure(self.settings)
 

@@ -21,7 +21,7 @@ class LiveConfig:
         self._seen_at = float("-inf")
         self.settings = source.load(self._judged)
 
-    def refresh(self, settle: float = SETTLE_SECONDS) -> bool:
+    def refresh(self, settle: float = SETTLE_SECONDS, *, quietly: bool = False) -> bool:
         """Adopt the file once it has stopped changing. Returns whether the settings changed."""
         try:
             content = self._source.read()
@@ -33,11 +33,17 @@ class LiveConfig:
             return False
         self._judged = content
         try:
-            self.settings = self._successor(content)
+            new = self._successor(content)
         except SetupError as error:
-            log.error("Keeping the old config: %s", str(error).replace("\n", "; "))
+            if not quietly:
+                log.error("Keeping the old config: %s", str(error).replace("\n", "; "))
             return False
-        log.info("Applied the new config.")
+        fixed = {key: getattr(self.settings, key) for key in NEEDS_RESTART}
+        self.settings = new.model_copy(update=fixed)
+        if not quietly:
+            for key in (key for key, value in fixed.items() if getattr(new, key) != value):
+                log.warning("The change to %s needs a restart.", key)
+            log.info("Applied the new config.")
         return True
 
     def _successor(self, content: bytes | None) -> Settings:
@@ -46,8 +52,4 @@ class LiveConfig:
         old, new = self.settings, self._source.load(content)
         if old.cluster and not new.cluster:
             raise SetupError(f"{self._source.path} names no backend, as if it were half saved.")
-        fixed = {key: getattr(old, key) for key in NEEDS_RESTART}
-        for key, value in fixed.items():
-            if getattr(new, key) != value:
-                log.warning("The change to %s needs a restart.", key)
-        return new.model_copy(update=fixed)
+        return new

@@ -55,6 +55,8 @@ class Master(Arbiter):  # type: ignore[misc]
         configure_logging(app.config.settings)  # gunicorn has just put its own handlers in
 
     def manage_workers(self) -> None:
+        # A new worker starts from these settings, and the file may be broken just then.
+        self.app.config.refresh(quietly=True)
         try:
             for companion in self._companions:
                 companion.look_after()
