@@ -1,17 +1,18 @@
 """Samplers: every name that clients use for each, and the values that each engine takes."""
 
 import contextlib
-import json
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
+import orjson
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, WithJsonSchema
 
 from llm_server.generation import Json
 
 INT32 = 2**31 - 1
 INT64 = 2**63 - 1
+_MOST_ITEMS = 5000
 # Or a long list of wrong items would be answered with as long a list of errors.
 FAIL_FAST: Any = Field(fail_fast=True)
 
@@ -27,18 +28,31 @@ def _number(value: object) -> float:
     return value
 
 
+def _whole(value: object) -> int:
+    return min(max(round(_number(value)), -INT64), INT64)
+
+
+def _few(value: Any) -> Any:
+    """Checked first: each item costs microseconds, in which every stream of the process waits."""
+    if isinstance(value, list | dict) and len(value) > _MOST_ITEMS:
+        raise ValueError(f"should have at most {_MOST_ITEMS} items")
+    return value
+
+
 def _strings(value: object) -> object:
     """SillyTavern sends a list either as it is or as JSON inside a string."""
     if isinstance(value, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            if isinstance(decoded := json.loads(value), list):
+        with contextlib.suppress(ValueError):
+            if len(value) < 100 * _MOST_ITEMS and isinstance(decoded := orjson.loads(value), list):
                 return decoded
         return [value] if value else []
     return value
 
 
 def _token_ids(value: object) -> object:
-    return [part for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+    if isinstance(value, str):
+        return [part for part in _few(value.split(",", _MOST_ITEMS)) if part.strip()]
+    return value
 
 
 def _biases(value: object) -> object:
@@ -49,8 +63,9 @@ def _biases(value: object) -> object:
 
 
 Number = Annotated[float, BeforeValidator(_number)]
-Whole = Annotated[int, BeforeValidator(lambda value: round(_number(value)))]
-Wholes = Annotated[list[Whole], FAIL_FAST]
+Whole = Annotated[int, BeforeValidator(_whole)]
+FEW = BeforeValidator(_few)
+Wholes = Annotated[list[Whole], FAIL_FAST, FEW]
 Strings = Annotated[
     list[str],
     FAIL_FAST,
@@ -111,7 +126,7 @@ class Samplers(BaseModel):
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None
     stop_token_ids: Wholes | None = None
-    logit_bias: Annotated[dict[str, Number], BeforeValidator(_biases)] | None = None
+    logit_bias: Annotated[dict[str, Number], BeforeValidator(_biases), FEW] | None = None
     custom_token_bans: Annotated[Wholes, BeforeValidator(_token_ids)] | None = None
     banned_strings: Strings | None = named("banned_strings", "banned_tokens", "bad_words")
     grammar: str | None = named("grammar", "grammar_string", "guided_grammar")

@@ -3,8 +3,10 @@
 import base64
 import contextlib
 import json
+import re
 import resource
 import socket
+from pathlib import Path
 
 import psutil
 import pytest
@@ -30,7 +32,8 @@ CLEAN = {
     "temperature": 0.7,
     "stop": ["x"],
 }
-MEMORY_CAP = 1 << 30
+ADDRESS_SPACE_CAP = 3 << 29  # much is reserved and never touched: thread stacks, parser buffers
+PEAK_MEMORY_CAP = 1 << 29
 
 
 @pytest.fixture(scope="module")
@@ -45,9 +48,11 @@ def server(engine):
     with contextlib.closing(Server(engine)) as server:
         server.start()
         (worker,) = server.worker_pids()
-        resource.prlimit(worker, resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
+        resource.prlimit(worker, resource.RLIMIT_AS, (ADDRESS_SPACE_CAP, ADDRESS_SPACE_CAP))
         yield server
         assert server.worker_pids() == [worker]
+        peak = re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{worker}/status").read_text())
+        assert int(peak[1]) << 10 < PEAK_MEMORY_CAP
         server.wait_idle()
 
 
@@ -102,6 +107,13 @@ def test_half_an_emoji_becomes_a_replacement_character(server, engine):
     assert engine.last.prompt == "cut \ufffd"
 
 
+def test_values_at_the_edge_of_what_can_be_stored_are_served_and_logged(server):
+    edges = {"seed": 2**64, "top_k": -1e19, "dry_sequence_breakers": '["\\ud83d"]'}
+
+    for name, value in edges.items():
+        assert server.row_of(generate(server, timeout=10, **{name: value}))["outcome"] == "served"
+
+
 BAD = {
     "empty": (b"", "empty"),
     "broken": (b'{"prompt": "x', "not valid JSON"),
@@ -119,6 +131,12 @@ BAD = {
     "deeply nested": (with_raw("x", b"[" * 100_000 + b"]" * 100_000), "nested too deeply"),
     "countless values": (with_raw("x", b"[" + b"[]," * 10_000_000 + b"0]"), "too many values"),
     "countless wrong values": (encoded(stop=[1] * 400_000), "stop"),
+    "countless biases": (encoded(logit_bias=dict.fromkeys(range(200_000), "x")), "logit_bias"),
+    "countless bans": (
+        with_raw("custom_token_bans", b'"%b"' % (b"1\\u002c" * 10**6)),
+        "5000 items",
+    ),
+    "endless model name": (encoded(model="m" * 100_000), "model"),
     "too many stops": (encoded(stop=[str(n) for n in range(513)]), "limit is 512"),
     "too long a stop": (encoded(stop=["x" * 1025]), "limit is 1024"),
 }

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.clients import APIS, STREAMING_APIS, begin, generate, wait_until
 from tests.support.engine import faults, words
+from tests.support.ports import free_port
 
 BEFORE_ANY_TEXT = [faults.Status(500), faults.Status(503), faults.Reset(), faults.Html(502)]
 MID_STREAM = [
@@ -180,3 +181,38 @@ def test_a_bad_backend_costs_one_request_and_learns_and_leaks_nothing(make_serve
     assert key not in str([request.headers for request in engine.requests])
     assert "engine-secret" not in server.log() + str(server.rows(2 * len(misdeeds)))
     server.wait_idle()
+
+
+def test_a_reply_that_the_engine_aborted_does_not_look_complete(server, engine):
+    engine.reply("Half", " a", finish_reason="abort")
+
+    result = generate(server, "chat-stream")
+
+    assert ("cut off" in result.error, result.complete) == (True, False)
+
+
+def test_an_engine_that_floods_us_with_comments_starves_nobody(make_server, engine):
+    class Flood(faults.Fault):
+        after, lasts = 1, True
+
+        def strike(self, generation, flavour):
+            while True:
+                generation.connection.send_chunk(b": ping\n\n" * 50_000)
+
+    server = make_server(engine, silence_timeout=1)
+    engine.fail(Flood(), when="flood")
+
+    flooded = begin(server, "chat", "flood", timeout=15)
+
+    assert generate(server, timeout=15).text == words(5)
+    assert "no token for 1 s" in flooded.finish().error
+
+
+def test_oobabooga_without_its_websocket_is_asked_over_http(make_server, make_engine):
+    engine = make_engine("oobabooga")
+    server = make_server(engine.entry(stream_url=f"ws://127.0.0.1:{free_port()}/"))
+
+    result = generate(server, "completions", max_tokens=30)
+
+    assert result.text == words(30)
+    assert 20 <= result.usage["completion_tokens"] <= 30

@@ -1,10 +1,22 @@
 """The main job, on every API."""
 
 import json
+import os
+import socket
 
 import pytest
 
-from tests.support.clients import APIS, OPENAI_APIS, begin, generate, in_parallel, wait_until
+from llm_server.generation import Delta, Generation
+from llm_server.workers.reply import Reply
+from tests.support.clients import (
+    APIS,
+    OPENAI_APIS,
+    STREAMING_APIS,
+    begin,
+    generate,
+    in_parallel,
+    wait_until,
+)
 from tests.support.engine import words
 
 every_api = pytest.mark.parametrize("api", APIS)
@@ -140,3 +152,35 @@ def test_sampling_can_be_switched_on_for_transformers(make_server, make_engine):
 
     assert generate(server, temperature=0.8).text == words(5)
     assert json.loads(engine.last.body["generation_config"]) == {"do_sample": True}
+
+
+def test_a_client_that_falls_behind_still_gets_every_byte(make_server, engine):
+    server = make_server(engine, simultaneous_requests_per_ip=4)
+    pieces = [os.urandom(2000).hex() for _ in range(1500)]  # more than the kernel will buffer
+    engine.reply(*pieces)
+
+    calls = [begin(server, api, max_tokens=8000) for api in STREAMING_APIS]
+    server.rows(len(calls), timeout=60)
+
+    assert [call.finish().text == "".join(pieces) for call in calls] == [True] * len(calls)
+
+
+def test_a_client_on_http_1_0_gets_its_stream_without_chunks(server, engine):
+    engine.pace(0.01)
+    body = b'{"prompt": "Hi", "max_length": 5}'
+    head = b"POST /extra/generate/stream HTTP/1.0\r\nContent-Length: %d\r\n\r\n" % len(body)
+
+    with socket.create_connection(("127.0.0.1", server.port), timeout=10) as client:
+        client.sendall(head + body)
+        answer = b"".join(iter(lambda: client.recv(65536), b""))
+
+    events = answer.partition(b"\r\n\r\n")[2].split(b"event: message\ndata: ")
+    assert "".join(json.loads(event)["token"] for event in events[1:]) == words(5)
+
+
+def test_an_echoed_prompt_is_not_cut_at_a_stop_string():
+    reply = Reply(Generation("Q: one\nA:", max_tokens=5, stop=("\n",), options={"echo": True}))
+
+    reply.add(Delta("Q: one\nA: two", finish_reason="stop"))
+
+    assert reply.text == "Q: one\nA: two"

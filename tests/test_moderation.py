@@ -118,6 +118,12 @@ def test_every_text_part_of_the_last_messages_is_judged(blocking, moderation):
     assert moderation.inputs == [["One\nforbidden\nthree", "One"]]
 
 
+def test_empty_messages_do_not_push_a_flagged_one_out_of_sight(blocking):
+    messages = [user("forbidden"), user(""), user(" ")]
+
+    assert generate(blocking, "chat", messages=messages).status == 400
+
+
 def test_only_a_key_that_is_exempt_goes_unchecked(blocking, moderation):
     exempt, ordinary = blocking.add_key("--no-moderation"), blocking.add_key()
 

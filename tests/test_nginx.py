@@ -1,6 +1,7 @@
 """Behind real nginx, set up with the example in config/."""
 
 import re
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -20,11 +21,11 @@ EXAMPLE = (ROOT / "config/nginx.conf").read_text()
 TEMPORARY = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
 
 
-def start_nginx(folder, upstream_port):
+def start_nginx(folder, upstream_port, listen_options=""):
     """Only the example's ports and the folder of its logs are changed."""
     port, site = free_port(), EXAMPLE
     for old, new in (
-        ("listen 80;", f"listen {HOST}:{port};"),
+        ("listen 80;", f"listen {HOST}:{port}{listen_options};"),
         ("127.0.0.1:5000", f"{HOST}:{upstream_port}"),
         ("/var/log/nginx", str(folder)),
     ):
@@ -113,3 +114,23 @@ def test_nginx_waits_longer_than_a_request_may():
     minutes = int(re.search(r"proxy_read_timeout (\d+)m;", EXAMPLE)[1])
 
     assert minutes * 60 > Settings().queue_timeout + Settings().first_token_timeout
+
+
+def test_an_engine_behind_tls_is_used_only_if_its_certificate_is_trusted(
+    make_server, engine, tmp_path, cleanup
+):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    request = f"req -x509 -newkey rsa:2048 -nodes -subj /CN=engine -addext subjectAltName=IP:{HOST}"
+    command = [require("openssl"), *request.split(), "-out", certificate, "-keyout", key]
+    subprocess.run(command, check=True, capture_output=True)
+    tls = f" ssl; ssl_certificate {certificate}; ssl_certificate_key {key}"
+    proxy = start_nginx(tmp_path, engine.port, tls)
+    cleanup.callback(proxy.kill)
+    backend = {"backend_url": proxy.url.replace("http:", "https:")}
+
+    trusting = make_server(backend, env={"REQUESTS_CA_BUNDLE": str(certificate)})
+    wary = make_server(backend, wait="port")
+
+    assert {generate(trusting, api, max_tokens=500).text for api in APIS} == {words(500)}
+    assert generate(wary).status == 503
+    assert "SSLError" in wary.log()

@@ -14,6 +14,7 @@ from llm_server.generation import Generation
 from llm_server.llm.fitting import fit
 from llm_server.llm.framing import json_records, sse_events
 from llm_server.llm.stop_strings import StopFilter
+from llm_server.llm.streaming import dechunked
 from llm_server.routes.body import parse_object, validated
 from llm_server.routes.callers import Addresses
 from llm_server.routes.kobold.handler import KoboldFields
@@ -26,7 +27,12 @@ DEFAULTS = Settings(trusted_proxies=["10.0.0.0/8"])
 cuts = st.lists(st.integers(0, 300))
 awkward_texts = st.lists(st.text('a "\\:\0\r\n\x85\u2028é🦙', max_size=6), max_size=6)
 json_values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.sampled_from([2**64, -1e19])
+    | st.floats()
+    | st.text(max_size=8),
     lambda inner: (
         st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=3)
     ),
@@ -75,6 +81,21 @@ def test_legacy_records_survive_any_split_of_their_bytes(texts, end, at):
     stream = "".join(json.dumps(record, ensure_ascii=False) + end for record in records).encode()
 
     assert list(json_records(split(stream, at))) == records
+
+
+@seeded
+@given(
+    st.lists(st.text("a0\r\n", min_size=1, max_size=40).map(str.encode), max_size=6),
+    st.sampled_from([b"", b";name=value"]),
+    st.sampled_from([b"", b"Trailer: 1\r\n"]),
+    cuts,
+)
+def test_a_chunked_body_survives_any_split_and_is_read_to_its_end(chunks, extension, trailer, at):
+    body = b"".join(b"%X%b\r\n%b\r\n" % (len(chunk), extension, chunk) for chunk in chunks)
+    reads = filter(None, split(body + b"0\r\n" + trailer + b"\r\n", at))
+
+    assert b"".join(dechunked(b"", lambda: next(reads))) == b"".join(chunks)
+    assert next(reads, None) is None
 
 
 def count(generation):

@@ -42,7 +42,7 @@ def test_start_sh_sets_up_a_fresh_copy_once_and_cleans_up_after_itself(tmp_path,
         command = [folder / "start.sh", "--backend", f"{engine.url}/v1/", "--port", port]
         tree = ProcessTree(command, tmp_path / log, environment, cwd=tmp_path)
         cleanup.callback(tree.kill)
-        tree.wait_ready(lambda: health(port), timeout=500)
+        tree.wait_ready(lambda: "is listening" in tree.log() and health(port), timeout=500)
         assert generate(f"http://127.0.0.1:{port}").text == words(5)
         return tree
 

@@ -6,7 +6,7 @@ from llm_server.errors import ContextTooLong, InvalidRequest
 from llm_server.secrecy import REDACTED
 
 # What reading an engine's JSON raises when it is not of the promised shape.
-MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
+MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
 
 _MAX_REASON = 1000
 _URL = re.compile(r"\b(?:https?|wss?)://[^\s'\"]+|\b\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?\b")
@@ -51,16 +51,17 @@ class NoChatTemplate(EngineRefusal):
 
 def failure(status: int, body: object, secrets: tuple[str, ...]) -> Exception:
     """The error that an engine's refusal, or an error event in its stream, stands for."""
-    reason = _URL.sub(REDACTED, _reason(body)[:_MAX_REASON])
+    said = reason = _reason(body)[: 10 * _MAX_REASON]
     for secret in secrets:
-        reason = reason.replace(secret, REDACTED)
+        reason = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", REDACTED, reason)
+    reason = _URL.sub(REDACTED, reason)[:_MAX_REASON]
     if status in (401, 403):
         return BackendError("refused this server's api_key", reason, status)
     if status not in (400, 413, 422):
         return BackendError(f"answered with status {status}", reason, status)
-    if _TOO_LONG.search(reason):
+    if _TOO_LONG.search(said):
         return ContextTooLong(reason)
-    if _NO_TEMPLATE.search(reason):
+    if _NO_TEMPLATE.search(said):
         return NoChatTemplate()
     return EngineRefusal(f"The engine refused the request: {reason}")
 

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 import orjson
 import simple_websocket
+from simple_websocket.errors import SimpleWebsocketError
 
 from llm_server import sampling
 from llm_server.generation import Json
@@ -41,7 +42,7 @@ class OobaboogaBackend(PromptOnlyBackend):
             websocket = simple_websocket.Client(
                 self._stream_url(), max_message_size=MAX_RECORD_BYTES
             )
-        except (OSError, simple_websocket.SimpleWebsocketError):
+        except (OSError, SimpleWebsocketError):
             yield self._whole_reply(body)  # admins often expose only the HTTP port
         else:
             yield from _stream(websocket, body)

@@ -8,6 +8,7 @@ from llm_server import sampling
 from llm_server.generation import Delta, Generation, Json
 from llm_server.llm.base import Deltas, LLMBackend
 from llm_server.llm.failures import EngineRefusal, NoChatTemplate
+from llm_server.llm.fitting import estimate_tokens
 
 Pieces = Generator[str, None, None]
 
@@ -34,5 +35,7 @@ class PromptOnlyBackend(LLMBackend):
             for piece in pieces:
                 count += 1
                 yield Delta(piece)
+        if count == 1:  # a reply that could not be streamed comes in one piece
+            count = min(estimate_tokens(Generation(piece)), generation.max_tokens)
         reason = "length" if count >= generation.max_tokens else "stop"
-        yield Delta("", finish_reason=reason)
+        yield Delta("", finish_reason=reason, usage={"completion_tokens": count})

@@ -41,7 +41,8 @@ class Transport:
         elif login.username:
             basic = unquote(f"{login.username}:{login.password or ''}").encode()
             self._headers["Authorization"] = f"Basic {base64.b64encode(basic).decode()}"
-        self._secrets = tuple(filter(None, (settings.api_key, login.password, self._url.netloc)))
+        secrets = (settings.api_key, login.password, self._url.netloc, self._url.hostname)
+        self._secrets = tuple(filter(None, secrets))
         headers = {"Host": self._url.netloc.encode("idna").decode(), **self._headers}
         self._request_start = f"POST {quote(self._url.path, '/%')}".encode()
         self._request_headers = "".join(f"{k}: {v}\r\n" for k, v in headers.items()).encode()

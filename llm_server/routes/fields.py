@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import BeforeValidator, WithJsonSchema
+from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from llm_server.config.schema import Settings
 from llm_server.errors import InvalidRequest
@@ -18,7 +18,7 @@ Stops = Annotated[
 
 
 class GenerationFields(Samplers):
-    model: str = ""
+    model: str = Field("", max_length=512)  # it may be repeated in every chunk
     max_tokens: Whole | None = named(
         "max_tokens",
         "max_completion_tokens",

@@ -21,7 +21,7 @@ from llm_server.routes.callers import (
 from llm_server.routes.client_socket import ClientSocket
 from llm_server.routes.context import json_response, services
 from llm_server.routes.paths import model_in_url
-from llm_server.workers.job import Job
+from llm_server.workers.job import Job, as_server_error
 
 _STREAM_HEADERS = (("Cache-Control", "no-cache"), ("X-Accel-Buffering", "no"))
 
@@ -116,7 +116,8 @@ class RequestHandler(ABC):
         """Start the job. Refused or not, it will have one row and one last event."""
         try:
             self._accept()
-        except ServerError as error:
+        except Exception as problem:
+            error = as_server_error(problem, self.job)
             self.services.recorder.record(self.job, error)
             self.job.end(Failed(error))
 

@@ -32,16 +32,17 @@ def _or_unlimited(limit: int | None) -> int:
     return UNLIMITED if limit is None else limit
 
 
+def too_many_at_once(limit: int, retry_after: float) -> TooManyRequests:
+    message = f"Too many requests at once: your limit is {limit}. Let one finish."
+    return TooManyRequests(message, limit=limit, retry_after=retry_after)
+
+
 def refusal(verdict: Verdict, limits: Limits, next_end: float, next_place: float) -> ServerError:
     """`next_end` and `next_place` are the seconds until one of the caller's requests should end,
     and until the queue should move."""
     match verdict.name:
         case "held":
-            return TooManyRequests(
-                f"Too many requests at once: your limit is {limits.held}. Let one finish.",
-                limit=limits.held,
-                retry_after=next_end,
-            )
+            return too_many_at_once(limits.held, next_end)
         case "per_minute":
             return TooManyRequests(
                 f"This key's limit is {limits.per_minute} requests a minute.",

@@ -15,7 +15,6 @@ from llm_server.errors import (
     Cancelled,
     ContextTooLong,
     GenerationFailed,
-    InternalError,
     InvalidRequest,
     ServerError,
     Unavailable,
@@ -35,7 +34,7 @@ from llm_server.queue.ticket import Capacity, Release, Ticket, cost_of
 from llm_server.workers.admission import holder_of, limits_of, refusal
 from llm_server.workers.dispatcher import Claim, Dispatcher
 from llm_server.workers.heartbeat import Heartbeat
-from llm_server.workers.job import Job
+from llm_server.workers.job import Job, as_server_error
 from llm_server.workers.preparation import Preparer
 from llm_server.workers.quotas import Quotas
 from llm_server.workers.recorder import Recorder
@@ -78,11 +77,8 @@ class InferenceWorker:
                 )
             job.reply = Reply(generation)
             self._generate(job.reply)
-        except ServerError as raised:
-            error = raised
-        except Exception:
-            log.exception("Request %s failed.", job.id)
-            error = InternalError()
+        except Exception as problem:
+            error = as_server_error(problem, job)
         self._finish(error)
 
     def _generate(self, reply: Reply) -> None:
@@ -197,7 +193,7 @@ class InferenceWorker:
         """The request in a form that the engine may take; or else its refusal is raised."""
         generation = reply.generation
         if reply.first_token is not None:
-            raise GenerationFailed(f"The reply was cut off. {refused}")
+            raise GenerationFailed(f"The reply was cut off. {refused}", retry_after=1)
         if isinstance(refused, NoChatTemplate) and generation.messages is not None:
             return flattened(generation)
         trimmable = isinstance(refused, ContextTooLong) and generation.trim
@@ -225,8 +221,9 @@ class InferenceWorker:
                         break
         except TimeoutError:
             raise BackendError(f"sent no token for {patience:g} s") from None
-        except MALFORMED:
-            raise BackendError("sent an event of the wrong shape") from None
+        except MALFORMED as problem:
+            detail = type(problem).__name__  # its message could quote users' text
+            raise BackendError("sent an event of the wrong shape", detail) from None
         if not reply.is_concluded:
             raise BackendError("ended its answer before the reply was finished")
 
@@ -277,7 +274,8 @@ class InferenceWorker:
         if counts and job.started:
             shop.heartbeat.note_pace(job.model, time.monotonic() - job.started, tokens)
         shop.recorder.record(job, error, result if counts else None)
-        # Before the last event, so that the client's next request finds its place free.
+        # Before the last event, so that the client's next request finds its place free. An earlier
+        # ticket is still held if the one to replace it was never admitted.
         for ticket in self._tickets:
             shop.dispatcher.release(ticket.id, release)
         job.end(Failed(error) if error and not isinstance(error, Aborted) else result)

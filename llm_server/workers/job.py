@@ -1,6 +1,7 @@
 """One request in progress: the meeting point of its handler and its inference worker."""
 
 import contextlib
+import logging
 import math
 import os
 import time
@@ -12,10 +13,12 @@ import gevent.event
 from greenlet import getcurrent, greenlet
 
 from llm_server.database.keys import KEYLESS_PRIORITY, Key
-from llm_server.errors import ServerError
+from llm_server.errors import InternalError, ServerError
 from llm_server.generation import Event, Failed, Finished, Generation, Queued, Working
 from llm_server.secrecy import digest
 from llm_server.workers.reply import Reply
+
+log = logging.getLogger(__name__)
 
 # Sends events to the client without ever waiting. Returns False if some of it is still unsent.
 Shortcut = Callable[[list[Event]], bool]
@@ -149,3 +152,13 @@ class Job:
         if worker is not None and (self.cancellation or time.monotonic() > self.deadline):
             self._blocked_worker = None
             worker.throw(Interrupted())
+
+
+def as_server_error(problem: Exception, job: Job) -> ServerError:
+    """A mistake of ours must still end its request properly."""
+    if isinstance(problem, ServerError):
+        # Its frames would tie the request's text into a cycle, which only the collector frees.
+        problem.__traceback__ = problem.__context__ = None
+        return problem
+    log.error("Request %s failed.", job.id, exc_info=problem)
+    return InternalError()

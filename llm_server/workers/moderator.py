@@ -35,12 +35,12 @@ class Moderator:
         blocking = settings.openai_moderation_action == "block"
         if blocking and generation.batch and not isinstance(generation.batch[0], str):
             raise Flagged("This server checks prompts, so it takes them as text only.")
-        texts = list(generation.texts())
+        texts = [text for text in generation.texts() if text.strip()]
         if generation.messages is None:
             texts = [text[-_RAW_PROMPT_CHARACTERS:] for text in texts]
         else:
             texts = texts[-settings.openai_moderation_scan_last_n :]
-        categories = self._flagged([text for text in texts if text], settings)
+        categories = self._flagged(texts, settings)
         if categories is None:
             return generation
         policy = f"the content policy of {settings.openai_org_name}"

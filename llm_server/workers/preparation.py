@@ -10,8 +10,7 @@ from llm_server.config.schema import Settings
 from llm_server.generation import Generation
 from llm_server.llm.fitting import DEFAULT_REPLY_TOKENS, fit
 from llm_server.llm.prompts import with_system_text
-from llm_server.queue.priority_queue import Verdict
-from llm_server.workers.admission import holder_of, limits_of, refusal
+from llm_server.workers.admission import holder_of, limits_of, too_many_at_once
 from llm_server.workers.job import Job
 from llm_server.workers.moderator import Moderator
 
@@ -27,7 +26,7 @@ class Preparer:
         # of calls to the tokenizer and the moderation service going.
         holder, limits = holder_of(job.caller), limits_of(job.caller, settings)
         if 0 < limits.held <= self._in_progress[holder]:
-            raise refusal(Verdict("held"), limits, 1, 1)
+            raise too_many_at_once(limits.held, retry_after=1)
         self._in_progress[holder] += 1
         try:
             return self._prepare(job, model, settings)

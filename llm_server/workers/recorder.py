@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 request_log = logging.getLogger("llm_server.requests")
 
 _REFUSED_CHARACTERS = 1000
-_LONGEST_PROMPT = 2_000_000  # characters; a longer one keeps its end, which is what gets answered
+_LONGEST_TEXT = 2_000_000  # characters; a longer prompt keeps its end, which is what is answered
 _WARNING_SECONDS = 10
 _LINE_FIELDS = (
     *("request_id", "api", "model", "outcome", "status", "ip", "token"),
@@ -33,19 +33,26 @@ class Recorder:
         self._warned_at = float("-inf")
 
     def record(self, job: Job, error: ServerError | None, result: Finished | None = None) -> None:
-        """`result` is given for a request that counts as use."""
+        """`result` is given for a request that counts as use. Never raises: the request still has
+        a slot to release and a client to answer."""
+        try:
+            self._record(job, error, result)
+        except OSError as problem:
+            self._drop(problem)
+        except Exception as problem:
+            log.exception("Request %s could not be recorded.", job.id)
+            self._drop(problem)
+
+    def _record(self, job: Job, error: ServerError | None, result: Finished | None) -> None:
         settings = self._config.settings
         row = _facts(job, error, result)
         request_log.info("", extra={"fields": {name: row[name] for name in _LINE_FIELDS}})
         self._metrics.count_request(row)
         if settings.log_prompts:
             row |= _texts(job.generation, error, result)
-        try:
-            self._journal.append(row, settings.max_journal_bytes)
-        except OSError as problem:
-            self._drop(problem)
+        self._journal.append(row, settings.max_journal_bytes)
 
-    def _drop(self, problem: OSError) -> None:
+    def _drop(self, problem: Exception) -> None:
         self._dropped += 1
         self._metrics.count_dropped_row()
         if time.monotonic() - self._warned_at > _WARNING_SECONDS:
@@ -95,13 +102,12 @@ def _texts(generation: Generation, error: ServerError | None, result: Finished |
     if result is None and error and error.outcome != "failed":
         # Or anyone could fill the disk with requests that cost them nothing.
         return texts | {"prompt": prompt[:_REFUSED_CHARACTERS]}
-    texts["prompt"] = prompt[-_LONGEST_PROMPT:]
+    texts["prompt"] = prompt[-_LONGEST_TEXT:]
     parameters = _numeric_parameters(generation) | generation.samplers | generation.options
     parameters["stop"] = generation.stop
-    return texts | {
-        "parameters": _json(parameters),
-        "response": result and _response(result.choices),
-    }
+    if len(stored := _json(parameters)) <= _LONGEST_TEXT:
+        texts["parameters"] = stored
+    return texts | {"response": result and _response(result.choices)}
 
 
 def _prompt(generation: Generation) -> str:

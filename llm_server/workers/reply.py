@@ -3,6 +3,8 @@
 import time
 from dataclasses import dataclass, field, replace
 
+import orjson
+
 from llm_server.generation import Choice, Delta, Generation, Json
 from llm_server.llm.failures import BackendError
 from llm_server.llm.fitting import estimate_tokens
@@ -10,10 +12,12 @@ from llm_server.llm.prompts import continued
 from llm_server.llm.stop_strings import StopFilter
 
 _STANDARD_REASONS = ("stop", "length", "tool_calls", "content_filter")
+_FAILURE_REASONS = ("abort", "error")
 _STRUCTURED = frozenset({"response_format", "structured_outputs", "json_schema", "echo"})
 # Far more than any true reply needs, but a bound on what a broken engine can make us hold.
 _CHARACTERS_PER_TOKEN = 512
 _CHARACTERS_PER_DELTA = 64
+_LOGPROBS_DISCOUNT = 8  # twenty alternatives take that much more room than the token
 _SPARE_CHARACTERS = 1 << 22
 
 
@@ -62,6 +66,10 @@ class Reply:
     def add(self, delta: Delta) -> bool:
         """Take a backend's delta, leaving in it what the client may see. Returns whether the engine
         has made progress."""
+        if not isinstance(delta.text, str):
+            raise BackendError("sent text that is not text")
+        if delta.finish_reason in _FAILURE_REASONS:
+            raise BackendError("gave up on the reply")
         self._allowance -= len(delta.text) + _CHARACTERS_PER_DELTA
         if self._allowance < 0:
             raise BackendError("went on far past the end of the reply")
@@ -85,11 +93,12 @@ class Reply:
             if draft.stops.stopped:
                 draft.finish_reason = "stop"
                 self.overrun = not self._engine_stops and self.is_complete
-        draft.texts.append("" + delta.text)  # the sum refuses anything that is not text
+        draft.texts.append(delta.text)
         if delta.extra:
-            self._allowance -= len(str(delta.extra))
+            self._allowance -= len(orjson.dumps(delta.extra))
             draft.extras.append(delta.extra)
         if delta.logprobs:
+            self._allowance -= len(orjson.dumps(delta.logprobs)) // _LOGPROBS_DISCOUNT
             draft.logprobs.append(delta.logprobs)
         draft.finish_reason = draft.finish_reason or delta.finish_reason
         return progress
@@ -97,7 +106,8 @@ class Reply:
     def _new_draft(self, index: int) -> _Draft:
         if not 0 <= index < self.generation.choices:
             raise BackendError("sent a choice that was not asked for")
-        stops = self.generation.stop
+        # An echoed prompt may well hold a stop string, so there the engine alone can judge.
+        stops = () if "echo" in self.generation.options else self.generation.stop
         self._drafts[index] = draft = _Draft(StopFilter(stops) if stops else None)
         return draft
 

@@ -10,7 +10,7 @@ from llm_server.routes.body import validated
 from llm_server.routes.fields import at_most
 from llm_server.routes.openai.handler import MOST_LOGPROBS, OpenAIFields, OpenAIHandler
 from llm_server.routes.openai.messages import Message, for_engine
-from llm_server.sampling import FAIL_FAST, Whole
+from llm_server.sampling import FAIL_FAST, FEW, Whole
 
 # Through these, some vLLM releases would let a client replace the template or stall the engine.
 _UNSAFE_TEMPLATE_ARGUMENTS = ("chat_template", "tokenize")
@@ -28,7 +28,7 @@ class ChatFields(OpenAIFields):
     thinking_token_budget: Whole | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
-    chat_template_kwargs: dict[str, bool | int | float | str | None] | None = None
+    chat_template_kwargs: Annotated[dict[str, bool | int | float | str | None], FEW] | None = None
 
     def generation(self, settings: Settings) -> Generation:
         at_most(settings.max_messages, len(self.messages), "messages", "messages")

@@ -12,6 +12,8 @@ from llm_server.routes.fields import at_most
 from llm_server.routes.openai.handler import MOST_LOGPROBS, OpenAIFields, OpenAIHandler
 from llm_server.sampling import FAIL_FAST, INT32, Whole
 
+_MOST_STOPS_WITH_ECHO = 4  # only the engine can enforce these, and vLLM takes no more
+
 TokenIds = Annotated[list[Annotated[int, Field(strict=True, ge=0, le=INT32)]], FAIL_FAST]
 
 
@@ -33,6 +35,7 @@ class CompletionFields(OpenAIFields):
             generation.batch = prompts
         generation.options |= self.given("suffix")
         if self.echo:
+            at_most(_MOST_STOPS_WITH_ECHO, len(generation.stop), "stop strings with echo", "stop")
             generation.options["echo"] = True
         if self.logprobs is not False and self.logprobs >= 0:
             generation.options["logprobs"] = min(int(self.logprobs), MOST_LOGPROBS)
