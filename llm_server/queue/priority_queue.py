@@ -44,9 +44,12 @@ class PriorityQueue:
         tokens = -1 if release.tokens is None else release.tokens
         self._run("release", ticket_id, release.cost, tokens)
 
-    def beat(self, pace: Mapping[str, Sequence[float]]) -> dict[str, str] | None:
+    def beat(
+        self, pace: Mapping[str, Sequence[float]], list_tickets: bool = True
+    ) -> dict[str, str] | None:
         """This process's tickets and their backends, or None if it has to restore them."""
-        owned = self._run("beat", self.owner, self._lease, self._grace, orjson.dumps(pace))
+        arguments = (self._lease, self._grace, orjson.dumps(pace), int(list_tickets))
+        owned = self._run("beat", self.owner, *arguments)
         return None if owned is None else pairs(owned)
 
     def restore(

@@ -14,6 +14,8 @@ from llm_server.workers.quotas import Quotas
 log = logging.getLogger(__name__)
 
 _RESTORE_BATCH = 1000  # tickets in one script, so that Redis keeps answering others
+# Checking every ticket is spread out to this rate, so that a long queue makes no request dearer.
+_AUDITED_PER_SECOND = 400
 
 
 class Heartbeat:
@@ -26,6 +28,7 @@ class Heartbeat:
         self._has_run = False
         self._must_restore = True
         self._warned = False
+        self._next_audit = 0.0
 
     def note_pace(self, model: str, seconds: float, tokens: int) -> None:
         sums = self._pace.setdefault(model, [0, 0, 0])
@@ -35,18 +38,21 @@ class Heartbeat:
 
     def wait_and_beat(self) -> None:
         dispatcher = self._dispatcher
-        dispatcher.beat_wanted.wait(
-            BEAT_SECONDS if dispatcher.connected.is_set() else RETRY_SECONDS
-        )
+        pause = BEAT_SECONDS if dispatcher.connected.is_set() else RETRY_SECONDS
+        if dispatcher.beat_wanted.wait(pause) or not dispatcher.connected.is_set():
+            self._next_audit = 0  # the backends have changed, or a message may have been lost
         dispatcher.beat_wanted.clear()
         self.beat()
 
     def beat(self) -> None:
+        now = time.monotonic()
+        if audit := now >= self._next_audit:
+            self._next_audit = now + len(self._dispatcher.claims) / _AUDITED_PER_SECOND
         try:
-            self._retarget()
-            self._reconcile()
+            self._renew(audit)
+            self._release_leftovers()
             self._quotas.settle()
-            self._survey()
+            self._survey(audit)
         except QueueUnavailable as error:
             if not self._has_run and not self._warned:
                 log.warning("Waiting for Redis: %s", error)
@@ -62,36 +68,28 @@ class Heartbeat:
     def _admitted(self) -> list[Claim]:
         return [claim for claim in self._dispatcher.claims.values() if claim.ticket.arrival]
 
-    def _retarget(self) -> None:
-        """Point waiting tickets at the backends that are usable now."""
-        for claim in self._admitted():
-            if claim.decided.is_set():
-                continue
-            if not (candidates := claim.candidates()):
-                claim.decided.set()
-            elif candidates != claim.ticket.backends:
-                claim.ticket.aim_at(candidates)
-                claim.moved = True
-
-    def _reconcile(self) -> None:
-        dispatcher = self._dispatcher
-        admitted = self._admitted()  # taken first: Redis's answer cannot include later ones
+    def _renew(self, audit: bool) -> None:
+        admitted = self._admitted() if audit else []  # first: Redis's answer cannot have later ones
+        _retarget(admitted)
         pace, self._pace = self._pace, {}
-        owned = self._queue.beat(pace)
+        owned = self._queue.beat(pace, list_tickets=audit)
         if owned is None or self._must_restore:
             self._must_restore = True
             self._restore_all()
             self._must_restore = False
             return
         for ticket_id, backend in owned.items():
-            if ticket_id not in dispatcher.claims:
-                dispatcher.unreleased.setdefault(ticket_id, Release())
+            if ticket_id not in self._dispatcher.claims:
+                self._dispatcher.unreleased.setdefault(ticket_id, Release())
             elif backend:  # in case its message was lost with a connection
-                dispatcher.grant(ticket_id, backend)
-        for ticket_id, release in list(dispatcher.unreleased.items()):
-            self._queue.release(ticket_id, release)
-            dispatcher.unreleased.pop(ticket_id, None)
+                self._dispatcher.grant(ticket_id, backend)
         self._restore([claim for claim in admitted if claim.moved or claim.ticket.id not in owned])
+
+    def _release_leftovers(self) -> None:
+        unreleased = self._dispatcher.unreleased
+        for ticket_id, release in list(unreleased.items()):
+            self._queue.release(ticket_id, release)
+            unreleased.pop(ticket_id, None)
 
     def _restore_all(self) -> None:
         claims = self._admitted()
@@ -107,9 +105,10 @@ class Heartbeat:
             for claim in batch:
                 claim.moved = False
 
-    def _survey(self) -> None:
-        """One call tells every waiting client of this process its place."""
-        waiting = [claim for claim in self._admitted() if not claim.decided.is_set()]
+    def _survey(self, audit: bool) -> None:
+        """One call tells every waiting client of this process its place. Only streams show it."""
+        claims = self._dispatcher.claims.values()
+        waiting = [it for it in claims if it.job.position and (audit or it.job.heartbeat)]
         survey = self._queue.survey(list(self._cluster.backends), positions=bool(waiting))
         self._dispatcher.survey = survey
         now = time.monotonic()
@@ -119,3 +118,15 @@ class Heartbeat:
                 slots = sum(slots for _, slots in ticket.backends)
                 job.position = position
                 job.expected_start = now + survey.wait(ticket.model, position, slots)
+
+
+def _retarget(claims: list[Claim]) -> None:
+    """Point waiting tickets at the backends that are usable now."""
+    for claim in claims:
+        if claim.decided.is_set():
+            continue
+        if not (candidates := claim.candidates()):
+            claim.decided.set()
+        elif candidates != claim.ticket.backends:
+            claim.ticket.aim_at(candidates)
+            claim.moved = True

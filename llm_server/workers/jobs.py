@@ -54,7 +54,8 @@ class Jobs:
     def tick(self) -> None:
         now = time.monotonic()
         for job in self._by_id.values():
-            job.tick(now)
+            if job.heartbeat or job.started:  # a blocking request that waits needs nothing
+                job.tick(now)
 
     def close(self, should_stop: Callable[[Job], bool]) -> None:
         self.closed = True

@@ -1,5 +1,6 @@
 -- beat.lua: renew a lease, free what dead processes held, and end a pause that is over.
--- ARGV     owner, lease seconds, grace seconds, { model: [requests, seconds, tokens] } since its last
+-- ARGV     owner, lease seconds, grace seconds, { model: [requests, seconds, tokens] } since its
+--          last beat, "1" to list its tickets
 -- Returns  the owner's tickets as id, backend, ...; or nil if Redis does not know the owner
 local owner, lease, grace = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
 local PACE_MEMORY = 64 -- requests
@@ -26,4 +27,4 @@ for model, sums in pairs(cjson.decode(ARGV[4])) do
   call('HSET', 'llm:pace', model, cjson.encode(sums))
 end
 
-return call('HGETALL', 'llm:owned:' .. owner)
+return ARGV[5] == '1' and call('HGETALL', 'llm:owned:' .. owner) or {}
