@@ -5,7 +5,4 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 source "$root/scripts/venv.sh"
 
 install requirements.txt
-if [ -z "${LLM_SERVER_CONFIG:-}" ] && [ -e "$root/config/config.yml" ]; then
-    export LLM_SERVER_CONFIG=$root/config/config.yml
-fi
 exec "$venv/bin/python" "$root/server.py" "$@"

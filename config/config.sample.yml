@@ -14,9 +14,9 @@
 ##   model: Serve only this of the engine's models; for an engine that lists none, its name.
 ##   stream_url: oobabooga's websocket. Default: port 5005 beside port 5000, else the same port.
 ##   do_sample: For `transformers serve`: switch sampling on, without which it ignores temperature.
-cluster:
-- backend_url: http://127.0.0.1:8000
-  concurrent_gens: 16
+#cluster:
+#- backend_url: http://127.0.0.1:8000
+#  concurrent_gens: 16
 
 ## For requests that name no model. Default: the one with most slots.
 #default_model: org/model

@@ -54,7 +54,10 @@ def create_app(services: Services) -> Flask:
 
 def _routing_error(problem: HTTPException) -> Response:
     allowed = ", ".join(sorted(getattr(problem, "valid_methods", None) or ()))
-    messages = {404: "There is no such route.", 405: f"This route takes only {allowed}."}
+    messages = {
+        404: "There is no such route. /openapi.json lists them.",
+        405: f"This route takes only {allowed}.",
+    }
     status = problem.code or 400
     message = messages.get(status, problem.description or problem.name)
     error = InvalidRequest(message, code=problem.name.lower().replace(" ", "_"))

@@ -55,7 +55,8 @@ def check(config: Path | None, show: bool) -> None:
     settings = source.load()
     if show:
         click.echo(reference.as_read(settings))
-    click.echo(f"{source.path} is valid." if source.path else "No config file: the defaults apply.")
+    exists = source.path and source.path.exists()
+    click.echo(f"{source.path} {'is valid' if exists else 'does not exist: the defaults apply'}.")
 
 
 @config_group.command()

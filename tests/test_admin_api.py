@@ -143,3 +143,18 @@ def test_usage_adds_up_by_day_model_and_key(make_server, make_engine):
         ("", 1),
     ]
     assert usage["timings"]["first_token"]["p99"] == max(row["first_token_time"] for row in rows)
+
+
+def test_the_log_can_be_listed_and_opened(server, admin):
+    request_id = server.row_of(generate(server, prompt="Logged", ip="192.0.2.77"))["request_id"]
+
+    (listed,) = admin("GET", "/requests?ip=192.0.2.77")["requests"]
+
+    assert listed["request_id"] == request_id
+    assert admin("GET", f"/requests/{request_id}")["prompt"] == "Logged"
+
+
+def test_a_misspelt_field_is_refused_even_when_it_is_null(admin):
+    key_id = admin("POST", "/tokens", {}, status=201)["id"]
+
+    admin("PATCH", f"/tokens/{key_id}", {"daily_token": None}, status=400)

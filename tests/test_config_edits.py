@@ -4,6 +4,7 @@ import logging
 
 import pytest
 
+from llm_server.config import loading
 from llm_server.config.live import LiveConfig
 from llm_server.config.loading import ConfigSource
 from tests.support.clients import begin, generate, wait_until
@@ -144,3 +145,22 @@ def test_a_model_has_its_aliases_samplers_and_system_prompt(make_server, make_en
     assert raw["prompt"] == "Be kind.\n\nOnce"
     assert [it["content"] for it in chat["messages"]] == ["Be kind.\n\nBe brief.", "Hi"]
     assert (other.last.prompt, other.last.body.get("top_k")) == ("Once", None)
+
+
+def test_the_default_file_applies_even_if_it_is_made_after_the_start(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("LLM_SERVER_CONFIG", raising=False)
+    monkeypatch.setattr(loading, "_CHECKOUT", tmp_path)
+    config = LiveConfig(loading.ConfigSource.find())
+    (tmp_path / "config").mkdir()
+
+    (tmp_path / "config/config.yml").write_text("auth_required: true")
+
+    assert config.refresh(settle=0)
+    assert config.settings.auth_required
+
+
+def test_a_model_name_that_no_backend_serves_is_pointed_out(make_server, engine):
+    server = make_server(engine, default_model="tset-model")
+
+    assert "names the model tset-model, but the backends serve: test-model" in server.log()

@@ -19,7 +19,7 @@ def test_the_sample_and_the_reference_are_up_to_date():
 def test_the_sample_is_valid_as_it_is_and_with_every_key_switched_on():
     switched_on = re.sub(rb"(?m)^#(?=\w|- |  )", b"", SAMPLE.read_bytes())
 
-    assert ConfigSource(SAMPLE).load().cluster
+    assert ConfigSource(SAMPLE).load().model_dump() == Settings().model_dump()
     assert ConfigSource(SAMPLE).load(switched_on).model_fields_set == set(Settings.model_fields)
 
 

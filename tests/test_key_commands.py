@@ -48,6 +48,12 @@ def test_add_prints_only_the_key(run, keys):
     assert (key["priority"], key["moderated"], key["admin"]) == (100, True, False)
 
 
+def test_a_doubtful_limit_or_an_empty_edit_is_refused(run, keys):
+    assert "no thousands mark" in run("token", "add", "--daily-tokens", "200.000")
+    assert "Nothing to change" in run("token", "edit", "ann")
+    assert keys() == []
+
+
 def test_every_option_is_kept_until_it_is_edited(run, keys):
     limits = "--max-uses 5 --daily-tokens 6 --rpm 7 --simultaneous 8 --priority 0"
     others = "--name Zoë --models a/b,c --expires 2100-01-31 --no-moderation --admin"
@@ -76,7 +82,8 @@ def test_a_key_is_found_by_id_name_or_itself_but_never_by_a_guess(run, keys):
     for reference in (keys()[0]["id"], "b", secrets[2]):
         run("token", "revoke", reference)
 
-    assert run("token", "revoke", "d") == "2 keys have that name. Use the id."
+    ids = ", ".join(key["id"] for key in keys() if key["name"] == "d")
+    assert run("token", "revoke", "d") == f"2 keys have that name. Use the id: {ids}."
     assert run("token", "revoke", "e") == "No key has that id or name."
     assert [key["state"] for key in keys()] == ["revoked"] * 3 + ["active"] * 2
 

@@ -1,6 +1,7 @@
 """`/openapi.json` says what the server does."""
 
 import contextlib
+import re
 from unittest.mock import Mock
 
 import pytest
@@ -71,7 +72,9 @@ def check_response(response, operation, document):
     content = operation["responses"][str(response.status_code)]["content"]
     kind = response.headers["Content-Type"].partition(";")[0]
     body = response.json() if kind == "application/json" else response.text
-    check(body, content[kind]["schema"], document)
+    events = [{"data": data} for data in re.findall(r"(?m)^data: (.*)", response.text)]
+    for value in events if kind == "text/event-stream" else [body]:
+        check(value, content[kind]["schema"], document)
 
 
 def test_every_public_route_is_described_and_no_other(document):

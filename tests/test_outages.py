@@ -184,7 +184,7 @@ def test_a_reply_that_outlasts_the_grace_ends_in_an_error(make_server, engine, r
     for result in (call.finish() for call in calls):
         assert result.shown.startswith(words(2))
         assert "shutting down" in result.shown
-    server.rows(len(calls), timeout=0)
+    assert {row["outcome"] for row in server.rows(len(calls), timeout=0)} == {"failed"}
     assert not real_redis.client.exists("llm:tickets", "llm:leases")
 
 

@@ -120,6 +120,8 @@ class Backend:
 
     def _mark_up(self, engine: LLMBackend, info: EngineInfo) -> None:
         was_down = self.problem is not None
+        if self.engine is None:  # it was only starting
+            self.last_error = None
         self.engine, self._info, self.problem, self._missed_probe = engine, info, None, False
         self.resting = self.resting and time.monotonic() < self._rest_until
         if was_down:

@@ -1,5 +1,6 @@
 """All the backends, and which model a name stands for."""
 
+import logging
 from collections.abc import Callable, Collection
 
 import gevent
@@ -8,6 +9,8 @@ from llm_server.cluster.backend import Backend
 from llm_server.cluster.model import RECHECK_SECONDS, Model, why_not
 from llm_server.config.schema import BackendSettings, ModelSettings, Settings
 from llm_server.errors import NotFound, ServerError, Unavailable
+
+log = logging.getLogger(__name__)
 
 
 class Cluster:
@@ -18,6 +21,7 @@ class Cluster:
         self._by_name: dict[str, Model] = {}
         self._drained: Collection[str] = ()
         self._seen: object = None
+        self._warned: set[str] = set()
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
@@ -69,7 +73,18 @@ class Cluster:
             for model in self.models.values()
             for name in (model.name, *model.settings.aliases)
         }
+        if backends and all(backend.models for backend in backends):
+            self._warn_of_unserved_names(served)
         self.on_change()
+
+    def _warn_of_unserved_names(self, served: list[str]) -> None:
+        for name in filter(None, (self._settings.default_model, *self._settings.models)):
+            if name not in self._warned and not ((model := self.find(name)) and model.backends):
+                self._warned.add(name)
+                known = ", ".join(dict.fromkeys(served))
+                log.warning(
+                    "The config names the model %s, but the backends serve: %s.", name, known
+                )
 
     def find(self, name: str) -> Model | None:
         return self._by_name.get(_bare(name))

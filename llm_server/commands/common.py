@@ -17,7 +17,7 @@ from llm_server.generation import Json
 config_option = click.option(
     "--config",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="The YAML file. Default: $LLM_SERVER_CONFIG, else config/config.yml if it exists.",
+    help="The YAML file. Default: $LLM_SERVER_CONFIG, else config/config.yml.",
 )
 format_option = click.option(
     "--format", "output", type=click.Choice(["table", "json", "csv"]), default="table"

@@ -52,9 +52,10 @@ def token() -> None:
 @_key_options
 def add(config: Path | None, **options: Any) -> None:
     """Issue a key and print it. It cannot be shown again."""
-    secret, key = database_of(config).run(issue_key, _changes(options))
+    changes, database = _changes(options), database_of(config)
+    secret, key = database.run(issue_key, changes)
     click.echo(secret)
-    click.echo(f"Issued the key with id {key.id}.", err=True)
+    click.echo(f"Issued the key with id {key.id}, {key.state}, in the {database.name}.", err=True)
 
 
 @token.command("list")
@@ -74,6 +75,8 @@ def list_keys(config: Path | None, output: str) -> None:
 @_key_options
 def edit(key: str, config: Path | None, **options: Any) -> None:
     """Change KEY, given by its id, its name or itself. The value `none` removes a limit."""
+    if all(value is None for value in options.values()):
+        raise SetupError("Nothing to change. `llm-server token edit --help` lists the options.")
     edited = database_of(config).run(edit_key, key, _changes(options))
     click.echo(f"Changed the key with id {edited.id}.", err=True)
 
@@ -98,7 +101,8 @@ def _changes(options: Json) -> KeyChanges:
         return KeyChanges.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
-        raise SetupError(f"--{problem['loc'][0]}: {problem['msg']}.".replace("_", "-")) from None
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise SetupError(f"--{problem['loc'][0]}: {reason}.".replace("_", "-")) from None
 
 
 def _moment(text: str) -> datetime:

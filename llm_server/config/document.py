@@ -17,7 +17,7 @@ KeyPath = tuple[str | int, ...]
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # libyaml also allows tabs after a colon
 _NULLS = ("", "~", "null", "Null", "NULL")
 # Valid YAML that does not say what was typed: a tag, an anchor of nothing, a comment.
-_SWALLOWED = re.compile(r"[\s-]*(\w+:\s+(![^!]|&\S+\s*$)|\w*(api_key|password):\s+#\S)")
+_SWALLOWED = re.compile(r"\w+:\s+(![^!]|&[^\s,}]+\s*($|[,}]))|\w*(api_key|password):\s+#\S")
 
 
 @dataclass
@@ -95,7 +95,7 @@ def _mapping(node: yaml.MappingNode, path: KeyPath, document: Document) -> Json:
             document.mistakes.append((line, "a no-break space stands where a plain one must"))
         elif node.flow_style and key.isdecimal() and _is_null(value_node):
             document.mistakes.append((line, "a comma ends a value here; write 0.7, not 0,7"))
-        elif isinstance(value_node, yaml.ScalarNode) and _SWALLOWED.match(document.text[line - 1]):
+        elif isinstance(value_node, yaml.ScalarNode) and _is_swallowed(key_node, document):
             document.mistakes.append((line, f"{key}: put a value that starts with !&# in quotes"))
         elif key == "<<" and isinstance(value_node, yaml.MappingNode):
             merged = _mapping(value_node, path, document)
@@ -104,6 +104,11 @@ def _mapping(node: yaml.MappingNode, path: KeyPath, document: Document) -> Json:
             if not _is_null(value_node):
                 values[key] = _plain(value_node, (*path, key), document)
     return merged | values
+
+
+def _is_swallowed(key_node: yaml.Node, document: Document) -> bool:
+    mark = key_node.start_mark
+    return bool(_SWALLOWED.match(document.text[mark.line], mark.column))
 
 
 def _syntax_mistake(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[int, str]:

@@ -18,6 +18,7 @@ from llm_server.sampling import Samplers
 DEFAULT_FILE = Path("config/config.yml")
 ENV_PREFIX = "LLM_SERVER_"
 
+_CHECKOUT = Path(__file__).parents[2]
 _BACKEND_KEYS = tuple(BackendSettings.model_fields)
 _ENV_PATHS: Mapping[str, KeyPath] = {
     **{ENV_PREFIX + key.upper(): (key,) for key in (*Settings.model_fields, *_BACKEND_KEYS)},
@@ -30,18 +31,20 @@ class ConfigSource:
     path: Path | None = None
     flags: Json = field(default_factory=dict)
     launched: Json | None = None  # the backend that `--model` adds to the others
+    optional: bool = False  # the file need not exist yet, and applies once it does
 
     @classmethod
     def find(cls, path: Path | None = None) -> "ConfigSource":
-        if path is None and (named := os.environ.get(ENV_PREFIX + "CONFIG")):
-            path = Path(named)
-        if path is None and DEFAULT_FILE.exists():
-            path = DEFAULT_FILE
-        return cls(path and path.absolute())
+        if named := path or os.environ.get(ENV_PREFIX + "CONFIG"):
+            return cls(Path(named).absolute())
+        use_checkout = not DEFAULT_FILE.exists() and (_CHECKOUT / "start.sh").exists()
+        return cls((_CHECKOUT if use_checkout else Path.cwd()) / DEFAULT_FILE, optional=True)
 
     def read(self) -> bytes:
+        if not self.path or (self.optional and not os.path.exists(self.path)):
+            return b""
         try:
-            return self.path.read_bytes() if self.path else b""
+            return self.path.read_bytes()
         except OSError as error:
             raise SetupError(f"Cannot read {self.path}: {error.strerror}.") from None
 
@@ -116,7 +119,13 @@ class _Draft:
                 self._moved["cluster", at, key] = (key,)
         if not cluster and shared:  # unused so far, but a mistake in one is still a mistake
             self._check_unused(shared)
-        self._values["cluster"] = [*cluster, launched] if launched else cluster
+        if launched:
+            sizes = {
+                key: shared[key] for key in shared.keys() & {"context_size", "concurrent_gens"}
+            }
+            self._moved |= {("cluster", len(cluster), key): (key,) for key in sizes}
+            cluster.append(launched | sizes)
+        self._values["cluster"] = cluster
 
     def _check_unused(self, shared: Json) -> None:
         try:
@@ -145,6 +154,7 @@ class _Draft:
         reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
         if problem["type"] == "extra_forbidden":
             likely = difflib.get_close_matches(str(path[-1]).lower(), _keys_beside(path), 1)
+            likely = ["max_new_tokens, at the top level"] if path[-1] == "max_tokens" else likely
             reason = f"unknown key; did you mean {likely[0]}?" if likely else "unknown key"
         elif problem["type"] == "missing":
             reason = "is required"

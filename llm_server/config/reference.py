@@ -40,7 +40,7 @@ def sample_config() -> str:
             lines += _comment(f"{subkey}: {subinfo.description}", indent="  ")
         example = _extra(info)["example"]
         value = yaml.safe_dump({key: info.default if example is None else example}, sort_keys=False)
-        lines.append(value if key == "cluster" else textwrap.indent(value, "#"))
+        lines.append(textwrap.indent(value, "#"))
     return "\n".join(lines)
 
 

@@ -35,6 +35,7 @@ def _url(*schemes: str) -> AfterValidator:
     def check(url: str) -> str:
         with contextlib.suppress(ValueError):  # its message could quote a password
             parts = urlsplit(url)
+            parts.netloc.rpartition("@")[2].encode("idna")  # refuses an empty or overlong label
             has_host = parts.hostname and "," not in parts.hostname and parts.port != 0
             has_target = parts.path if parts.scheme == "unix" else has_host
             if parts.scheme in schemes and has_target and not any(c.isspace() for c in url):
@@ -49,7 +50,7 @@ def _base_url(url: str) -> str:
     parts = urlsplit(url)
     login, at, host = parts.netloc.rpartition("@")
     host = host.lower().removesuffix(":443" if parts.scheme == "https" else ":80")
-    path = parts.path.rstrip("/").removesuffix("/v1")
+    path = re.sub(r"/v1(/chat)?(/completions)?$", "", parts.path.rstrip("/"))
     return urlunsplit((parts.scheme, login + at + host, path, "", ""))
 
 
@@ -63,7 +64,7 @@ def _listed(value: object) -> object:
     return [part.strip() for part in value.split(",") if part] if isinstance(value, str) else value
 
 
-def _ungrouped(value: object) -> object:
+def ungrouped(value: object) -> object:
     """Pydantic would read 10.000 as ten, and 1,5GB as one byte."""
     if isinstance(value, str) and re.search(r"\d[,' ]\d|\.\d{3}$", value):
         raise ValueError("should be written like 10000 or 1.5, with no thousands mark or comma")
@@ -86,8 +87,8 @@ BackendUrl = Annotated[
     AfterValidator(_base_url),
 ]
 ApiKey = Annotated[str, AfterValidator(str.strip), AfterValidator(_header_safe)]
-Count = Annotated[int, Field(ge=1, le=2**31), BeforeValidator(_ungrouped)]
-Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(_ungrouped)]
+Count = Annotated[int, Field(ge=1, le=2**31), BeforeValidator(ungrouped)]
+Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(ungrouped)]
 Seconds = Annotated[float, Field(gt=0, le=1e7)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
@@ -238,7 +239,7 @@ class Settings(Section):
         3, "Waiting plus running. Keys of priority 0, or with a limit of their own, are exempt."
     )
     queue_timeout: Seconds = setting(300, "Seconds that a request may wait for a slot.")
-    max_queue_length: Annotated[int, Field(ge=0), BeforeValidator(_ungrouped)] = setting(
+    max_queue_length: Annotated[int, Field(ge=0), BeforeValidator(ungrouped)] = setting(
         10000, "Waiting requests per model, counting those of equal or better priority."
     )
     token_counts_per_minute: Count = setting(

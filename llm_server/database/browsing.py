@@ -59,7 +59,7 @@ def list_requests(connection: sa.Connection, wanted: LogFilter) -> Json:
         conditions.append((_row[by] if by == leader else _row[by].concat("")) == value)
     query = sa.select(*(_row[name] for name in _LISTED)).where(*conditions)
     query = query.order_by(_row.timestamp.desc(), _row.id.desc()).limit(wanted.limit + 1)
-    rows = [dict(row) for row in connection.execute(query).mappings()]
+    rows = [_plain(row) for row in connection.execute(query).mappings()]
     if len(rows) > wanted.limit:
         rows.pop()
         cursor = f"{rows[-1]['timestamp']!r}_{rows[-1]['id']}"
@@ -95,7 +95,7 @@ def load_request(connection: sa.Connection, request_id: str) -> Json:
     found = connection.execute(prompts.select().where(_row.request_id == request_id))
     if not (row := found.mappings().first()):
         raise NotFound("The log has no request with that id.")
-    return dict(row)
+    return _plain(row)
 
 
 def timings(connection: sa.Connection, since: float) -> Json:
@@ -125,3 +125,8 @@ def last_day(connection: sa.Connection) -> dict[int, int]:
     rows = connection.execute(hourly_load.select().where(hourly_load.c.hour >= hours[0]))
     counts = {row.hour: row.requests for row in rows}
     return {hour: counts.get(hour, 0) for hour in hours}
+
+
+def _plain(row: sa.RowMapping) -> Json:
+    """SQLAlchemy's names are a subclass of str, which orjson refuses as a key."""
+    return {f"{name}": value for name, value in row.items()}

@@ -7,8 +7,9 @@ from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import sqlalchemy as sa
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from llm_server.config.schema import ungrouped
 from llm_server.database.tables import token_auth
 from llm_server.errors import NotFound
 from llm_server.generation import Json
@@ -22,7 +23,7 @@ _HASHED = "sha256:"
 _ID_LENGTH = 12
 _YEAR_10000 = 253_402_300_800
 
-Limit = Annotated[int, Field(ge=0, le=2**31 - 1)]
+Limit = Annotated[int, Field(ge=0, le=2**31 - 1), BeforeValidator(ungrouped)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +61,7 @@ class KeyChanges(BaseModel):
     name: str = Field("", max_length=255)
     priority: int = Field(DEFAULT_PRIORITY, ge=0, le=MAX_PRIORITY)
     max_uses: Limit | None = None
-    daily_tokens: Annotated[int, Field(ge=0, le=10**14)] | None = None
+    daily_tokens: Annotated[int, Field(ge=0, le=10**14), BeforeValidator(ungrouped)] | None = None
     requests_per_minute: Limit | None = None
     simultaneous: Limit | None = None
     models: list[str] = Field([], max_length=100)
@@ -117,7 +118,8 @@ def _find(connection: sa.Connection, reference: str) -> tuple[str, Any]:
     found = [(h, row) for h, row in rows if reference == h[:_ID_LENGTH] or h == hashed]
     found = found or [(h, row) for h, row in rows if reference and row.name == reference]
     if len(found) > 1:
-        raise NotFound(f"{len(found)} keys have that name. Use the id.")
+        ids = ", ".join(h[:_ID_LENGTH] for h, _ in found)
+        raise NotFound(f"{len(found)} keys have that name. Use the id: {ids}.")
     if not found:
         raise NotFound("No key has that id or name.")
     return found[0]

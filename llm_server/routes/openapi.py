@@ -30,6 +30,7 @@ Every route also answers under `/api`, `/openai`, `/<model>` and `/<model>/api`,
 those may follow `/key/<key>`. Unknown fields in a request are ignored, and null means "not set"."""
 
 _JSON, _EVENTS, _TEXT = "application/json", "text/event-stream", "text/plain"
+_EVENT = {"data": str}  # each event of a stream
 _SCHEMAS = "#/components/schemas/"
 _TYPES: Mapping[object, str] = {
     str: "string",
@@ -66,7 +67,7 @@ def _openai_reply(**choice: object) -> Mapping[str, object]:
     common = {"index": int, "logprobs": dict | None, "finish_reason": str}
     reply = {"id": str, "object": str, "created": int, "model": str, "choices": [common | choice]}
     usage = {"prompt_tokens": int, "completion_tokens": int, "total_tokens": int}
-    return {_JSON: reply | {"usage": usage}, _EVENTS: str}
+    return {_JSON: reply | {"usage": usage}, _EVENTS: _EVENT}
 
 
 def _counting(reply: object) -> Operation:
@@ -119,7 +120,7 @@ _UNHEALTHY = ("No request could be served now.", _JSON, {"status": str, "reason"
 _OPERATIONS = MappingProxyType(
     {
         "kobold.generate": Operation({_JSON: {"results": [_RESULT]}}, _ANY_REFUSAL, KoboldFields),
-        "kobold.generate_stream": Operation({_EVENTS: str}, _ANY_REFUSAL, KoboldFields),
+        "kobold.generate_stream": Operation({_EVENTS: _EVENT}, _ANY_REFUSAL, KoboldFields),
         "kobold.check": _by_genkey({"results": [{"text": str}]}),
         "kobold.abort": _by_genkey({"success": bool, "done": bool}),
         "kobold.model": _of_model({"result": str, "id": str}),

@@ -1,6 +1,7 @@
 """The application for a gunicorn that someone else runs: `gunicorn -k gevent server:app`."""
 
 import atexit
+import contextlib
 from wsgiref.types import WSGIApplication
 
 from gevent import monkey
@@ -24,5 +25,10 @@ def hosted_app() -> WSGIApplication:
     open_database(config.settings).close()
     services = Services(config, config.settings.redis_url)
     services.start()
-    atexit.register(services.stop)
+
+    @atexit.register
+    def stop() -> None:
+        with contextlib.suppress(SystemExit):  # Ctrl-C reaches a worker twice
+            services.stop()
+
     return create_app(services)

@@ -62,7 +62,11 @@ class LaunchedEngine(Companion):
         path = f"{program.parent}{os.pathsep}{os.environ.get('PATH', '')}"
         # transformers writes only its access log to stdout, where our probes would drown the rest.
         super().__init__(command, environment=_QUIET | {"PATH": path}, show_stdout=plan.on_gpu)
-        log.info("Loading %s with %s. The first start downloads it.", plan.model, program.name)
+        log.info(
+            "Loading %s with %s. It cannot be reached until then; the first start downloads it.",
+            plan.model,
+            program.name,
+        )
 
     def look_after(self) -> None:
         if self.is_running:

@@ -84,7 +84,9 @@ def _lock_data_dir(settings: Settings) -> int:
                 _bind(
                     settings
                 ).close()  # if its port is taken too, that is the plainer thing to say
-                raise SetupError(f"Another server is using the data_dir {folder}.") from None
+                raise SetupError(
+                    f"Another server is using the data_dir {folder}. Stop it, or set another."
+                ) from None
             time.sleep(0.05)
 
 
@@ -98,7 +100,8 @@ def _bind(settings: Settings) -> socket.socket:
         listener.close()
         reason = getattr(error, "strerror", error)
         raise SetupError(
-            f"Cannot listen on {settings.host} port {settings.port}: {reason}."
+            f"Cannot listen on {settings.host} port {settings.port}: {reason}. "
+            "Choose another with --host or --port."
         ) from None
     return listener
 

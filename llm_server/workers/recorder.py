@@ -70,7 +70,7 @@ def _facts(job: Job, error: ServerError | None, result: Finished | None) -> Json
         "token": job.caller.key.id if job.caller.key else None,
         "api": job.api,
         "model": job.model,
-        "outcome": error.outcome if error else "served",
+        "outcome": _outcome(error, result),
         "is_error": failed,
         "status": error.status if error and failed else 200,
         "backend_response_code": job.backend_status,
@@ -88,6 +88,12 @@ def _facts(job: Job, error: ServerError | None, result: Finished | None) -> Json
         "prompt": None,
         "response": None,
     }
+
+
+def _outcome(error: ServerError | None, result: Finished | None) -> str:
+    if error is None:
+        return "served"
+    return "failed" if result and error.outcome == "refused" else error.outcome
 
 
 def _numeric_parameters(generation: Generation) -> Json:

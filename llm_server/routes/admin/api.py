@@ -100,5 +100,4 @@ def _body() -> Json:
     settings = services().settings
     content = read_body(request.environ, settings) or b"{}"
     body = parse_object(content, settings)
-    named = json.loads(content, strict=False).keys() & KeyChanges.model_fields.keys()
-    return dict.fromkeys(named) | body
+    return dict.fromkeys(json.loads(content, strict=False)) | body
