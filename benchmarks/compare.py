@@ -32,15 +32,16 @@ def parse_options() -> argparse.Namespace:
     add("--gateways", nargs="+", choices=GATEWAYS, default=list(GATEWAYS))
     add("--measures", nargs="+", choices=MEASURES, default=list(MEASURES))
     add("--rounds", type=int, default=3, help="fresh starts of each gateway (default: 3)")
-    add("--seconds", type=float, default=3, help="length of each CPU measure (default: 3)")
+    add("--seconds", type=float, default=1, help="length of one turn (default: 1)")
+    add("--turns", type=int, default=3, help="of each timed measure in a round (default: 3)")
     add("--peers-venv", type=Path, metavar="DIR", help="use these peers instead of installing")
-    add("--json", type=Path, metavar="FILE", help="write every round's figures")
+    add("--json", type=Path, metavar="FILE", help="write every turn's figures")
     add("--svg", type=Path, metavar="FILE", help="write the chart")
     add("--py-spy", metavar="PATH", help="profile our worker with this py-spy; skews the figures")
     add("--profiles", type=Path, metavar="DIR", default=CACHE / "profiles", help="for --py-spy")
     options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if min(options.rounds, options.turns) < 1:
+        parser.error("--rounds and --turns must be at least 1")
     return options
 
 
@@ -54,18 +55,20 @@ def launchers(bench: Bench, engine: Engine, venv: Path) -> dict[str, Callable[[]
 
 
 async def take_measures(
-    options: argparse.Namespace, name: str, gateway: Gateway, engine: Engine, samples: Samples
+    options: argparse.Namespace, trials: dict[str, Trial], samples: Samples
 ) -> None:
-    trial = Trial(gateway, engine, options.seconds, await gateway.first_answer())
-    await warm_up(gateway)
-    for measure in options.measures:
-        async with contextlib.AsyncExitStack() as stack:
-            if options.py_spy and name == OURS and measure != "launch":
-                output = options.profiles / f"{measure}.folded"
-                await stack.enter_async_context(profiled(options.py_spy, gateway, output))
-            value = await MEASURES[measure].take(trial)
-        samples[measure][name].append(value)
-        progress(f"  {name} {measure}: {number(value)} {MEASURES[measure].unit}")
+    """In short turns: a shared machine's speed can halve from one ten seconds to the next."""
+    for name, measure in ((name, MEASURES[name]) for name in options.measures):
+        for _ in range(options.turns if measure.is_timed else 1):
+            for gateway, trial in trials.items():
+                async with contextlib.AsyncExitStack() as stack:
+                    if options.py_spy and gateway == OURS and measure.is_timed:
+                        output = options.profiles / f"{name}.folded"
+                        profile = profiled(options.py_spy, trial.gateway, output)
+                        await stack.enter_async_context(profile)
+                    value = await measure.take(trial)
+                samples[name][gateway].append(value)
+                progress(f"  {gateway} {name}: {number(value)} {measure.unit}")
 
 
 async def compare(options: argparse.Namespace, bench: Bench) -> bool:
@@ -78,13 +81,17 @@ async def compare(options: argparse.Namespace, bench: Bench) -> bool:
     for round_index in range(options.rounds):
         progress(f"Round {round_index + 1} of {options.rounds}")
         first = round_index % len(names)  # so that none always follows the same neighbour's load
-        for name in names[first:] + names[:first]:
-            async with bench.scope():
-                await take_measures(options, name, launch[name](), engine, samples)
+        async with bench.scope():
+            trials = {}
+            for name in names[first:] + names[:first]:
+                gateway = launch[name]()
+                trials[name] = Trial(gateway, engine, options.seconds, await gateway.first_answer())
+                await warm_up(gateway)
+            await take_measures(options, trials, samples)
     print(comparison.table(samples))
     if options.json:
         units = {measure: MEASURES[measure].unit for measure in samples}
-        write_json(options.json, units=units, medians=comparison.medians(samples), rounds=samples)
+        write_json(options.json, units=units, means=comparison.means(samples), samples=samples)
     if options.svg:
         options.svg.write_text(bar_chart(comparison.panels(samples), highlight=OURS))
     return True

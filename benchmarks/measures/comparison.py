@@ -12,7 +12,7 @@ from benchmarks.harness.report import markdown_table, number
 from benchmarks.measures import costs
 
 RIVAL = "litellm"
-Samples = dict[str, dict[str, list[float]]]  # measure, then gateway, then one figure a round
+Samples = dict[str, dict[str, list[float]]]  # measure, then gateway, then one figure a turn
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Measure:
     unit: str
     times_below_rival: float
     take: Callable[[Trial], Awaitable[float]]
+    is_timed: bool = True  # whether it loads the gateway for `Trial.seconds`
 
 
 async def _launch_seconds(trial: Trial) -> float:
@@ -66,14 +67,17 @@ MEASURES = {
         "MiB",
         2,
         lambda trial: costs.memory_mib_with_open_streams(trial.gateway, trial.engine, 1000),
+        is_timed=False,
     ),
-    "launch": Measure("Launch to first answer", "new data folder", "s", 3, _launch_seconds),
+    "launch": Measure(
+        "Launch to first answer", "new data folder", "s", 3, _launch_seconds, is_timed=False
+    ),
 }
 
 
-def medians(samples: Samples) -> dict[str, dict[str, float]]:
+def means(samples: Samples) -> dict[str, dict[str, float]]:
     return {
-        measure: {gateway: statistics.median(rounds) for gateway, rounds in by_gateway.items()}
+        measure: {gateway: statistics.fmean(turns) for gateway, turns in by_gateway.items()}
         for measure, by_gateway in samples.items()
     }
 
@@ -85,7 +89,7 @@ def table(samples: Samples) -> str:
     if RIVAL in peers:
         header.append("target")
     rows = []
-    for name, values in medians(samples).items():
+    for name, values in means(samples).items():
         measure = MEASURES[name]
         ratios = {peer: values[peer] / values[OURS] for peer in peers}
         row = [f"{measure.title} ({measure.conditions})"]
@@ -101,5 +105,5 @@ def table(samples: Samples) -> str:
 def panels(samples: Samples) -> list[Panel]:
     return [
         Panel(f"{MEASURES[name].title} ({MEASURES[name].conditions})", MEASURES[name].unit, values)
-        for name, values in medians(samples).items()
+        for name, values in means(samples).items()
     ]

@@ -53,7 +53,8 @@ async def llama(bench: Bench, seconds: float) -> list[Finding]:
 
 async def _stream(bench: Bench, url: str) -> str:
     text, finish_reason = "", None
-    async with bench.http.post(f"{url}/v1/completions", json=_REQUEST) as response:
+    once = {"Connection": "close"}  # llama-server may close a kept connection just as it is reused
+    async with bench.http.post(f"{url}/v1/completions", json=_REQUEST, headers=once) as response:
         async for line in response.content:
             if line.startswith(b"data: {"):
                 for choice in orjson.loads(line[6:]).get("choices", ()):
