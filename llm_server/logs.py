@@ -49,6 +49,7 @@ def _hide_keys(record: logging.LogRecord) -> bool:
 
 def configure_logging(settings: Settings) -> None:
     logging.getLogger("gunicorn.access").addFilter(_hide_keys)  # an admin's own gunicorn has one
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # never shown
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Json() if settings.log_format == "json" else _Plain())
     # Libraries stay at warnings: at debug level they would write URLs and SQL values.

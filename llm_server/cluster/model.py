@@ -20,12 +20,10 @@ class Model:
     def usable(self, accepts: Callable[[Backend], bool] | None = None) -> list[Backend]:
         """Resting backends are used only when no other can be, so that a request which makes every
         engine fail cannot close the model to everyone else."""
-        working = [
-            backend
-            for backend in self.backends
-            if not backend.problem and not backend.drained and (not accepts or accepts(backend))
-        ]
-        return [backend for backend in working if not backend.resting] or working
+        working = [it for it in self.backends if not (it.problem or it.drained)]
+        if accepts:
+            working = list(filter(accepts, working))
+        return [it for it in working if not it.resting] or working
 
     @property
     def slots(self) -> int:

@@ -10,6 +10,7 @@ from llm_server.generation import Json
 
 TEXT_COLUMNS = ("prompt", "response", "parameters", "headers")
 
+_COLUMNS = tuple(column.name for column in prompts.c if not column.primary_key)
 _PRUNE_BATCH = 500
 _WIDTHS = (
     ("ip", 64),
@@ -40,7 +41,10 @@ def _insert(connection: sa.Connection, rows: list[Json]) -> None:
                 row[column] = row[column][:width]
     if connection.dialect.name == "mysql":
         _fit_packet(connection, rows)
-    connection.execute(prompts.insert(), rows)
+    # The rows hold only what drivers take as it is, so SQLAlchemy need not convert each value.
+    marks = ", ".join(["%s" if connection.dialect.name == "mysql" else "?"] * len(_COLUMNS))
+    statement = f"INSERT INTO prompts ({', '.join(_COLUMNS)}) VALUES ({marks})"
+    connection.exec_driver_sql(statement, [tuple(map(row.get, _COLUMNS)) for row in rows])
     add_usage(connection, rows)
 
 

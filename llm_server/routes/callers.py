@@ -1,7 +1,9 @@
 """Who is calling: their address, their key, and what of their request may be stored."""
 
+import contextlib
 import logging
 import re
+import socket
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from urllib.parse import parse_qs
@@ -22,7 +24,9 @@ log = logging.getLogger(__name__)
 Address = IPv4Address | IPv6Address
 Network = IPv4Network | IPv6Network
 
-_CREDENTIALS = re.compile("AUTH|KEY|TOKEN|SECRET|COOKIE|PASS|SESSION|JWT|SIGNATURE|PROTOCOL")
+_CREDENTIALS = "AUTH|KEY|TOKEN|SECRET|COOKIE|PASS|SESSION|JWT|SIGNATURE|PROTOCOL"
+_STORABLE_HEADER = re.compile(rf"^HTTP_(?!.*(?:{_CREDENTIALS})).+", re.MULTILINE)
+_MOST_HEADERS = 40
 _WITH_PORT = re.compile(r"\[(.+)\](?::\d+)?|([\d.]+):\d+")
 _LONGEST_HEADER = 500
 _SHORTEST_SECRET = 8  # shorter ones are placeholders such as "x", and would match ordinary text
@@ -73,6 +77,8 @@ def addresses() -> Addresses:
 
 def _parse(text: str) -> tuple[Address, str, str] | None:
     """The address, its usual spelling, and the network that counts as one client."""
+    with contextlib.suppress(OSError, ValueError):  # the usual case, without the slow parser
+        return IPv4Address(socket.inet_pton(socket.AF_INET, text)), text, text
     if match := _WITH_PORT.fullmatch(text):
         text = match[1] or match[2]
     try:
@@ -110,11 +116,11 @@ def authenticate(caller: Caller, secrets: list[str], services: Services, require
 
 
 def storable_headers(environ: WSGIEnvironment, secrets: list[str]) -> dict[str, str]:
-    return {
-        name[5:].lower().replace("_", "-"): _storable(value, secrets)[:_LONGEST_HEADER]
-        for name, value in environ.items()
-        if name.startswith("HTTP_") and not _CREDENTIALS.search(name)
-    }
+    names = _STORABLE_HEADER.findall("\n".join(environ))[:_MOST_HEADERS]
+    # Cleaned as one text, which is several times cheaper. No header can hold a newline.
+    values = _storable("\n".join([environ[name] for name in names]), secrets).split("\n")
+    pairs = zip(names, values, strict=False)
+    return {name[5:].lower().replace("_", "-"): value[:_LONGEST_HEADER] for name, value in pairs}
 
 
 def storable_url(environ: WSGIEnvironment, secrets: list[str]) -> str:

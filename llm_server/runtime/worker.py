@@ -1,5 +1,6 @@
 """The gunicorn worker: gevent's, with a shutdown that waits for replies, not for connections."""
 
+import gc
 import os
 import signal
 import socket
@@ -13,6 +14,7 @@ from llm_server.deadlines import give_up_after, wait_until
 from llm_server.runtime.companion import die_with_parent
 
 _LAST_BYTES_SECONDS = 1
+_ALLOCATIONS_PER_COLLECTION = 20_000
 
 
 class Worker(GeventWorker):  # type: ignore[misc]
@@ -22,6 +24,17 @@ class Worker(GeventWorker):  # type: ignore[misc]
         die_with_parent(signal.SIGKILL)
         gevent.config.track_greenlet_tree = False  # it records a stack for every spawn
         super().init_process()
+
+    def run(self) -> None:
+        # Gunicorn reads some thirty settings for each request, each through two Python calls.
+        self.cfg.__dict__.update(
+            {name: setting.get() for name, setting in self.cfg.settings.items()}
+        )
+        # A request's objects die by reference count, so the collector need not look often, and
+        # never at what was imported.
+        gc.freeze()
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+        super().run()
 
     def timeout_ctx(self) -> gevent.Timeout:
         """Covers the wait for a request's headers, and so an idle connection too."""
