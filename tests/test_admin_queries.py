@@ -75,7 +75,7 @@ def test_a_search_stops_after_so_many_rows_and_says_where(database, monkeypatch)
 
 def test_one_request_is_loaded_whole(database):
     stored = row(1, prompt="🦙\n<b>", queue_time=0.25)
-    database.run(insert_rows, [stored, row(2)])
+    database.run(insert_rows, [row(0), stored, row(2)])
 
     assert database.run(browsing.load_request, "1") == stored
 
