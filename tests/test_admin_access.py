@@ -1,6 +1,5 @@
 """Who gets into the admin pages and their API."""
 
-import contextlib
 import itertools
 import re
 
@@ -11,7 +10,7 @@ from llm_server.routes.admin import api
 from llm_server.routes.pages import add_pages
 from tests.support.clients import wait_until
 from tests.support.engine import Engine
-from tests.support.server import Server
+from tests.support.sharing import serving
 
 pytestmark = pytest.mark.xdist_group("admin-access")
 
@@ -21,8 +20,8 @@ _addresses = (f"203.0.113.{number}" for number in itertools.count(1))
 
 @pytest.fixture(scope="module")
 def server():
-    with Engine() as engine, contextlib.closing(Server(engine, workers=2)) as server:
-        yield server.start()
+    with Engine() as engine, serving(engine, workers=2) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")

@@ -1,12 +1,10 @@
 """The admin's actions, through `/admin/api`."""
 
-import contextlib
-
 import pytest
 
 from tests.support.clients import begin, generate, wait_until
 from tests.support.engine import Engine, faults
-from tests.support.server import Server
+from tests.support.sharing import serving
 
 pytestmark = pytest.mark.xdist_group("admin-api")
 
@@ -19,8 +17,8 @@ def engine():
 
 @pytest.fixture(scope="module")
 def server(engine):
-    with contextlib.closing(Server(engine, concurrent_gens=1)) as server:
-        yield server.start()
+    with serving(engine, concurrent_gens=1) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")

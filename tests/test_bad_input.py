@@ -15,7 +15,7 @@ from websockets.sync.client import connect
 
 from tests.support.clients import generate, wait_until
 from tests.support.engine import Engine, words
-from tests.support.server import Server
+from tests.support.sharing import serving
 
 pytestmark = pytest.mark.xdist_group("bad input")
 
@@ -45,8 +45,7 @@ def engine():
 @pytest.fixture(scope="module")
 def server(engine):
     """With the default limits, and a worker that dies if they let it take too much memory."""
-    with contextlib.closing(Server(engine)) as server:
-        server.start()
+    with serving(engine) as server:
         (worker,) = server.worker_pids()
         resource.prlimit(worker, resource.RLIMIT_AS, (ADDRESS_SPACE_CAP, ADDRESS_SPACE_CAP))
         yield server

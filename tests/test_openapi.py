@@ -1,6 +1,5 @@
 """`/openapi.json` says what the server does."""
 
-import contextlib
 import re
 from unittest.mock import Mock
 
@@ -9,7 +8,7 @@ import pytest
 from llm_server.app import create_app
 from llm_server.routes.openai.chat import ChatFields
 from tests.support.engine import Engine
-from tests.support.server import Server
+from tests.support.sharing import serving
 
 pytestmark = pytest.mark.xdist_group("openapi")
 
@@ -28,9 +27,9 @@ TYPES = {
 def server():
     with (
         Engine() as engine,
-        contextlib.closing(Server(engine, blocked_addresses=["192.0.2.1"])) as it,
+        serving(engine, blocked_addresses=["192.0.2.1"]) as it,
     ):
-        yield it.start()
+        yield it
 
 
 @pytest.fixture(scope="module")

@@ -1,11 +1,9 @@
-import contextlib
-
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.engine import Engine
-from tests.support.server import Server
 from tests.support.services import require
+from tests.support.sharing import serving
 
 PATIENCE_MS = 20_000
 
@@ -29,8 +27,8 @@ def engine():
 
 @pytest.fixture(scope="module")
 def server(engine):
-    with contextlib.closing(Server(engine, concurrent_gens=1)) as server:
-        yield server.start()
+    with serving(engine, concurrent_gens=1) as server:
+        yield server
 
 
 @pytest.fixture
