@@ -6,13 +6,14 @@ from flask import Flask, Response, request
 from werkzeug.exceptions import HTTPException
 
 from llm_server.errors import InternalError, InvalidRequest, ServerError
-from llm_server.routes import kobold, openai, openapi, operations, token_counts, v1
+from llm_server.routes import kobold, openai, v1
 from llm_server.routes.admin import api as admin_api
-from llm_server.routes.callers import Addresses, addresses
-from llm_server.routes.context import error_response
+from llm_server.routes.general import openapi, operations, token_counts
+from llm_server.routes.http.callers import Addresses, addresses
+from llm_server.routes.http.context import error_response
+from llm_server.routes.http.paths import PrefixedRoutes
 from llm_server.routes.pages import add_pages
 from llm_server.routes.pages.rendering import error_page, wants_page
-from llm_server.routes.paths import PrefixedRoutes
 from llm_server.services import Services
 
 log = logging.getLogger(__name__)

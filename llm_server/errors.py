@@ -1,8 +1,27 @@
 """Errors. Each is raised where the problem is found; each API picks its shape on the wire."""
 
+# What reading an engine's JSON raises when it is not of the promised shape.
+MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
+
 
 class SetupError(Exception):
     """Something that the admin must put right. The message is all that they are shown."""
+
+
+class BackendError(Exception):
+    """The engine failed. The message may be shown to anyone; `detail` is for the admin."""
+
+    def __init__(self, message: str, detail: str = "", status: int | None = None) -> None:
+        super().__init__(message)
+        self.detail = detail
+        self.status = status
+
+    @property
+    def worth_retrying(self) -> bool:
+        return self.status is None or not 400 <= self.status < 500
+
+    def in_full(self) -> str:
+        return f"{self} ({self.detail})" if self.detail else str(self)
 
 
 class ServerError(Exception):

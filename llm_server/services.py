@@ -9,6 +9,8 @@ from typing import Any
 
 import gevent
 
+from llm_server.accounts.directory import Directory
+from llm_server.accounts.quotas import Quotas
 from llm_server.cluster.cluster import Cluster
 from llm_server.cluster.tokenizer import Tokenizer
 from llm_server.config.live import SETTLE_SECONDS, LiveConfig
@@ -16,22 +18,20 @@ from llm_server.config.schema import Settings
 from llm_server.database.connection import DatabaseThread
 from llm_server.database.journal import Journal
 from llm_server.deadlines import give_up_after, wait_until
+from llm_server.duties.health import HealthChecker
+from llm_server.duties.heartbeat import Heartbeat
+from llm_server.duties.log_writer import LogWriter
+from llm_server.duties.stats import Stats
 from llm_server.folders import scratch_folder
 from llm_server.logs import configure_logging
 from llm_server.metrics import Metrics
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.priority_queue import PriorityQueue
-from llm_server.workers.directory import Directory
 from llm_server.workers.dispatcher import Dispatcher
-from llm_server.workers.health import HealthChecker
-from llm_server.workers.heartbeat import Heartbeat
 from llm_server.workers.inference import Workshop
 from llm_server.workers.jobs import Jobs
-from llm_server.workers.log_writer import LogWriter
 from llm_server.workers.preparation import Preparer
-from llm_server.workers.quotas import Quotas
 from llm_server.workers.recorder import Recorder
-from llm_server.workers.stats import Stats
 from llm_server.workers.switchboard import Switchboard
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,6 @@ class Services:
                 cluster=self.cluster,
                 preparer=Preparer(self.tokenizer),
                 dispatcher=self._dispatcher,
-                heartbeat=self._heartbeat,
                 quotas=quotas,
                 recorder=self.recorder,
                 metrics=self.metrics,

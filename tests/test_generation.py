@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from llm_server.generation import Delta, Generation
-from llm_server.workers.reply import Reply
+from llm_server.text.reply import Reply
 from tests.support.clients import (
     APIS,
     OPENAI_APIS,

@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 from llm_server.config.schema import Settings
 from llm_server.errors import ContextTooLong, ServerError
 from llm_server.generation import Generation
-from llm_server.llm.fitting import fit
-from llm_server.llm.framing import json_records, sse_events
-from llm_server.llm.stop_strings import StopFilter
-from llm_server.llm.streaming import dechunked
-from llm_server.routes.body import parse_object, validated
-from llm_server.routes.callers import Addresses
+from llm_server.routes.http.body import parse_object, validated
+from llm_server.routes.http.callers import Addresses
 from llm_server.routes.kobold.handler import KoboldFields
 from llm_server.routes.openai.chat import ChatFields
 from llm_server.routes.openai.completions import CompletionFields
+from llm_server.text.fitting import fit
+from llm_server.text.stop_strings import StopFilter
+from llm_server.wire.framing import json_records, sse_events
+from llm_server.wire.streaming import dechunked
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 DEFAULTS = Settings(trusted_proxies=["10.0.0.0/8"])

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 import gevent
 
 from llm_server.config.schema import BackendSettings
-from llm_server.errors import InvalidRequest
+from llm_server.errors import MALFORMED, BackendError, InvalidRequest
 from llm_server.llm.base import EngineInfo, LLMBackend
 from llm_server.llm.detection import connect
-from llm_server.llm.failures import MALFORMED, BackendError, Unreachable
-from llm_server.llm.transport import Transport
+from llm_server.wire.failures import Unreachable
+from llm_server.wire.transport import Transport
 
 log = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from typing import TypeVar
 
 from llm_server.cluster.backend import answered_within
 from llm_server.cluster.model import RECHECK_SECONDS, Model
-from llm_server.errors import ServerError, Unavailable
+from llm_server.errors import BackendError, ServerError, Unavailable
 from llm_server.generation import Generation
 from llm_server.llm.base import LLMBackend
-from llm_server.llm.failures import BackendError, NoChatTemplate
-from llm_server.llm.fitting import estimate_tokens
-from llm_server.llm.prompts import flattened, without_media
+from llm_server.text.fitting import estimate_tokens
+from llm_server.text.prompts import flattened, without_media
+from llm_server.wire.failures import NoChatTemplate
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from llm_server.config.schema import BackendSettings
 from llm_server.generation import Delta, Generation
-from llm_server.llm.transport import Transport
 from llm_server.sampling import Rules
+from llm_server.wire.transport import Transport
 
 Deltas = Generator[Delta, None, None]
 

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Mapping
 
 from llm_server.config.schema import BackendSettings
+from llm_server.errors import MALFORMED, BackendError
 from llm_server.llm.base import LLMBackend
-from llm_server.llm.failures import MALFORMED, BackendError
 from llm_server.llm.llamacpp import LlamaCppBackend
 from llm_server.llm.oobabooga import OobaboogaBackend
 from llm_server.llm.openai import OpenAIBackend
-from llm_server.llm.transport import Transport
 from llm_server.llm.vllm import VLLMBackend
 from llm_server.llm.vllm_legacy import LegacyVLLMBackend
+from llm_server.wire.transport import Transport
 
 BACKENDS: Mapping[str, type[LLMBackend]] = {
     "vllm": VLLMBackend,

@@ -4,10 +4,11 @@ import math
 from contextlib import closing
 
 from llm_server import sampling
+from llm_server.errors import BackendError
 from llm_server.generation import Generation, Json
 from llm_server.llm.base import Deltas, EngineInfo
-from llm_server.llm.failures import BackendError, EngineRefusal, NoChatTemplate
 from llm_server.llm.openai import OpenAIBackend
+from llm_server.wire.failures import EngineRefusal, NoChatTemplate
 
 
 class LlamaCppBackend(OpenAIBackend):

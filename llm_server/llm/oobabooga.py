@@ -9,11 +9,11 @@ import simple_websocket
 from simple_websocket.errors import SimpleWebsocketError
 
 from llm_server import sampling
+from llm_server.errors import BackendError
 from llm_server.generation import Json
 from llm_server.llm.base import EngineInfo
-from llm_server.llm.failures import BackendError
-from llm_server.llm.framing import MAX_RECORD_BYTES, parse
 from llm_server.llm.prompt_only import Pieces, PromptOnlyBackend
+from llm_server.wire.framing import MAX_RECORD_BYTES, parse
 
 _USUAL_CONTEXT = 2048  # unless a request names another, it silently cuts every prompt to fit this
 

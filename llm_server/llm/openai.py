@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from llm_server import sampling
 from llm_server.generation import Delta, Generation, Json
 from llm_server.llm.base import Deltas, EngineInfo, LLMBackend
-from llm_server.llm.framing import sse_events
+from llm_server.wire.framing import sse_events
 
 _EXTRA_DELTA_FIELDS = ("tool_calls", "reasoning", "reasoning_content", "refusal")
 

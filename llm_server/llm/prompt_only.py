@@ -7,8 +7,8 @@ from contextlib import closing
 from llm_server import sampling
 from llm_server.generation import Delta, Generation, Json
 from llm_server.llm.base import Deltas, LLMBackend
-from llm_server.llm.failures import EngineRefusal, NoChatTemplate
-from llm_server.llm.fitting import estimate_tokens
+from llm_server.text.fitting import estimate_tokens
+from llm_server.wire.failures import EngineRefusal, NoChatTemplate
 
 Pieces = Generator[str, None, None]
 

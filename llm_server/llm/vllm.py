@@ -7,8 +7,8 @@ from typing import ClassVar
 from llm_server import sampling
 from llm_server.generation import Generation, Json
 from llm_server.llm.base import Deltas, EngineInfo
-from llm_server.llm.failures import EngineRefusal
 from llm_server.llm.openai import OpenAIBackend, delta_of
+from llm_server.wire.failures import EngineRefusal
 
 _TEMPLATE_OPTIONS = frozenset(
     {"tools", "chat_template_kwargs", "continue_final_message", "add_generation_prompt"}

@@ -3,13 +3,12 @@
 import math
 
 from llm_server import sampling
-from llm_server.errors import ContextTooLong
+from llm_server.errors import BackendError, ContextTooLong
 from llm_server.generation import Generation, Json
 from llm_server.llm.base import EngineInfo
-from llm_server.llm.failures import BackendError
-from llm_server.llm.fitting import estimate_tokens
-from llm_server.llm.framing import json_records
 from llm_server.llm.prompt_only import Pieces, PromptOnlyBackend
+from llm_server.text.fitting import estimate_tokens
+from llm_server.wire.framing import json_records
 
 
 class LegacyVLLMBackend(PromptOnlyBackend):

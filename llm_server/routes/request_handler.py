@@ -10,17 +10,17 @@ from flask import Response, request
 from llm_server.cluster.model import Model
 from llm_server.errors import ClientLeft, Forbidden, InvalidRequest, ServerError
 from llm_server.generation import Delta, Event, Failed, Finished, Generation, Json, Queued
-from llm_server.routes.body import parse_object, read_body
-from llm_server.routes.callers import (
+from llm_server.routes.http.body import parse_object, read_body
+from llm_server.routes.http.callers import (
     addresses,
     authenticate,
     offered_keys,
     storable_headers,
     storable_url,
 )
-from llm_server.routes.client_socket import ClientSocket
-from llm_server.routes.context import json_response, services
-from llm_server.routes.paths import model_in_url
+from llm_server.routes.http.client_socket import ClientSocket
+from llm_server.routes.http.context import json_response, services
+from llm_server.routes.http.paths import model_in_url
 from llm_server.workers.job import Job, as_server_error
 
 _STREAM_HEADERS = (("Cache-Control", "no-cache"), ("X-Accel-Buffering", "no"))

@@ -1,1 +1,1 @@
-"""The threads (greenlets, under gevent) that do a process's work behind the handlers."""
+"""The path of one request, from its job to its row."""

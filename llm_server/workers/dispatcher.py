@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import gevent
 from gevent.event import Event
 
+from llm_server.accounts.quotas import Quotas
 from llm_server.database.usage import day_of
 from llm_server.errors import Unavailable
 from llm_server.generation import Json
@@ -16,7 +17,6 @@ from llm_server.queue.priority_queue import GRACE_SECONDS, PriorityQueue, Verdic
 from llm_server.queue.survey import Survey
 from llm_server.queue.ticket import Capacity, Limits, Release, Ticket
 from llm_server.workers.job import Job
-from llm_server.workers.quotas import Quotas
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +53,7 @@ class Dispatcher:
         self.connected = Event()  # Redis answers and knows our tickets
         self.beat_wanted = Event()
         self._quotas = quotas
+        self._pace: dict[str, list[float]] = {}
 
     def admit(self, claim: Claim, limits: Limits) -> Verdict:
         """Whatever this returns or raises, `release` must follow."""
@@ -111,6 +112,16 @@ class Dispatcher:
                 self.unreleased.pop(ticket_id, None)
             except QueueUnavailable as error:
                 self.lost(error)
+
+    def note_pace(self, model: str, seconds: float, tokens: int) -> None:
+        sums = self._pace.setdefault(model, [0, 0, 0])
+        sums[0] += 1
+        sums[1] += seconds
+        sums[2] += tokens
+
+    def take_pace(self) -> dict[str, list[float]]:
+        pace, self._pace = self._pace, {}
+        return pace
 
     def lost(self, error: QueueUnavailable) -> None:
         if self.connected.is_set():

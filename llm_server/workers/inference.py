@@ -5,13 +5,17 @@ import time
 from contextlib import closing
 from dataclasses import dataclass, replace
 
+from llm_server.accounts.limits import holder_of, limits_of, refusal
+from llm_server.accounts.quotas import Quotas
 from llm_server.cluster.backend import Backend
 from llm_server.cluster.cluster import Cluster
 from llm_server.cluster.model import Model
 from llm_server.cluster.placement import conversation_marks
 from llm_server.config.live import LiveConfig
 from llm_server.errors import (
+    MALFORMED,
     Aborted,
+    BackendError,
     Cancelled,
     ContextTooLong,
     GenerationFailed,
@@ -21,24 +25,16 @@ from llm_server.errors import (
 )
 from llm_server.generation import Failed, Finished, Generation
 from llm_server.llm.base import LLMBackend
-from llm_server.llm.failures import (
-    MALFORMED,
-    BackendError,
-    NoChatTemplate,
-    Unreachable,
-)
-from llm_server.llm.fitting import DEFAULT_REPLY_TOKENS, estimate_tokens, shortened
-from llm_server.llm.prompts import flattened
 from llm_server.metrics import Metrics
 from llm_server.queue.ticket import Capacity, Release, Ticket, cost_of
-from llm_server.workers.admission import holder_of, limits_of, refusal
+from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, estimate_tokens, shortened
+from llm_server.text.prompts import flattened
+from llm_server.text.reply import Reply
+from llm_server.wire.failures import NoChatTemplate, Unreachable
 from llm_server.workers.dispatcher import Claim, Dispatcher
-from llm_server.workers.heartbeat import Heartbeat
 from llm_server.workers.job import Job, as_server_error
 from llm_server.workers.preparation import Preparer
-from llm_server.workers.quotas import Quotas
 from llm_server.workers.recorder import Recorder
-from llm_server.workers.reply import Reply
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +47,6 @@ class Workshop:
     cluster: Cluster
     preparer: Preparer
     dispatcher: Dispatcher
-    heartbeat: Heartbeat
     quotas: Quotas
     recorder: Recorder
     metrics: Metrics
@@ -272,7 +267,7 @@ class InferenceWorker:
         if job.caller.key:
             shop.quotas.charge(job.id, job.caller.key.id, release.tokens)
         if counts and job.started:
-            shop.heartbeat.note_pace(job.model, time.monotonic() - job.started, tokens)
+            shop.dispatcher.note_pace(job.model, time.monotonic() - job.started, tokens)
         shop.recorder.record(job, error, result if counts else None)
         # Before the last event, so that the client's next request finds its place free. An earlier
         # ticket is still held if the one to replace it was never admitted.

@@ -12,35 +12,15 @@ import gevent
 import gevent.event
 from greenlet import getcurrent, greenlet
 
-from llm_server.database.keys import KEYLESS_PRIORITY, Key
+from llm_server.accounts.caller import Caller
 from llm_server.errors import InternalError, ServerError
 from llm_server.generation import Event, Failed, Finished, Generation, Queued, Working
-from llm_server.secrecy import digest
-from llm_server.workers.reply import Reply
+from llm_server.text.reply import Reply
 
 log = logging.getLogger(__name__)
 
 # Sends events to the client without ever waiting. Returns False if some of it is still unsent.
 Shortcut = Callable[[list[Event]], bool]
-
-
-@dataclass(slots=True)
-class Caller:
-    address: str
-    network: str  # what shares one limit: the address, or an IPv6 address's /64
-    key: Key | None = None
-
-    @property
-    def client(self) -> str:
-        return self.key.id if self.key else self.network
-
-    @property
-    def priority(self) -> int:
-        return self.key.priority if self.key else KEYLESS_PRIORITY
-
-    def scope(self, genkey: str) -> str:
-        """Genkeys are guessable and collide, so each caller has its own."""
-        return digest(f"{self.address} {self.key and self.key.id} {genkey}")
 
 
 class Interrupted(BaseException):

@@ -5,13 +5,12 @@ from http.cookiejar import DefaultCookiePolicy
 
 import requests
 
+from llm_server.accounts.caller import Caller
 from llm_server.config.schema import Settings
 from llm_server.deadlines import give_up_after
-from llm_server.errors import Flagged
+from llm_server.errors import MALFORMED, Flagged
 from llm_server.generation import Generation
-from llm_server.llm.failures import MALFORMED
-from llm_server.llm.prompts import with_system_text
-from llm_server.workers.job import Caller
+from llm_server.text.prompts import with_system_text
 
 log = logging.getLogger(__name__)
 

@@ -4,13 +4,13 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 
+from llm_server.accounts.limits import holder_of, limits_of, too_many_at_once
 from llm_server.cluster.model import Model
 from llm_server.cluster.tokenizer import Tokenizer
 from llm_server.config.schema import Settings
 from llm_server.generation import Generation
-from llm_server.llm.fitting import DEFAULT_REPLY_TOKENS, fit
-from llm_server.llm.prompts import with_system_text
-from llm_server.workers.admission import holder_of, limits_of, too_many_at_once
+from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, fit
+from llm_server.text.prompts import with_system_text
 from llm_server.workers.job import Job
 from llm_server.workers.moderator import Moderator
 

@@ -6,8 +6,8 @@ from llm_server.database.keys import Key
 from llm_server.database.sessions import may_administer
 from llm_server.errors import TooManyRequests, Unauthorized
 from llm_server.queue.connection import QueueUnavailable
-from llm_server.routes.callers import addresses
-from llm_server.routes.context import services
+from llm_server.routes.http.callers import addresses
+from llm_server.routes.http.context import services
 from llm_server.workers.dispatcher import queue_unavailable
 
 _ATTEMPTS_PER_MINUTE = 10

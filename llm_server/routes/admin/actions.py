@@ -15,8 +15,8 @@ from llm_server.database.sessions import end_sessions_of, may_administer
 from llm_server.database.usage import DAY, Totals, day_of, key_totals, usage_report
 from llm_server.errors import NotFound
 from llm_server.generation import Json
-from llm_server.routes.body import validated
-from llm_server.routes.context import services
+from llm_server.routes.http.body import validated
+from llm_server.routes.http.context import services
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from llm_server.database.keys import KeyChanges
 from llm_server.generation import Json
 from llm_server.routes.admin import actions
 from llm_server.routes.admin.access import admin_key
-from llm_server.routes.body import parse_object, read_body, validated
-from llm_server.routes.context import json_response, services
+from llm_server.routes.http.body import parse_object, read_body, validated
+from llm_server.routes.http.context import json_response, services
 
 blueprint = Blueprint("admin_api", __name__, url_prefix="/admin/api")
 

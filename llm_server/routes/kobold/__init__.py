@@ -3,11 +3,11 @@
 from flask import Blueprint, Response, request
 
 from llm_server.generation import Json
-from llm_server.routes.body import parse_object, read_body, validated
-from llm_server.routes.callers import addresses, authenticate, offered_keys
-from llm_server.routes.context import json_response, services
+from llm_server.routes.http.body import parse_object, read_body, validated
+from llm_server.routes.http.callers import addresses, authenticate, offered_keys
+from llm_server.routes.http.context import json_response, services
+from llm_server.routes.http.paths import addressed_model
 from llm_server.routes.kobold.handler import GenkeyFields, KoboldHandler, KoboldStreamHandler
-from llm_server.routes.paths import addressed_model
 
 blueprint = Blueprint("kobold", __name__)
 

@@ -6,9 +6,9 @@ from pydantic import BaseModel, Field
 
 from llm_server.errors import InvalidRequest, ServerError
 from llm_server.generation import Delta, Failed, Finished, Generation, Json
-from llm_server.routes.body import validated
-from llm_server.routes.context import error_body, error_response, json_response
-from llm_server.routes.fields import GenerationFields
+from llm_server.routes.http.body import validated
+from llm_server.routes.http.context import error_body, error_response, json_response
+from llm_server.routes.http.fields import GenerationFields
 from llm_server.routes.request_handler import RequestHandler
 from llm_server.sampling import Whole, named
 

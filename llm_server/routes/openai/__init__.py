@@ -4,10 +4,10 @@ from flask import Blueprint, Response, request
 
 from llm_server.cluster.model import Model
 from llm_server.generation import Json
-from llm_server.routes.context import json_response, services
+from llm_server.routes.http.context import json_response, services
+from llm_server.routes.http.paths import addressed_model, model_in_url
 from llm_server.routes.openai.chat import ChatHandler
 from llm_server.routes.openai.completions import CompletionHandler
-from llm_server.routes.paths import addressed_model, model_in_url
 
 blueprint = Blueprint("openai", __name__)
 

@@ -6,8 +6,8 @@ from pydantic import Field
 
 from llm_server.config.schema import Settings
 from llm_server.generation import Choice, Delta, Failed, Finished, Generation, Json
-from llm_server.routes.body import validated
-from llm_server.routes.fields import at_most
+from llm_server.routes.http.body import validated
+from llm_server.routes.http.fields import at_most
 from llm_server.routes.openai.handler import MOST_LOGPROBS, OpenAIFields, OpenAIHandler
 from llm_server.routes.openai.messages import Message, for_engine
 from llm_server.sampling import FAIL_FAST, FEW, Whole

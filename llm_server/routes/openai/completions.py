@@ -7,8 +7,8 @@ from pydantic import Field
 from llm_server.config.schema import Settings
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Choice, Delta, Generation, Json
-from llm_server.routes.body import validated
-from llm_server.routes.fields import at_most
+from llm_server.routes.http.body import validated
+from llm_server.routes.http.fields import at_most
 from llm_server.routes.openai.handler import MOST_LOGPROBS, OpenAIFields, OpenAIHandler
 from llm_server.sampling import FAIL_FAST, INT32, Whole
 

@@ -14,8 +14,8 @@ from pydantic import BaseModel, Field
 from llm_server.config.schema import Settings
 from llm_server.errors import ServerError, TooManyRequests
 from llm_server.generation import Choice, Delta, Failed, Finished, Generation, Json
-from llm_server.routes.context import error_body, error_response
-from llm_server.routes.fields import GenerationFields, at_most
+from llm_server.routes.http.context import error_body, error_response
+from llm_server.routes.http.fields import GenerationFields, at_most
 from llm_server.routes.request_handler import RequestHandler
 from llm_server.sampling import Whole, Wholes, named
 

@@ -15,8 +15,8 @@ from llm_server.errors import InvalidRequest, NotFound, ServerError, Unauthorize
 from llm_server.generation import Json, message_text
 from llm_server.routes.admin import actions
 from llm_server.routes.admin.access import admin_key
-from llm_server.routes.body import validated
-from llm_server.routes.context import services
+from llm_server.routes.http.body import validated
+from llm_server.routes.http.context import services
 from llm_server.routes.pages import session
 from llm_server.routes.pages.origin import public_origin
 from llm_server.routes.pages.rendering import page

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from flask import request
 
-from llm_server.routes.context import services
+from llm_server.routes.http.context import services
 
 
 class Origin(NamedTuple):

@@ -5,7 +5,7 @@ import math
 from flask import Response, render_template, request
 
 from llm_server.errors import ServerError
-from llm_server.routes.context import services
+from llm_server.routes.http.context import services
 from llm_server.routes.pages.origin import public_origin
 
 _POLICY = (

@@ -7,7 +7,7 @@ from flask import Blueprint, Response
 from llm_server.database.browsing import last_day
 from llm_server.database.connection import DatabaseError
 from llm_server.deadlines import give_up_after
-from llm_server.routes.context import services
+from llm_server.routes.http.context import services
 from llm_server.routes.pages.origin import public_origin
 from llm_server.routes.pages.rendering import page
 

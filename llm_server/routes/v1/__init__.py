@@ -7,9 +7,9 @@ from flask_sock import Sock
 from simple_websocket import ConnectionClosed, Server
 
 from llm_server.errors import InvalidRequest
-from llm_server.routes.client_socket import SOCKET
-from llm_server.routes.context import json_response, services
-from llm_server.routes.paths import addressed_model
+from llm_server.routes.http.client_socket import SOCKET
+from llm_server.routes.http.context import json_response, services
+from llm_server.routes.http.paths import addressed_model
 from llm_server.routes.v1.handler import OobaHandler
 from llm_server.routes.v1.websocket import SafeSocket, close, frames, is_handshake
 

@@ -8,7 +8,7 @@ from wsproto.events import TextMessage
 
 from llm_server.errors import ServerError
 from llm_server.generation import Delta, Event, Failed, Finished, Json
-from llm_server.routes.body import parse_object
+from llm_server.routes.http.body import parse_object
 from llm_server.routes.kobold.handler import KoboldHandler
 
 

@@ -11,8 +11,8 @@ from simple_websocket import ConnectionClosed, Server
 
 from llm_server.deadlines import let_others_run
 from llm_server.errors import ServerError
-from llm_server.routes.body import too_large
-from llm_server.routes.client_socket import ClientSocket
+from llm_server.routes.http.body import too_large
+from llm_server.routes.http.client_socket import ClientSocket
 from llm_server.services import Services
 
 _LOOK_UP_SECONDS = 0.5  # how often an idle socket checks for a shutdown

@@ -2,12 +2,12 @@
 
 import time
 
+from llm_server.accounts.caller import Caller
 from llm_server.config.schema import Settings
 from llm_server.database.usage import DAY
 from llm_server.errors import Forbidden, ServerError, TooManyRequests, Unavailable
 from llm_server.queue.priority_queue import Verdict
 from llm_server.queue.ticket import UNLIMITED, Limits
-from llm_server.workers.job import Caller
 
 
 def holder_of(caller: Caller) -> str:

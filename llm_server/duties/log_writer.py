@@ -7,6 +7,7 @@ import time
 import gevent
 from gevent.lock import Semaphore
 
+from llm_server.accounts.quotas import Quotas
 from llm_server.config.live import LiveConfig
 from llm_server.database.connection import DatabaseError, DatabaseThread
 from llm_server.database.journal import Journal
@@ -14,7 +15,6 @@ from llm_server.database.request_log import TEXT_COLUMNS, insert_rows, prune
 from llm_server.database.usage import DAY, day_of, forget_old_activity
 from llm_server.generation import Json
 from llm_server.queue.connection import QueueUnavailable
-from llm_server.workers.quotas import Quotas
 
 log = logging.getLogger(__name__)
 

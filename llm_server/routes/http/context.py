@@ -8,7 +8,7 @@ from flask import Response, current_app, request
 
 from llm_server.errors import RequestTimeout, ServerError, TooLarge
 from llm_server.generation import Json
-from llm_server.routes.client_socket import SOCKET, hang_up
+from llm_server.routes.http.client_socket import SOCKET, hang_up
 from llm_server.services import Services
 
 

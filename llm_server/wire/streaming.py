@@ -16,7 +16,8 @@ import urllib3
 from requests.utils import DEFAULT_CA_BUNDLE_PATH
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
-from llm_server.llm.failures import BackendError, Unreachable
+from llm_server.errors import BackendError
+from llm_server.wire.failures import Unreachable
 
 _READ_BYTES = 1 << 16
 _READABLE = 1

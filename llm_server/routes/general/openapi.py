@@ -16,12 +16,12 @@ from werkzeug.routing import Rule
 
 from llm_server.database.keys import Key
 from llm_server.generation import Json
-from llm_server.routes.context import json_response
+from llm_server.routes.general.token_counts import CountFields
+from llm_server.routes.http.context import json_response
 from llm_server.routes.kobold.handler import GenkeyFields, KoboldFields
 from llm_server.routes.openai.chat import ChatFields
 from llm_server.routes.openai.completions import CompletionFields
 from llm_server.routes.pages.origin import public_origin
-from llm_server.routes.token_counts import CountFields
 
 blueprint = Blueprint("openapi", __name__)
 

@@ -18,10 +18,11 @@ import urllib3
 from requests.adapters import HTTPAdapter
 
 from llm_server.config.schema import BackendSettings
+from llm_server.errors import BackendError
 from llm_server.generation import Json
-from llm_server.llm.failures import BackendError, Unreachable, failure
-from llm_server.llm.framing import MAX_RECORD_BYTES, parse
-from llm_server.llm.streaming import StreamingConnection, Unanswered, ca_bundle
+from llm_server.wire.failures import Unreachable, failure
+from llm_server.wire.framing import MAX_RECORD_BYTES, parse
+from llm_server.wire.streaming import StreamingConnection, Unanswered, ca_bundle
 
 _IDLE_SECONDS = 30  # a firewall may forget an older connection without telling either end
 _STALE_SECONDS = 1  # a reused connection that fails later than this had reached the engine

@@ -3,12 +3,12 @@
 import contextlib
 import time
 
+from llm_server.accounts.directory import Directory
 from llm_server.cluster.cluster import Cluster
 from llm_server.cluster.model import Model
 from llm_server.generation import Json
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.survey import Pace, Survey
-from llm_server.workers.directory import Directory
 from llm_server.workers.dispatcher import Dispatcher, queue_unavailable
 from llm_server.workers.jobs import Jobs, shutting_down
 

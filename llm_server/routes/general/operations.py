@@ -7,8 +7,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from llm_server.database.usage import DAY, Totals, day_of, key_totals, usage_report
 from llm_server.metrics import Gauge
-from llm_server.routes.callers import addresses, authenticate, offered_keys
-from llm_server.routes.context import json_response, services
+from llm_server.routes.http.callers import addresses, authenticate, offered_keys
+from llm_server.routes.http.context import json_response, services
 
 blueprint = Blueprint("operations", __name__)
 

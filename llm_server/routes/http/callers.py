@@ -11,13 +11,13 @@ from wsgiref.types import WSGIEnvironment
 
 from flask import current_app
 
+from llm_server.accounts.caller import Caller
+from llm_server.accounts.directory import check_key
 from llm_server.config.schema import Settings
 from llm_server.errors import Forbidden
-from llm_server.routes.paths import PATH_KEY, PREFIX
+from llm_server.routes.http.paths import PATH_KEY, PREFIX
 from llm_server.secrecy import REDACTED, without_keys
 from llm_server.services import Services
-from llm_server.workers.directory import check_key
-from llm_server.workers.job import Caller
 
 log = logging.getLogger(__name__)
 

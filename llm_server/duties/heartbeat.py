@@ -4,12 +4,12 @@ import logging
 import time
 from itertools import islice
 
+from llm_server.accounts.quotas import Quotas
 from llm_server.cluster.cluster import Cluster
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.priority_queue import BEAT_SECONDS
 from llm_server.queue.ticket import Release
 from llm_server.workers.dispatcher import RETRY_SECONDS, Claim, Dispatcher
-from llm_server.workers.quotas import Quotas
 
 log = logging.getLogger(__name__)
 
@@ -24,17 +24,10 @@ class Heartbeat:
         self._queue = dispatcher.queue
         self._quotas = quotas
         self._cluster = cluster
-        self._pace: dict[str, list[float]] = {}
         self._has_run = False
         self._must_restore = True
         self._warned = False
         self._next_audit = 0.0
-
-    def note_pace(self, model: str, seconds: float, tokens: int) -> None:
-        sums = self._pace.setdefault(model, [0, 0, 0])
-        sums[0] += 1
-        sums[1] += seconds
-        sums[2] += tokens
 
     def wait_and_beat(self) -> None:
         dispatcher = self._dispatcher
@@ -71,8 +64,7 @@ class Heartbeat:
     def _renew(self, audit: bool) -> None:
         admitted = self._admitted() if audit else []  # first: Redis's answer cannot have later ones
         _retarget(admitted)
-        pace, self._pace = self._pace, {}
-        owned = self._queue.beat(pace, list_tickets=audit)
+        owned = self._queue.beat(self._dispatcher.take_pace(), list_tickets=audit)
         if owned is None or self._must_restore:
             self._must_restore = True
             self._restore_all()

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import orjson
 
+from llm_server.errors import BackendError
 from llm_server.generation import Choice, Delta, Generation, Json
-from llm_server.llm.failures import BackendError
-from llm_server.llm.fitting import estimate_tokens
-from llm_server.llm.prompts import continued
-from llm_server.llm.stop_strings import StopFilter
+from llm_server.text.fitting import estimate_tokens
+from llm_server.text.prompts import continued
+from llm_server.text.stop_strings import StopFilter
 
 _STANDARD_REASONS = ("stop", "length", "tool_calls", "content_filter")
 _FAILURE_REASONS = ("abort", "error")

@@ -7,11 +7,11 @@ from pydantic import BaseModel
 
 from llm_server.errors import InvalidRequest, TooManyRequests
 from llm_server.queue.connection import QueueUnavailable
-from llm_server.routes.body import parse_object, read_body, validated
-from llm_server.routes.callers import addresses
-from llm_server.routes.context import json_response, services
-from llm_server.routes.fields import at_most
-from llm_server.routes.paths import addressed_model
+from llm_server.routes.http.body import parse_object, read_body, validated
+from llm_server.routes.http.callers import addresses
+from llm_server.routes.http.context import json_response, services
+from llm_server.routes.http.fields import at_most
+from llm_server.routes.http.paths import addressed_model
 from llm_server.sampling import named
 
 blueprint = Blueprint("token_counts", __name__)

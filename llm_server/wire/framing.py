@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from llm_server.llm.failures import BackendError
+from llm_server.errors import BackendError
 
 MAX_RECORD_BYTES = 16 << 20
 

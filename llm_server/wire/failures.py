@@ -2,11 +2,8 @@
 
 import re
 
-from llm_server.errors import ContextTooLong, InvalidRequest
+from llm_server.errors import BackendError, ContextTooLong, InvalidRequest
 from llm_server.secrecy import REDACTED
-
-# What reading an engine's JSON raises when it is not of the promised shape.
-MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
 
 _MAX_REASON = 1000
 _URL = re.compile(r"\b(?:https?|wss?)://[^\s'\"]+|\b\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?\b")
@@ -18,22 +15,6 @@ _NO_TEMPLATE = re.compile(
     r"must provide a chat template|chat_template is not set|(no|not (have|define) a) chat template",
     re.IGNORECASE,
 )
-
-
-class BackendError(Exception):
-    """The engine failed. The message may be shown to anyone; `detail` is for the admin."""
-
-    def __init__(self, message: str, detail: str = "", status: int | None = None) -> None:
-        super().__init__(message)
-        self.detail = detail
-        self.status = status
-
-    @property
-    def worth_retrying(self) -> bool:
-        return self.status is None or not 400 <= self.status < 500
-
-    def in_full(self) -> str:
-        return f"{self} ({self.detail})" if self.detail else str(self)
 
 
 class Unreachable(BackendError):

@@ -1,0 +1,39 @@
+"""Where the released names are now. Every path here is below `llm_server`."""
+
+MOVED_MODULES = {
+    "llm.failures": "wire.failures",
+    "llm.fitting": "text.fitting",
+    "llm.framing": "wire.framing",
+    "llm.prompts": "text.prompts",
+    "llm.stop_strings": "text.stop_strings",
+    "llm.streaming": "wire.streaming",
+    "llm.transport": "wire.transport",
+    "routes.body": "routes.http.body",
+    "routes.callers": "routes.http.callers",
+    "routes.client_socket": "routes.http.client_socket",
+    "routes.context": "routes.http.context",
+    "routes.fields": "routes.http.fields",
+    "routes.openapi": "routes.general.openapi",
+    "routes.operations": "routes.general.operations",
+    "routes.paths": "routes.http.paths",
+    "routes.token_counts": "routes.general.token_counts",
+    "workers.admission": "accounts.limits",
+    "workers.directory": "accounts.directory",
+    "workers.health": "duties.health",
+    "workers.heartbeat": "duties.heartbeat",
+    "workers.log_writer": "duties.log_writer",
+    "workers.quotas": "accounts.quotas",
+    "workers.reply": "text.reply",
+    "workers.stats": "duties.stats",
+}
+
+# Today's module -> a name that it has lost -> its home, with `:name` if that has changed too.
+MOVED_NAMES = {
+    "wire.failures": {"BackendError": "errors", "MALFORMED": "errors"},
+}
+
+# Today's module -> a class whose members have changed -> the adapter in this package that has them.
+OLD_MEMBERS = {
+    "duties.heartbeat": {"Heartbeat": "workers:OldHeartbeat"},
+    "workers.inference": {"Workshop": "workers:OldWorkshop"},
+}

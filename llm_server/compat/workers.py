@@ -1,0 +1,28 @@
+"""The released members of the classes on a request's path."""
+
+from typing import Any
+
+
+class OldHeartbeat:
+    def note_pace(self: Any, model: str, seconds: float, tokens: int) -> None:
+        self._dispatcher.note_pace(model, seconds, tokens)
+
+
+class OldWorkshop:
+    def __init__(
+        self: Any,
+        config: Any,
+        cluster: Any,
+        preparer: Any,
+        dispatcher: Any,
+        heartbeat: Any = None,
+        quotas: Any = None,
+        recorder: Any = None,
+        metrics: Any = None,
+    ) -> None:
+        self._new_init(config, cluster, preparer, dispatcher, quotas, recorder, metrics)
+        vars(self)["_heartbeat"] = heartbeat
+
+    @property
+    def heartbeat(self: Any) -> Any:
+        return self._heartbeat or self.dispatcher  # which has the `note_pace` that it was there for

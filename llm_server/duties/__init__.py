@@ -1,0 +1,1 @@
+"""What a process does in the background, beside its requests."""
