@@ -42,6 +42,9 @@
 ## Seconds that an engine may take between tokens.
 #silence_timeout: 30
 
+## Seconds between health checks. A backend that is down is checked at least every second.
+#probe_interval: 3
+
 ## --- Server ---
 
 ## Where to listen. `0.0.0.0` lets other machines in. Needs a restart.
@@ -63,6 +66,9 @@
 
 ## Seconds that running replies get to finish after SIGTERM. Needs a restart.
 #shutdown_grace: 30
+
+## Seconds after which a silent process loses its slots. Give all nodes the same. Needs a restart.
+#lease_timeout: 10
 
 ## `plain` or `json`.
 #log_format: plain

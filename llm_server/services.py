@@ -1,11 +1,8 @@
 """Builds, starts and stops everything that one process runs behind its routes."""
 
 import contextlib
-import logging
+import platform
 import time
-from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import gevent
 
@@ -13,28 +10,29 @@ from llm_server.accounts.directory import Directory
 from llm_server.accounts.quotas import Quotas
 from llm_server.cluster.cluster import Cluster
 from llm_server.cluster.tokenizer import Tokenizer
-from llm_server.config.live import SETTLE_SECONDS, LiveConfig
+from llm_server.config.live import LiveConfig
 from llm_server.config.schema import Settings
 from llm_server.database.connection import DatabaseThread
 from llm_server.database.journal import Journal
 from llm_server.deadlines import give_up_after, wait_until
+from llm_server.duties.config_follower import ConfigFollower
 from llm_server.duties.health import HealthChecker
 from llm_server.duties.heartbeat import Heartbeat
 from llm_server.duties.log_writer import LogWriter
+from llm_server.duties.loop import DutyLoop
 from llm_server.duties.stats import Stats
+from llm_server.duties.table import Crew
 from llm_server.folders import scratch_folder
-from llm_server.logs import configure_logging
 from llm_server.metrics import Metrics
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.priority_queue import PriorityQueue
+from llm_server.secrecy import digest
 from llm_server.workers.dispatcher import Dispatcher
 from llm_server.workers.inference import Workshop
 from llm_server.workers.jobs import Jobs
 from llm_server.workers.preparation import Preparer
 from llm_server.workers.recorder import Recorder
 from llm_server.workers.switchboard import Switchboard
-
-log = logging.getLogger(__name__)
 
 _RECOVERY_SECONDS = 3
 _LAST_WORDS_SECONDS = 1.5
@@ -46,7 +44,7 @@ class Services:
     def __init__(self, config: LiveConfig, redis_url: str, started: float | None = None) -> None:
         settings = config.settings
         self.config = config
-        self.queue = PriorityQueue(redis_url)
+        self.queue = PriorityQueue.with_lease(redis_url, settings.lease_timeout)
         self.cluster = Cluster(settings)
         self.tokenizer = Tokenizer()
         self.metrics = Metrics(scratch_folder(settings.data_dir))
@@ -79,7 +77,18 @@ class Services:
         self.stats = Stats(
             self.cluster, self._dispatcher, self.jobs, self.directory, started or time.time()
         )
-        self._threads: list[gevent.Greenlet[..., Any]] = []
+        self._config_follower = ConfigFollower(config, self.cluster)
+        crew = Crew(
+            config=self._config_follower,
+            directory=self.directory,
+            dispatcher=self._dispatcher,
+            health=self._health,
+            heartbeat=self._heartbeat,
+            jobs=self.jobs,
+            log_writer=self._log_writer,
+            switchboard=self.switchboard,
+        )
+        self._duties = DutyLoop(crew, node=digest(f"{platform.node()} {settings.data_dir}"))
 
     @property
     def settings(self) -> Settings:
@@ -87,30 +96,14 @@ class Services:
 
     def start(self) -> None:
         """Returns once this process knows its keys and backends, and so can take requests."""
-        self._follow_config(settle=0)  # the master's settings may be a moment old
+        self._config_follower.follow(settle=0)  # the master's settings may be a moment old
         first_probes = self._health.probe_due()
         self.directory.refresh()
         self._heartbeat.beat()
         # Quotas are seeded from SQL, so it should first have what a crash left behind.
         gevent.spawn(self._log_writer.recover).join(_RECOVERY_SECONDS)
         gevent.joinall(first_probes)
-        duties: list[tuple[Callable[[], object], float]] = [
-            (self._heartbeat.wait_and_beat, 0),
-            (partial(self._dispatcher.listen, self.switchboard.receive), 0),
-            (self.jobs.tick, 0.1),
-            (self._health.probe_due, 0.25),
-            (self._log_writer.flush, 0.25),
-            (self._log_writer.recover, 5),
-            (self._log_writer.prune, 10),
-            (self.directory.refresh, 1),
-            (self._follow_config, 0.5),
-        ]
-        self._threads = [gevent.spawn(_repeat, duty, pause) for duty, pause in duties]
-
-    def _follow_config(self, settle: float = SETTLE_SECONDS) -> None:
-        if self.config.refresh(settle):
-            configure_logging(self.settings)
-            self.cluster.configure(self.settings)
+        self._duties.start()
 
     def drain(self, grace: float) -> None:
         """Refuse new and waiting requests, and give running ones `grace` seconds to finish."""
@@ -124,17 +117,6 @@ class Services:
         with give_up_after(_LAST_WORDS_SECONDS):
             self._log_writer.flush()
             self._log_writer.flush()  # the first may only have finished an older file
-        gevent.killall(self._threads)
+        self._duties.stop()
         with give_up_after(0.5), contextlib.suppress(QueueUnavailable):
             self.queue.leave()
-
-
-def _repeat(duty: Callable[[], object], pause: float) -> None:
-    while True:
-        try:
-            duty()
-        except Exception:  # a duty that ended here would be missed for the life of the process
-            log.exception("A background duty failed.")
-            gevent.sleep(1)
-        if pause:
-            gevent.sleep(pause)

@@ -26,7 +26,7 @@ class Cluster:
 
     def configure(self, settings: Settings) -> None:
         """A backend that is no longer listed gets no new work; what it is running goes on."""
-        self._settings = settings
+        self.settings = settings
         backends = {}
         for number, entry in enumerate(settings.cluster, 1):
             label = entry.name or f"backend-{number}"
@@ -63,10 +63,10 @@ class Cluster:
         self.models = {
             name: Model(
                 name,
-                self._settings.models.get(name) or ModelSettings(),
+                self.settings.models.get(name) or ModelSettings(),
                 tuple(backend for backend in backends if name in backend.models),
             )
-            for name in (*served, *away, *self._settings.models)
+            for name in (*served, *away, *self.settings.models)
         }
         self._by_name = {
             _bare(name): model
@@ -78,7 +78,7 @@ class Cluster:
         self.on_change()
 
     def _warn_of_unserved_names(self, served: list[str]) -> None:
-        for name in filter(None, (self._settings.default_model, *self._settings.models)):
+        for name in filter(None, (self.settings.default_model, *self.settings.models)):
             if name not in self._warned and not ((model := self.find(name)) and model.backends):
                 self._warned.add(name)
                 known = ", ".join(dict.fromkeys(served))
@@ -91,7 +91,7 @@ class Cluster:
 
     def default(self, allowed: Collection[Model] = ()) -> Model:
         """The model for a request that names none, from among `allowed` if that is given."""
-        if name := self._settings.default_model:
+        if name := self.settings.default_model:
             model = self.find(name) or Model(name, ModelSettings(), ())
             if not allowed or model in allowed:
                 return model

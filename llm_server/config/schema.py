@@ -26,7 +26,7 @@ from llm_server.sampling import Samplers
 Mode = Literal["vllm", "llamacpp", "openai", "vllm-legacy", "oobabooga"]
 
 NEEDS_RESTART = (
-    *("host", "port", "workers", "shutdown_grace"),
+    *("host", "port", "workers", "shutdown_grace", "lease_timeout"),
     *("data_dir", "redis_url", "database_path", "mysql"),
 )
 
@@ -182,6 +182,9 @@ class Settings(Section):
     connect_timeout: Seconds = setting(5, "Seconds to connect to an engine.")
     first_token_timeout: Seconds = setting(120, "Seconds that an engine may take to begin.")
     silence_timeout: Seconds = setting(30, "Seconds that an engine may take between tokens.")
+    probe_interval: Seconds = setting(
+        3, "Seconds between health checks. A backend that is down is checked at least every second."
+    )
 
     host: str = setting(
         "127.0.0.1", "Where to listen. `0.0.0.0` lets other machines in.", group="Server"
@@ -196,6 +199,9 @@ class Settings(Section):
     )
     shutdown_grace: Annotated[float, Field(ge=0, le=3600)] = setting(
         30, "Seconds that running replies get to finish after SIGTERM."
+    )
+    lease_timeout: Annotated[float, Field(ge=1, le=3600)] = setting(
+        10, "Seconds after which a silent process loses its slots. Give all nodes the same."
     )
     log_format: Annotated[Literal["plain", "json"], _lowercase] = setting(
         "plain", "`plain` or `json`."

@@ -8,8 +8,6 @@ from llm_server.cluster.backend import Backend
 from llm_server.cluster.cluster import Cluster
 from llm_server.cluster.model import RECHECK_SECONDS
 
-_HEALTHY_SECONDS = 3
-
 
 class HealthChecker:
     def __init__(self, cluster: Cluster) -> None:
@@ -25,7 +23,9 @@ class HealthChecker:
         return [gevent.spawn(self._probe, backend) for backend in due]
 
     def _is_due(self, backend: Backend) -> bool:
-        interval = RECHECK_SECONDS if backend.problem or backend.resting else _HEALTHY_SECONDS
+        interval = self._cluster.settings.probe_interval
+        if backend.problem or backend.resting:
+            interval = min(interval, RECHECK_SECONDS)
         age = time.monotonic() - self._probed_at[backend]
         return backend not in self._probing and age >= interval
 

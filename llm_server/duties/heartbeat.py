@@ -7,7 +7,6 @@ from itertools import islice
 from llm_server.accounts.quotas import Quotas
 from llm_server.cluster.cluster import Cluster
 from llm_server.queue.connection import QueueUnavailable
-from llm_server.queue.priority_queue import BEAT_SECONDS
 from llm_server.queue.ticket import Release
 from llm_server.workers.dispatcher import RETRY_SECONDS, Claim, Dispatcher
 
@@ -31,7 +30,7 @@ class Heartbeat:
 
     def wait_and_beat(self) -> None:
         dispatcher = self._dispatcher
-        pause = BEAT_SECONDS if dispatcher.connected.is_set() else RETRY_SECONDS
+        pause = self._queue.beat_seconds if dispatcher.connected.is_set() else RETRY_SECONDS
         if dispatcher.beat_wanted.wait(pause) or not dispatcher.connected.is_set():
             self._next_audit = 0  # the backends have changed, or a message may have been lost
         dispatcher.beat_wanted.clear()

@@ -33,9 +33,17 @@ class PriorityQueue:
     ) -> None:
         self.owner = secrets.token_hex(8)
         self._lease = lease
-        self._grace = grace
+        self.grace = grace
         self._redis = Connections(url)
         self._scripts = {name: Script(name) for name in _SCRIPTS}
+
+    @classmethod
+    def with_lease(cls, url: str, lease: float) -> "PriorityQueue":
+        return cls(url, lease, lease * GRACE_SECONDS / LEASE_SECONDS)
+
+    @property
+    def beat_seconds(self) -> float:
+        return self.grace / 2
 
     def admit(self, ticket: Ticket, limits: Limits, today: str = "") -> Verdict:
         return Verdict(*self._run("admit", orjson.dumps(ticket), orjson.dumps(limits), today))
@@ -48,7 +56,7 @@ class PriorityQueue:
         self, pace: Mapping[str, Sequence[float]], list_tickets: bool = True
     ) -> dict[str, str] | None:
         """This process's tickets and their backends, or None if it has to restore them."""
-        arguments = (self._lease, self._grace, orjson.dumps(pace), int(list_tickets))
+        arguments = (self._lease, self.grace, orjson.dumps(pace), int(list_tickets))
         owned = self._run("beat", self.owner, *arguments)
         return None if owned is None else pairs(owned)
 
@@ -59,7 +67,7 @@ class PriorityQueue:
         *,
         first_start: bool = False,
     ) -> None:
-        pause = 0 if first_start else self._grace
+        pause = 0 if first_start else self.grace
         lists = orjson.dumps(list(tickets)), orjson.dumps(list(charges))
         self._run("restore", self.owner, self._lease, pause, *lists)
 

@@ -22,8 +22,6 @@ log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.2
 
-_PATIENCE_SECONDS = 4.0
-
 
 def queue_unavailable() -> Unavailable:
     return Unavailable(
@@ -59,13 +57,13 @@ class Dispatcher:
         """Whatever this returns or raises, `release` must follow."""
         ticket = claim.ticket
         self.claims[ticket.id] = claim
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + self.queue.grace
         while True:
             verdict = self._try_to_admit(claim, limits, deadline)
             if verdict and verdict.name != "recounting":
                 break
             if verdict:  # Redis is back, and quotas are exact again after its short pause
-                deadline = time.monotonic() + _PATIENCE_SECONDS
+                deadline = time.monotonic() + self.queue.grace
                 with claim.job.interruptible():
                     gevent.sleep(RETRY_SECONDS)
             elif time.monotonic() >= deadline:

@@ -1,0 +1,49 @@
+"""Every duty: what it runs, how often, and how many processes run it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from llm_server.accounts.directory import Directory
+from llm_server.duties.config_follower import ConfigFollower
+from llm_server.duties.health import HealthChecker
+from llm_server.duties.heartbeat import Heartbeat
+from llm_server.duties.log_writer import LogWriter
+from llm_server.workers.dispatcher import Dispatcher
+from llm_server.workers.jobs import Jobs
+from llm_server.workers.switchboard import Switchboard
+
+
+@dataclass(frozen=True)
+class Crew:
+    """The parts of a process that have duties."""
+
+    config: ConfigFollower
+    directory: Directory
+    dispatcher: Dispatcher
+    health: HealthChecker
+    heartbeat: Heartbeat
+    jobs: Jobs
+    log_writer: LogWriter
+    switchboard: Switchboard
+
+
+class Duty(NamedTuple):
+    name: str
+    run: Callable[[Crew], object]
+    every: float  # seconds between runs; 0 for one that does its own waiting
+    # Beyond a process, `every` is whole seconds, and a run too many must do no harm.
+    once_per: Literal["process", "node", "cluster"] = "process"
+
+
+DUTIES = (
+    Duty("heartbeat", lambda crew: crew.heartbeat.wait_and_beat(), 0),
+    Duty("inbox", lambda crew: crew.dispatcher.listen(crew.switchboard.receive), 0),
+    Duty("tick", lambda crew: crew.jobs.tick(), 0.1),
+    Duty("health", lambda crew: crew.health.probe_due(), 0.1),
+    Duty("log", lambda crew: crew.log_writer.flush(), 0.25),
+    Duty("config", lambda crew: crew.config.follow(), 0.5),
+    Duty("keys", lambda crew: crew.directory.refresh(), 1),
+    Duty("recovery", lambda crew: crew.log_writer.recover(), 5, "node"),
+    Duty("pruning", lambda crew: crew.log_writer.prune(), 10, "node"),
+)
