@@ -2,8 +2,11 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 import gevent
+
+_LIBEV_READ = 1
 
 
 def give_up_after(seconds: float) -> gevent.Timeout:
@@ -20,3 +23,8 @@ def wait_until(condition: Callable[[], bool], seconds: float) -> None:
 def let_others_run() -> None:
     """For a loop that may never block. `sleep(0)` would run callbacks but poll no socket."""
     gevent.sleep(1e-6)
+
+
+def readable(descriptor: int) -> Any:
+    """A watcher of the event loop's, which fires when there is something to read."""
+    return gevent.get_hub().loop.io(descriptor, _LIBEV_READ)

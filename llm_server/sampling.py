@@ -1,4 +1,4 @@
-"""Samplers: every name that clients use for each, and the values that each engine takes."""
+"""Samplers: every name that clients use for each, and the form of an engine's rules."""
 
 import contextlib
 import math
@@ -165,113 +165,9 @@ class Rule(NamedTuple):
 
 Rules = Mapping[str, Rule]
 
-_ANY = Rule()
-_FRACTION = Rule(0, 1)
-_COUNT = Rule(0, INT32)
-
-OPENAI: Rules = {
-    "temperature": Rule(0, 2),
-    "top_p": Rule(1e-6, 1),
-    "presence_penalty": Rule(-2, 2),
-    "frequency_penalty": Rule(-2, 2),
-    "seed": Rule(0, INT64),
-    "logit_bias": _ANY,
-}
-
-VLLM: Rules = {
-    **OPENAI,
-    "top_k": _COUNT,
-    "min_p": _FRACTION,
-    "repetition_penalty": Rule(0.01),
-    "min_tokens": _COUNT,
-    "ignore_eos": _ANY,
-    "skip_special_tokens": _ANY,
-    "spaces_between_special_tokens": _ANY,
-    "add_bos_token": Rule(name="add_special_tokens"),
-    "stop_token_ids": _ANY,
-    "banned_strings": Rule(name="bad_words"),
-    "grammar": _ANY,
-    "num_beams": Rule(1),
-    "length_penalty": _ANY,
-}
-
-LLAMACPP: Rules = {
-    "temperature": Rule(0),
-    "top_p": _FRACTION,
-    "top_k": _COUNT,
-    "min_p": _FRACTION,
-    "typical_p": _FRACTION,
-    "top_n_sigma": _ANY,
-    "repetition_penalty": Rule(0.01, name="repeat_penalty"),
-    "repetition_range": Rule(-1, INT32, "repeat_last_n"),
-    "presence_penalty": _ANY,
-    "frequency_penalty": _ANY,
-    "mirostat": Rule(0, 2),
-    "mirostat_tau": Rule(0),
-    "mirostat_eta": Rule(0),
-    "dynatemp_range": Rule(0),
-    "dynatemp_exponent": Rule(0),
-    "xtc_probability": _FRACTION,
-    "xtc_threshold": _FRACTION,
-    "dry_multiplier": Rule(0),
-    "dry_base": Rule(1),
-    "dry_allowed_length": _COUNT,
-    "dry_penalty_last_n": Rule(-1, INT32),
-    "dry_sequence_breakers": _ANY,
-    "min_keep": _COUNT,
-    "seed": Rule(0, 2**32 - 2),
-    "ignore_eos": _ANY,
-    "logit_bias": _ANY,
-    "grammar": _ANY,
-}
-
-VLLM_LEGACY: Rules = {
-    "temperature": Rule(0),
-    "top_p": Rule(1e-6, 1),
-    "top_k": _COUNT,
-    "presence_penalty": Rule(-2, 2),
-    "frequency_penalty": Rule(-2, 2),
-    "ignore_eos": _ANY,
-    "skip_special_tokens": _ANY,
-    "stop_token_ids": _ANY,
-    "num_beams": Rule(1),
-    "length_penalty": _ANY,
-    "early_stopping": _ANY,
-}
-
-OOBABOOGA: Rules = {
-    "temperature": Rule(0),
-    "top_p": _FRACTION,
-    "top_k": _COUNT,
-    "min_p": _FRACTION,
-    "top_a": _FRACTION,
-    "typical_p": Rule(0.01, 1),
-    "tfs": _FRACTION,
-    "epsilon_cutoff": Rule(0),
-    "eta_cutoff": Rule(0),
-    "repetition_penalty": Rule(0.01),
-    "repetition_range": Rule(0, INT32, "repetition_penalty_range"),
-    "encoder_repetition_penalty": Rule(0.01),
-    "no_repeat_ngram_size": _COUNT,
-    "presence_penalty": _ANY,
-    "frequency_penalty": _ANY,
-    "mirostat": Rule(0, 2, "mirostat_mode"),
-    "mirostat_tau": Rule(0),
-    "mirostat_eta": Rule(0),
-    "penalty_alpha": Rule(0),
-    "guidance_scale": _ANY,
-    "negative_prompt": _ANY,
-    "num_beams": Rule(1),
-    "length_penalty": _ANY,
-    "early_stopping": _ANY,
-    "do_sample": _ANY,
-    "seed": Rule(0, INT32),
-    "min_tokens": Rule(0, INT32, "min_length"),
-    "ignore_eos": Rule(name="ban_eos_token"),
-    "add_bos_token": _ANY,
-    "skip_special_tokens": _ANY,
-    "grammar": Rule(name="grammar_string"),
-}
+ANY = Rule()
+FRACTION = Rule(0, 1)
+COUNT = Rule(0, INT32)
 
 
 def translate(samplers: Json, rules: Rules) -> Json:

@@ -9,14 +9,12 @@ import gevent
 
 from llm_server.config.schema import BackendSettings
 from llm_server.errors import MALFORMED, BackendError, InvalidRequest
-from llm_server.llm.base import EngineInfo, LLMBackend
+from llm_server.llm.base import DEFAULT_SLOTS, EngineInfo, LLMBackend
 from llm_server.llm.detection import connect
 from llm_server.wire.failures import Unreachable
 from llm_server.wire.transport import Transport
 
 log = logging.getLogger(__name__)
-
-DEFAULT_SLOTS = 16
 
 _PROBE_SECONDS = 4
 _LONGEST_REST_SECONDS = 30
@@ -61,7 +59,8 @@ class Backend:
 
     @property
     def slots(self) -> int:
-        return self.settings.concurrent_gens or self._info.slots or DEFAULT_SLOTS
+        usual = self.engine.default_slots if self.engine else DEFAULT_SLOTS
+        return self.settings.concurrent_gens or self._info.slots or usual
 
     @property
     def models(self) -> list[str]:

@@ -4,9 +4,10 @@ import contextlib
 import hashlib
 import random
 from array import array
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import TypeVar
+
+from cachetools import LRUCache
 
 from llm_server.cluster.backend import answered_within
 from llm_server.cluster.model import RECHECK_SECONDS, Model
@@ -26,14 +27,14 @@ _ENTRY_OVERHEAD_TOKENS = 64
 
 class Tokenizer:
     def __init__(self) -> None:
-        self._cache: OrderedDict[bytes, array[int]] = OrderedDict()
-        self._cached_tokens = 0
+        self._cache: LRUCache[bytes, array[int]] = LRUCache(
+            _CACHE_TOKENS, getsizeof=lambda tokens: len(tokens) + _ENTRY_OVERHEAD_TOKENS
+        )
 
     def tokenize(self, model: Model, text: str, before_asking: Callable[[], None]) -> list[int]:
         """The ids of `text`. An engine with no tokenizer gives zeros, about as many."""
         key = hashlib.blake2b(f"{model.name}\0{text}".encode(), digest_size=16).digest()
         if key in self._cache:
-            self._cache.move_to_end(key)
             return self._cache[key].tolist()
         if not text:
             return []
@@ -45,7 +46,8 @@ class Tokenizer:
 
         if (tokens := _ask(model, ask)) is None:
             return [0] * estimate_tokens(Generation(prompt=text))
-        self._remember(key, tokens)
+        with contextlib.suppress(ValueError):  # larger than the whole cache
+            self._cache[key] = tokens
         return tokens.tolist()
 
     def count_prompt(self, model: Model, generation: Generation) -> int | None:
@@ -60,13 +62,6 @@ class Tokenizer:
         with contextlib.suppress(ServerError):
             return _ask(model, ask)
         return None
-
-    def _remember(self, key: bytes, tokens: "array[int]") -> None:
-        if key not in self._cache:
-            self._cache[key] = tokens
-            self._cached_tokens += len(tokens) + _ENTRY_OVERHEAD_TOKENS
-        while self._cached_tokens > _CACHE_TOKENS:
-            self._cached_tokens -= len(self._cache.popitem(last=False)[1]) + _ENTRY_OVERHEAD_TOKENS
 
 
 def _ask(model: Model, question: Callable[[LLMBackend], T | None]) -> T | None:

@@ -29,7 +29,16 @@ MOVED_MODULES = {
 
 # Today's module -> a name that it has lost -> its home, with `:name` if that has changed too.
 MOVED_NAMES = {
-    "wire.failures": {"BackendError": "errors", "MALFORMED": "errors"},
+    "config.schema": {"Mode": "compat.functions"},
+    "sampling": {
+        "LLAMACPP": "llm.llamacpp:RULES",
+        "OOBABOOGA": "llm.oobabooga:RULES",
+        "OPENAI": "llm.openai:RULES",
+        "VLLM": "llm.vllm:RULES",
+        "VLLM_LEGACY": "llm.vllm_legacy:RULES",
+    },
+    "wire.failures": {"MALFORMED": "errors"},
+    "wire.streaming": {"ca_bundle": "wire.dialling", "dechunked": "compat.functions"},
 }
 
 # Today's module -> a class whose members have changed -> the adapter in this package that has them.

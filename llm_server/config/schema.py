@@ -21,9 +21,8 @@ from pydantic import (
 )
 
 from llm_server.generation import Json
+from llm_server.llm.detection import BACKENDS
 from llm_server.sampling import Samplers
-
-Mode = Literal["vllm", "llamacpp", "openai", "vllm-legacy", "oobabooga"]
 
 NEEDS_RESTART = (
     *("host", "port", "workers", "shutdown_grace", "lease_timeout"),
@@ -75,6 +74,17 @@ def _network(value: object) -> object:
     return ip_network(value, strict=False) if isinstance(value, str) else value
 
 
+def _modes(quote: str) -> str:
+    *others, last = (f"{quote}{mode}{quote}" for mode in BACKENDS)
+    return f"{', '.join(others)} or {last}"
+
+
+def _known_mode(mode: str) -> str:
+    if mode not in BACKENDS:
+        raise ValueError("should be " + _modes("'"))
+    return mode
+
+
 def _default_data_dir() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "llm-server"
 
@@ -112,8 +122,8 @@ class BackendSettings(Section):
     concurrent_gens: Count | None = setting(
         None, "Generations at once, across all nodes. Default: the engine's slots, else 16."
     )
-    mode: Annotated[Mode, _lowercase] | None = setting(
-        None, "`vllm`, `llamacpp`, `openai`, `vllm-legacy` or `oobabooga`. Default: detected."
+    mode: Annotated[str, _lowercase, AfterValidator(_known_mode)] | None = setting(
+        None, f"{_modes('`')}. Default: detected."
     )
     api_key: ApiKey | None = setting(None, "The key that the engine wants.")
     name: str | None = setting(

@@ -3,14 +3,38 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
-from llm_server.config.schema import BackendSettings
-from llm_server.generation import Delta, Generation
+from llm_server.generation import Delta, Generation, Json
 from llm_server.sampling import Rules
-from llm_server.wire.transport import Transport
+from llm_server.wire.endpoint import Endpoint
+
+# The master reads the table of engines too, and must not import requests before gevent's patches.
+if TYPE_CHECKING:
+    from llm_server.wire.transport import Transport
+
+DEFAULT_SLOTS = 16
 
 Deltas = Generator[Delta, None, None]
+
+
+class EngineSettings(Endpoint, Protocol):
+    """An entry of the config's `cluster`, which describes each of these."""
+
+    @property
+    def mode(self) -> str | None: ...
+
+    @property
+    def model(self) -> str | None: ...
+
+    @property
+    def context_size(self) -> int | None: ...
+
+    @property
+    def stream_url(self) -> str | None: ...
+
+    @property
+    def do_sample(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -24,10 +48,16 @@ class LLMBackend(ABC):
 
     mode: ClassVar[str]
     rules: ClassVar[Rules]
+    default_slots: ClassVar[int] = DEFAULT_SLOTS  # where neither the config nor the engine tells
 
-    def __init__(self, settings: BackendSettings, transport: Transport) -> None:
+    def __init__(self, settings: EngineSettings, transport: "Transport") -> None:
         self.settings = settings
         self.transport = transport
+
+    def recognises(self, listed: list[Json] | None) -> bool:
+        """Whether this kind of engine is behind the URL, given its `/v1/models` if it has that.
+        One whose models are `owned_by` its mode need not say so."""
+        return False
 
     @abstractmethod
     def probe(self) -> EngineInfo:

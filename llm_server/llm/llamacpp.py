@@ -3,17 +3,47 @@
 import math
 from contextlib import closing
 
-from llm_server import sampling
 from llm_server.errors import BackendError
 from llm_server.generation import Generation, Json
 from llm_server.llm.base import Deltas, EngineInfo
 from llm_server.llm.openai import OpenAIBackend
+from llm_server.sampling import ANY, COUNT, FRACTION, INT32, Rule, Rules
 from llm_server.wire.failures import EngineRefusal, NoChatTemplate
+
+RULES: Rules = {
+    "temperature": Rule(0),
+    "top_p": FRACTION,
+    "top_k": COUNT,
+    "min_p": FRACTION,
+    "typical_p": FRACTION,
+    "top_n_sigma": ANY,
+    "repetition_penalty": Rule(0.01, name="repeat_penalty"),
+    "repetition_range": Rule(-1, INT32, "repeat_last_n"),
+    "presence_penalty": ANY,
+    "frequency_penalty": ANY,
+    "mirostat": Rule(0, 2),
+    "mirostat_tau": Rule(0),
+    "mirostat_eta": Rule(0),
+    "dynatemp_range": Rule(0),
+    "dynatemp_exponent": Rule(0),
+    "xtc_probability": FRACTION,
+    "xtc_threshold": FRACTION,
+    "dry_multiplier": Rule(0),
+    "dry_base": Rule(1),
+    "dry_allowed_length": COUNT,
+    "dry_penalty_last_n": Rule(-1, INT32),
+    "dry_sequence_breakers": ANY,
+    "min_keep": COUNT,
+    "seed": Rule(0, 2**32 - 2),
+    "ignore_eos": ANY,
+    "logit_bias": ANY,
+    "grammar": ANY,
+}
 
 
 class LlamaCppBackend(OpenAIBackend):
     mode = "llamacpp"
-    rules = sampling.LLAMACPP
+    rules = RULES
     max_stop_strings = math.inf
     options = OpenAIBackend.options - {"echo", "suffix"} | {
         "chat_template_kwargs",

@@ -1,32 +1,62 @@
 """The API of oobabooga's text-generation-webui as it stood in 2023."""
 
-import contextlib
-import socket
+from itertools import takewhile
 from urllib.parse import urlsplit
 
-import orjson
-import simple_websocket
-from simple_websocket.errors import SimpleWebsocketError
-
-from llm_server import sampling
 from llm_server.errors import BackendError
 from llm_server.generation import Json
 from llm_server.llm.base import EngineInfo
 from llm_server.llm.prompt_only import Pieces, PromptOnlyBackend
-from llm_server.wire.framing import MAX_RECORD_BYTES, parse
+from llm_server.sampling import ANY, COUNT, FRACTION, INT32, Rule, Rules
+from llm_server.wire.failures import Unreachable
 
 _USUAL_CONTEXT = 2048  # unless a request names another, it silently cuts every prompt to fit this
+
+RULES: Rules = {
+    "temperature": Rule(0),
+    "top_p": FRACTION,
+    "top_k": COUNT,
+    "min_p": FRACTION,
+    "top_a": FRACTION,
+    "typical_p": Rule(0.01, 1),
+    "tfs": FRACTION,
+    "epsilon_cutoff": Rule(0),
+    "eta_cutoff": Rule(0),
+    "repetition_penalty": Rule(0.01),
+    "repetition_range": Rule(0, INT32, "repetition_penalty_range"),
+    "encoder_repetition_penalty": Rule(0.01),
+    "no_repeat_ngram_size": COUNT,
+    "presence_penalty": ANY,
+    "frequency_penalty": ANY,
+    "mirostat": Rule(0, 2, "mirostat_mode"),
+    "mirostat_tau": Rule(0),
+    "mirostat_eta": Rule(0),
+    "penalty_alpha": Rule(0),
+    "guidance_scale": ANY,
+    "negative_prompt": ANY,
+    "num_beams": Rule(1),
+    "length_penalty": ANY,
+    "early_stopping": ANY,
+    "do_sample": ANY,
+    "seed": Rule(0, INT32),
+    "min_tokens": Rule(0, INT32, "min_length"),
+    "ignore_eos": Rule(name="ban_eos_token"),
+    "add_bos_token": ANY,
+    "skip_special_tokens": ANY,
+    "grammar": Rule(name="grammar_string"),
+}
 
 
 class OobaboogaBackend(PromptOnlyBackend):
     mode = "oobabooga"
-    rules = sampling.OOBABOOGA
+    rules = RULES
+    default_slots = 1
 
     def probe(self) -> EngineInfo:
         model = self.transport.call("/api/v1/model")["result"]
         if model in (None, "None"):
             raise BackendError("has no model loaded")
-        return EngineInfo({str(model): _USUAL_CONTEXT}, slots=1)
+        return EngineInfo({str(model): _USUAL_CONTEXT})
 
     def tokenize(self, model: str, text: str) -> list[int]:
         answer = self.transport.call("/api/v1/token-count", {"prompt": text})
@@ -39,13 +69,12 @@ class OobaboogaBackend(PromptOnlyBackend):
         if self.settings.context_size:
             body["truncation_length"] = self.settings.context_size
         try:
-            websocket = simple_websocket.Client(
-                self._stream_url(), max_message_size=MAX_RECORD_BYTES
-            )
-        except (OSError, SimpleWebsocketError):
+            with self.transport.websocket(self._stream_url(), body) as frames:
+                for frame in takewhile(lambda frame: frame["event"] != "stream_end", frames):
+                    if frame["event"] == "text_stream":
+                        yield frame["text"]
+        except Unreachable:
             yield self._whole_reply(body)  # admins often expose only the HTTP port
-        else:
-            yield from _stream(websocket, body)
 
     def _stream_url(self) -> str:
         url = urlsplit(self.settings.address)
@@ -58,18 +87,3 @@ class OobaboogaBackend(PromptOnlyBackend):
         if answer is None:  # the status line goes out before any work is done
             raise BackendError("sent an empty answer")
         return str(answer["results"][0]["text"])
-
-
-def _stream(websocket: simple_websocket.Client, body: Json) -> Pieces:
-    try:
-        websocket.send(orjson.dumps(body).decode())
-        while (frame := parse(websocket.receive()))["event"] != "stream_end":
-            if frame["event"] == "text_stream":
-                yield frame["text"]
-    except (OSError, simple_websocket.ConnectionClosed):
-        raise BackendError("broke off its answer") from None
-    finally:
-        with contextlib.suppress(OSError, simple_websocket.ConnectionClosed):
-            websocket.close()
-        with contextlib.suppress(OSError):
-            websocket.sock.shutdown(socket.SHUT_RDWR)  # ends the library's reader thread

@@ -2,17 +2,26 @@
 
 from typing import Any, ClassVar
 
-from llm_server import sampling
 from llm_server.generation import Delta, Generation, Json
 from llm_server.llm.base import Deltas, EngineInfo, LLMBackend
+from llm_server.sampling import ANY, INT64, Rule, Rules, translate
 from llm_server.wire.framing import sse_events
 
 _EXTRA_DELTA_FIELDS = ("tool_calls", "reasoning", "reasoning_content", "refusal")
 
+RULES: Rules = {
+    "temperature": Rule(0, 2),
+    "top_p": Rule(1e-6, 1),
+    "presence_penalty": Rule(-2, 2),
+    "frequency_penalty": Rule(-2, 2),
+    "seed": Rule(0, INT64),
+    "logit_bias": ANY,
+}
+
 
 class OpenAIBackend(LLMBackend):
     mode = "openai"
-    rules = sampling.OPENAI
+    rules = RULES
     max_stop_strings: ClassVar[float] = 4
     stream_options: ClassVar[Json] = {"include_usage": True}
     options: ClassVar[frozenset[str]] = frozenset(
@@ -48,7 +57,7 @@ class OpenAIBackend(LLMBackend):
         return "/v1/completions" if generation.messages is None else "/v1/chat/completions"
 
     def request_body(self, generation: Generation) -> Json:
-        body = sampling.translate(generation.samplers, self.rules)
+        body = translate(generation.samplers, self.rules)
         body["model"] = generation.model
         body["max_tokens"] = generation.max_tokens
         # Even for a blocking client: only a stream can be watched, cancelled and continued.

@@ -2,9 +2,10 @@
 
 from abc import abstractmethod
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 
 from llm_server import sampling
+from llm_server.errors import MALFORMED, BackendError
 from llm_server.generation import Delta, Generation, Json
 from llm_server.llm.base import Deltas, LLMBackend
 from llm_server.text.fitting import estimate_tokens
@@ -17,6 +18,11 @@ class PromptOnlyBackend(LLMBackend):
     @abstractmethod
     def pieces(self, body: Json, max_tokens: int) -> Pieces:
         """The new text for `body`, which holds the prompt and samplers, a token at a time."""
+
+    def recognises(self, listed: list[Json] | None) -> bool:
+        with suppress(BackendError, *MALFORMED):
+            return listed is None and bool(self.probe())
+        return False
 
     def count_prompt(self, generation: Generation) -> int | None:
         if generation.messages is not None:

@@ -4,10 +4,10 @@ from dataclasses import replace
 from itertools import accumulate, islice
 from typing import ClassVar
 
-from llm_server import sampling
 from llm_server.generation import Generation, Json
 from llm_server.llm.base import Deltas, EngineInfo
 from llm_server.llm.openai import OpenAIBackend, delta_of
+from llm_server.sampling import ANY, COUNT, FRACTION, Rule, Rules
 from llm_server.wire.failures import EngineRefusal
 
 _TEMPLATE_OPTIONS = frozenset(
@@ -25,10 +25,27 @@ _MOST_STOP_IDS = 128
 _MOST_BAD_WORDS = 128
 _MOST_BAD_WORD_TOKENS = 1024
 
+RULES: Rules = {
+    **OpenAIBackend.rules,
+    "top_k": COUNT,
+    "min_p": FRACTION,
+    "repetition_penalty": Rule(0.01),
+    "min_tokens": COUNT,
+    "ignore_eos": ANY,
+    "skip_special_tokens": ANY,
+    "spaces_between_special_tokens": ANY,
+    "add_bos_token": Rule(name="add_special_tokens"),
+    "stop_token_ids": ANY,
+    "banned_strings": Rule(name="bad_words"),
+    "grammar": ANY,
+    "num_beams": Rule(1),
+    "length_penalty": ANY,
+}
+
 
 class VLLMBackend(OpenAIBackend):
     mode = "vllm"
-    rules = sampling.VLLM
+    rules = RULES
     # With usage on every chunk, a reply that is cut short is still counted exactly.
     stream_options: ClassVar[Json] = {"include_usage": True, "continuous_usage_stats": True}
     options = (

@@ -2,18 +2,32 @@
 
 import math
 
-from llm_server import sampling
 from llm_server.errors import BackendError, ContextTooLong
 from llm_server.generation import Generation, Json
 from llm_server.llm.base import EngineInfo
 from llm_server.llm.prompt_only import Pieces, PromptOnlyBackend
+from llm_server.sampling import ANY, COUNT, Rule, Rules
 from llm_server.text.fitting import estimate_tokens
 from llm_server.wire.framing import json_records
+
+RULES: Rules = {
+    "temperature": Rule(0),
+    "top_p": Rule(1e-6, 1),
+    "top_k": COUNT,
+    "presence_penalty": Rule(-2, 2),
+    "frequency_penalty": Rule(-2, 2),
+    "ignore_eos": ANY,
+    "skip_special_tokens": ANY,
+    "stop_token_ids": ANY,
+    "num_beams": Rule(1),
+    "length_penalty": ANY,
+    "early_stopping": ANY,
+}
 
 
 class LegacyVLLMBackend(PromptOnlyBackend):
     mode = "vllm-legacy"
-    rules = sampling.VLLM_LEGACY
+    rules = RULES
 
     def probe(self) -> EngineInfo:
         try:

@@ -10,7 +10,7 @@ from flask import Response, request
 from llm_server.cluster.model import Model
 from llm_server.errors import ClientLeft, Forbidden, InvalidRequest, ServerError
 from llm_server.generation import Delta, Event, Failed, Finished, Generation, Json, Queued
-from llm_server.routes.http.body import parse_object, read_body
+from llm_server.routes.http.body import read_object
 from llm_server.routes.http.callers import (
     addresses,
     authenticate,
@@ -122,7 +122,7 @@ class RequestHandler(ABC):
             self.job.end(Failed(error))
 
     def read(self) -> Json:
-        return parse_object(read_body(self.environ, self.settings), self.settings)
+        return read_object(self.environ, self.settings)
 
     def _accept(self) -> None:
         job, settings = self.job, self.settings

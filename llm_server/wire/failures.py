@@ -21,6 +21,11 @@ class Unreachable(BackendError):
     """No connection could be made, so no request can have been the cause."""
 
 
+class Unanswered(BackendError):
+    def __init__(self) -> None:
+        super().__init__("closed the connection without answering")
+
+
 class EngineRefusal(InvalidRequest):
     pass
 

@@ -14,28 +14,29 @@ from urllib.parse import quote, unquote, urlsplit
 
 import orjson
 import requests
-import urllib3
-from requests.adapters import HTTPAdapter
 
-from llm_server.config.schema import BackendSettings
 from llm_server.errors import BackendError
 from llm_server.generation import Json
-from llm_server.wire.failures import Unreachable, failure
+from llm_server.wire.calls import Calls
+from llm_server.wire.dialling import Dial, dial, host_header
+from llm_server.wire.endpoint import Endpoint
+from llm_server.wire.failures import Unanswered, failure
 from llm_server.wire.framing import MAX_RECORD_BYTES, parse
-from llm_server.wire.streaming import StreamingConnection, Unanswered, ca_bundle
+from llm_server.wire.streaming import StreamingConnection
+from llm_server.wire.websocket import converse
 
 _IDLE_SECONDS = 30  # a firewall may forget an older connection without telling either end
 _STALE_SECONDS = 1  # a reused connection that fails later than this had reached the engine
 
 
 class Transport:
-    def __init__(self, settings: BackendSettings, connect_timeout: float) -> None:
+    def __init__(self, settings: Endpoint, connect_timeout: float, dial: Dial = dial) -> None:
         self.connect_timeout = connect_timeout
+        self._dial = dial
         self._url = urlsplit(settings.address)
-        # Not a Session, which would follow redirects and obey proxy variables.
-        self._adapter = HTTPAdapter(pool_connections=1, pool_maxsize=64)
+        self._calls = Calls(lambda: dial(self._url, self.connect_timeout))
         self._idle: deque[tuple[float, StreamingConnection]] = deque()
-        self._headers = {"Content-Type": "application/json"}
+        self._headers = {"Host": host_header(self._url), "Content-Type": "application/json"}
         login = urlsplit(settings.backend_url)
         if settings.api_key:
             self._headers["Authorization"] = f"Bearer {settings.api_key}"
@@ -44,19 +45,14 @@ class Transport:
             self._headers["Authorization"] = f"Basic {base64.b64encode(basic).decode()}"
         secrets = (settings.api_key, login.password, self._url.netloc, self._url.hostname)
         self._secrets = tuple(filter(None, secrets))
-        headers = {"Host": self._url.netloc.encode("idna").decode(), **self._headers}
         self._request_start = f"POST {quote(self._url.path, '/%')}".encode()
-        self._request_headers = "".join(f"{k}: {v}\r\n" for k, v in headers.items()).encode()
+        self._request_headers = "".join(f"{k}: {v}\r\n" for k, v in self._headers.items()).encode()
 
     def call(self, path: str, body: Json | None = None) -> Any:
         """GET, or POST `body`, and return the JSON answer: None if it is empty."""
         method, data = ("GET", None) if body is None else ("POST", orjson.dumps(body))
         request = requests.Request(method, self._url.geturl() + path, self._headers, data=data)
-        try:
-            response = self._send(request.prepare())
-        except Unanswered:  # the engine may have closed an idle connection just as we took it
-            self._adapter.close()
-            response = self._send(request.prepare())
+        response = self._calls.ask(request.prepare())
         try:
             with response:
                 content = _collect(response.iter_content(1 << 16))
@@ -65,14 +61,6 @@ class Transport:
         if response.status_code != 200:
             raise self._refusal(response.status_code, content)
         return parse(content) if content.strip() else None
-
-    def _send(self, request: requests.PreparedRequest) -> requests.Response:
-        try:
-            return self._adapter.send(request, True, (self.connect_timeout, None), ca_bundle())
-        except (OSError, urllib3.exceptions.HTTPError) as error:
-            if isinstance(error.args[0], urllib3.exceptions.ProtocolError):
-                raise Unanswered from None
-            raise Unreachable("cannot be reached", type(error).__name__) from None
 
     @contextlib.contextmanager
     def stream(self, path: str, body: Json) -> Iterator[Iterator[bytes]]:
@@ -105,7 +93,14 @@ class Transport:
                 connection.close()
 
     def _connect(self) -> StreamingConnection:
-        return StreamingConnection(self._url, self.connect_timeout)
+        return StreamingConnection(self._url, self.connect_timeout, self._dial)
+
+    @contextlib.contextmanager
+    def websocket(self, url: str, body: Json) -> Iterator[Iterator[Any]]:
+        """Send `body`, and read JSON messages. Unreachable means that nothing was sent."""
+        parts = urlsplit(url)
+        with self._dial(parts, self.connect_timeout) as opened:
+            yield map(parse, converse(opened, parts, orjson.dumps(body).decode()))
 
     def _refusal(self, status: int, content: bytes) -> Exception:
         try:

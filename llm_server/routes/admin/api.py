@@ -1,7 +1,5 @@
 """`/admin/api`. It takes a Bearer key and never the pages' cookie, so it needs no CSRF token."""
 
-import json
-
 from flask import Blueprint, Response, g, request
 from pydantic import BaseModel
 
@@ -9,7 +7,7 @@ from llm_server.database.keys import KeyChanges
 from llm_server.generation import Json
 from llm_server.routes.admin import actions
 from llm_server.routes.admin.access import admin_key
-from llm_server.routes.http.body import parse_object, read_body, validated
+from llm_server.routes.http.body import read_object, validated
 from llm_server.routes.http.context import json_response, services
 
 blueprint = Blueprint("admin_api", __name__, url_prefix="/admin/api")
@@ -97,7 +95,4 @@ def one_request(request_id: str) -> Response:
 
 def _body() -> Json:
     """Unlike on the public API, null means something here: it removes a key's limit."""
-    settings = services().settings
-    content = read_body(request.environ, settings) or b"{}"
-    body = parse_object(content, settings)
-    return dict.fromkeys(json.loads(content, strict=False)) | body
+    return read_object(request.environ, services().settings, optional=True, nulls=True)

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from llm_server.errors import InvalidRequest, TooManyRequests
 from llm_server.queue.connection import QueueUnavailable
-from llm_server.routes.http.body import parse_object, read_body, validated
+from llm_server.routes.http.body import read_object, validated
 from llm_server.routes.http.callers import addresses
 from llm_server.routes.http.context import json_response, services
 from llm_server.routes.http.fields import at_most
@@ -54,7 +54,7 @@ def old_ooba_count() -> Response:
 
 def _tokenize() -> list[int]:
     settings = services().settings
-    fields = validated(CountFields, parse_object(read_body(request.environ, settings), settings))
+    fields = validated(CountFields, read_object(request.environ, settings))
     if fields.prompt is None:
         raise InvalidRequest("The field prompt (or text) is required.", field="prompt")
     at_most(settings.max_token_count_length, len(fields.prompt), "characters to count", "prompt")

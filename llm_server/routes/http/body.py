@@ -21,6 +21,14 @@ _REASONS = {"missing": "is required", "extra_forbidden": "is unknown"}
 _SUBJECT = re.compile(r"^(Value error, |\w+ (?=should))")  # with which pydantic's messages begin
 
 
+def read_object(
+    environ: WSGIEnvironment, settings: Settings, *, optional: bool = False, nulls: bool = False
+) -> Json:
+    """The request's body, as `parse_object` gives it. One that is `optional` may be empty."""
+    content = read_body(environ, settings)
+    return {} if optional and not content.strip() else parse_object(content, settings, nulls=nulls)
+
+
 def read_body(environ: WSGIEnvironment, settings: Settings) -> bytes:
     """Content-Type is not looked at: `curl -d` and several clients get it wrong."""
     limit = settings.max_request_bytes
@@ -43,8 +51,8 @@ def too_large(limit: int) -> TooLarge:
     return TooLarge(f"The request is too large: the limit is {int(limit)} bytes.")
 
 
-def parse_object(content: bytes, settings: Settings) -> Json:
-    """The object in `content`, without its null fields, which clients use for "not set"."""
+def parse_object(content: bytes, settings: Settings, *, nulls: bool = False) -> Json:
+    """The object in `content`. A null is how clients say "not set", and is usually dropped."""
     containers = content.count(b"[") + content.count(b"{")
     # Counted before parsing: `[[],[],...` takes twenty times its size in memory.
     if containers + content.count(b",") > settings.max_json_values:
@@ -58,7 +66,7 @@ def parse_object(content: bytes, settings: Settings) -> Json:
         raise InvalidRequest("The request must be a JSON object.")
     if containers > settings.max_json_depth:
         _check_depth(body, settings)
-    return {name: value for name, value in body.items() if value is not None}
+    return body if nulls else {name: value for name, value in body.items() if value is not None}
 
 
 def _parse_leniently(content: bytes, settings: Settings) -> Any:

@@ -10,14 +10,12 @@ from collections.abc import Callable
 from typing import Any
 from wsgiref.types import WSGIEnvironment
 
-import gevent
 from gevent.lock import Semaphore
 
-from llm_server.deadlines import give_up_after, let_others_run
+from llm_server.deadlines import give_up_after, let_others_run, readable
 
 SOCKET = "gunicorn.socket"
 
-_READABLE = 1
 _NOTHING = bytes(4)
 _LINGER_SECONDS = 2
 
@@ -57,7 +55,7 @@ class ClientSocket:
             if fcntl.ioctl(self._descriptor, termios.FIONREAD, _NOTHING) == _NOTHING:
                 on_close()
 
-        self._watcher = gevent.get_hub().loop.io(self._descriptor, _READABLE)
+        self._watcher = readable(self._descriptor)
         self._watcher.start(check)
 
     def stop_watching(self) -> None:

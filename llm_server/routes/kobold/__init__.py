@@ -3,7 +3,7 @@
 from flask import Blueprint, Response, request
 
 from llm_server.generation import Json
-from llm_server.routes.http.body import parse_object, read_body, validated
+from llm_server.routes.http.body import read_object, validated
 from llm_server.routes.http.callers import addresses, authenticate, offered_keys
 from llm_server.routes.http.context import json_response, services
 from llm_server.routes.http.paths import addressed_model
@@ -41,8 +41,7 @@ def abort() -> Response:
 
 def _ask(action: str) -> list[Json]:
     environ, settings = request.environ, services().settings
-    content = read_body(environ, settings)
-    genkey = content.strip() and validated(GenkeyFields, parse_object(content, settings)).genkey
+    genkey = validated(GenkeyFields, read_object(environ, settings, optional=True)).genkey
     if not genkey:  # those clients also disconnect, which is what stops their generation
         return []
     caller = addresses().caller(environ, settings)
