@@ -8,6 +8,8 @@ from tests.support.real_engines import START_SECONDS, RealEngine, require_llama
 from tests.support.server import Server
 from tests.support.services import MariaDB, Redis
 
+pytest_plugins = ["tests.support.databases"]
+
 # One test process runs all the tests of each, so that it starts only once.
 COSTLY_FIXTURES = ("real_llama", "real_vllm", "mariadb")
 

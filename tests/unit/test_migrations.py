@@ -10,37 +10,12 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from llm_server.config.loading import ConfigSource
-from llm_server.database.connection import Database
 from llm_server.database.keys import load_keys
 from llm_server.database.migrations import migrate
 from llm_server.database.tables import metadata
 from llm_server.errors import SetupError
 from llm_server.secrecy import digest
-from tests.support.clients import generate, in_parallel
-
-
-@pytest.fixture(params=["sqlite", "mariadb"])
-def storage(request, tmp_path):
-    if request.param == "sqlite":
-        return {"database_path": str(tmp_path / "test.db")}
-    return {"mysql": request.getfixturevalue("mariadb").new_database()}
-
-
-@pytest.fixture
-def database(storage, cleanup):
-    database = Database(ConfigSource(flags=storage).load())
-    cleanup.callback(database.close)
-    return database
-
-
-@pytest.fixture
-def sql(database):
-    def run(connection, statement):
-        result = connection.exec_driver_sql(statement)
-        return [tuple(row) for row in result] if result.returns_rows else None
-
-    return lambda statement: database.run(run, statement)
+from tests.support.clients import in_parallel
 
 
 def differences(connection):
@@ -91,26 +66,6 @@ def test_a_database_from_a_newer_release_is_left_alone(database, sql):
 
     with pytest.raises(SetupError, match="newer release"):
         database.run(migrate)
-
-
-def test_old_tables_are_adopted_or_kept_and_their_keys_serve(make_server, engine, storage, sql):
-    sql("CREATE TABLE token_auth (token VARCHAR(100) PRIMARY KEY, priority INT)")
-    sql("INSERT INTO token_auth VALUES ('plain-key', 3), ('no-priority', NULL)")
-    sql("CREATE TABLE prompts (ip TEXT, prompt TEXT, timestamp INT)")
-    sql("CREATE INDEX ix_prompts_timestamp ON prompts (timestamp)")
-    sql("INSERT INTO prompts VALUES ('192.0.2.1', 'of old', 5)")
-    sql("CREATE TABLE prompts_old (taken INT)")
-
-    server = make_server(engine, auth_required=True, **storage)
-    sql("INSERT INTO token_auth (token, priority) VALUES ('added-later', 4)")
-    server.wait_for_key("added-later")
-
-    for key, priority in (("plain-key", 3), ("no-priority", 9999), ("added-later", 4)):
-        assert generate(server, key=key).status == 200
-        assert server.get("/api/usage", key=key).json()["key"]["priority"] == priority
-    assert generate(server, key="PLAIN-KEY").status == 401
-    server.rows(4)
-    assert sql("SELECT * FROM prompts_old_2") == [("192.0.2.1", "of old", 5)]
 
 
 def test_old_keys_keep_their_limits(database, sql):

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from tests.real_clients.tavern import open_tavern
+from tests.contract.real_clients.tavern import open_tavern
 from tests.support.clients import begin, wait_until
 from tests.support.engine import Engine
 from tests.support.sharing import serving

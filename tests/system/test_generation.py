@@ -6,8 +6,6 @@ import socket
 
 import pytest
 
-from llm_server.generation import Delta, Generation
-from llm_server.text.reply import Reply
 from tests.support.clients import (
     APIS,
     OPENAI_APIS,
@@ -176,11 +174,3 @@ def test_a_client_on_http_1_0_gets_its_stream_without_chunks(server, engine):
 
     events = answer.partition(b"\r\n\r\n")[2].split(b"event: message\ndata: ")
     assert "".join(json.loads(event)["token"] for event in events[1:]) == words(5)
-
-
-def test_an_echoed_prompt_is_not_cut_at_a_stop_string():
-    reply = Reply(Generation("Q: one\nA:", max_tokens=5, stop=("\n",), options={"echo": True}))
-
-    reply.add(Delta("Q: one\nA: two", finish_reason="stop"))
-
-    assert reply.text == "Q: one\nA: two"

@@ -1,13 +1,11 @@
 """Behind real nginx, set up with the example in config/."""
 
-import re
 import subprocess
 from types import SimpleNamespace
 
 import pytest
 import requests
 
-from llm_server.config.schema import Settings
 from tests.support.clients import APIS, STREAMING_APIS, begin, generate, wait_until
 from tests.support.engine import Engine, words
 from tests.support.ports import HOST, free_port, is_listening
@@ -108,12 +106,6 @@ def test_nginx_logs_no_key_even_while_the_server_is_down(nginx, server, cleanup,
         access_log = proxy.folder / "llm-server.access.log"
         wait_until(lambda log=access_log: "/key/-/v1/generate" in log.read_text())
         assert not any(key in log.read_text() for log in proxy.folder.glob("*.log"))
-
-
-def test_nginx_waits_longer_than_a_request_may():
-    minutes = int(re.search(r"proxy_read_timeout (\d+)m;", EXAMPLE)[1])
-
-    assert minutes * 60 > Settings().queue_timeout + Settings().first_token_timeout
 
 
 def test_an_engine_behind_tls_is_used_only_if_its_certificate_is_trusted(

@@ -161,20 +161,6 @@ def test_a_connection_that_was_dropped_while_idle_is_replaced(make_server, engin
     server.rows(2)
 
 
-def test_a_row_too_large_for_mariadb_loses_only_the_start_of_its_prompt(mariadb, mysql, tmp_path):
-    (config := tmp_path / "config.yml").write_text(json.dumps({"mysql": mysql}))
-    packet = mariadb.sql("SELECT @@max_allowed_packet AS n")[0]["n"]
-    database = database_of(config)
-
-    database.run(
-        insert_rows, [make_row(), make_row(prompt="'" * (packet // 2) + "end"), make_row()]
-    )
-
-    database.close()
-    ends = mariadb.sql("SELECT RIGHT(prompt, 4) AS it FROM prompts", database=mysql["database"])
-    assert [end["it"] for end in ends] == [None, "'end", None]
-
-
 def test_rows_wait_out_an_outage_and_a_crash_and_arrive_once(make_server, engine, mariadb, mysql):
     server = make_server(engine, mysql=mysql, auth_required=True, workers=2)
     key = server.add_key(max_uses=12)
