@@ -1,10 +1,8 @@
-"""What a client asks for, in no API's dialect, and the events in which it is answered."""
+"""What a client asks for, in no API's dialect, and the pieces in which an engine answers."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
-
-from llm_server.errors import ServerError
 
 Json = dict[str, Any]
 
@@ -50,46 +48,12 @@ def message_text(message: Json) -> str:
 
 @dataclass(slots=True)
 class Delta:
-    """The next piece of one choice."""
+    """A piece of one choice, as an engine sent it. Only the assembler looks into `extra`."""
 
     text: str
     index: int = 0
-    extra: Json | None = None  # tool calls and reasoning, in OpenAI's shape
+    extra: Json | None = None  # tool calls and reasoning, in the shape of OpenAI's chunks
     logprobs: Json | None = None
-    # Set by backends only. Clients learn both from Finished, once the reply is safely logged.
     finish_reason: str | None = None
     usage: Json | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Queued:
-    position: int
-    wait: float
-
-
-@dataclass(frozen=True, slots=True)
-class Working:
-    """Nothing new, but the request is alive."""
-
-
-@dataclass(slots=True)
-class Choice:
-    index: int
-    text: str
-    finish_reason: str
-    extra: Json
-    logprobs: Json | None
-
-
-@dataclass(slots=True)
-class Finished:
-    choices: list[Choice]
-    usage: Json
-
-
-@dataclass(frozen=True, slots=True)
-class Failed:
-    error: ServerError
-
-
-Event = Delta | Queued | Working | Finished | Failed
+    stop_string: str | None = None  # at which the engine says that it stopped

@@ -30,6 +30,17 @@ MOVED_MODULES = {
 # Today's module -> a name that it has lost -> its home, with `:name` if that has changed too.
 MOVED_NAMES = {
     "config.schema": {"Mode": "compat.functions"},
+    "generation": {
+        "Choice": "compat.replies",
+        "Event": "compat.replies",
+        "Failed": "events",
+        "Finished": "compat.replies",
+        "Queued": "events",
+        "Working": "events",
+    },
+    "text.fitting": {"fit": "compat.functions"},
+    "cluster.backend": {"DEFAULT_SLOTS": "llm.base"},
+    "workers.job": {"Interrupted": "workers.interruptions", "Shortcut": "compat.job"},
     "sampling": {
         "LLAMACPP": "llm.llamacpp:RULES",
         "OOBABOOGA": "llm.oobabooga:RULES",
@@ -44,5 +55,11 @@ MOVED_NAMES = {
 # Today's module -> a class whose members have changed -> the adapter in this package that has them.
 OLD_MEMBERS = {
     "duties.heartbeat": {"Heartbeat": "workers:OldHeartbeat"},
+    "routes.openai.handler": {"OpenAIHandler": "handlers:OldOpenAIHandler"},
+    "routes.request_handler": {"RequestHandler": "handlers:OldRequestHandler"},
+    "text.reply": {"Reply": "replies:OldReply"},
+    "workers.job": {"Job": "job:OldJob"},
+    "workers.preparation": {"Preparer": "workers:OldPreparer"},
+    "workers.recorder": {"Recorder": "workers:OldRecorder"},
     "workers.inference": {"Workshop": "workers:OldWorkshop"},
 }

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from llm_server.compat.replies import Finished, new_result
+
 
 class OldHeartbeat:
     def note_pace(self: Any, model: str, seconds: float, tokens: int) -> None:
@@ -26,3 +28,13 @@ class OldWorkshop:
     @property
     def heartbeat(self: Any) -> Any:
         return self._heartbeat or self.dispatcher  # which has the `note_pace` that it was there for
+
+
+class OldPreparer:
+    def prepare(self: Any, job: Any, model: Any, settings: Any) -> Any:
+        return self.plan(job, model, settings).generation
+
+
+class OldRecorder:
+    def record(self: Any, job: Any, error: Any, result: Any = None) -> None:
+        self._new_record(job, error, new_result(result) if isinstance(result, Finished) else result)

@@ -99,16 +99,10 @@ class Heartbeat:
     def _survey(self, audit: bool) -> None:
         """One call tells every waiting client of this process its place. Only streams show it."""
         claims = self._dispatcher.claims.values()
-        waiting = [it for it in claims if it.job.position and (audit or it.job.heartbeat)]
-        survey = self._queue.survey(list(self._cluster.backends), positions=bool(waiting))
-        self._dispatcher.survey = survey
-        now = time.monotonic()
-        for claim in waiting:
-            ticket, job = claim.ticket, claim.job
-            if job.position and (position := survey.positions.get(ticket.id)):
-                slots = sum(slots for _, slots in ticket.backends)
-                job.position = position
-                job.expected_start = now + survey.wait(ticket.model, position, slots)
+        waiting = [it for it in claims if it.job.place.position and (audit or it.job.heartbeat)]
+        backends = list(self._cluster.backends)
+        self._dispatcher.survey = self._queue.survey(backends, positions=bool(waiting))
+        self._dispatcher.update_places(waiting)
 
 
 def _retarget(claims: list[Claim]) -> None:

@@ -86,13 +86,15 @@ def delta_of(choice: Json, usage: Json | None) -> Delta:
         text = message.get("content")
         if len(message) > 1 or text is None:
             extra = {name: message[name] for name in _EXTRA_DELTA_FIELDS if message.get(name)}
+    reason = choice.get("finish_reason")
     return Delta(
         text or "",
         choice.get("index") or 0,
         extra,
         choice.get("logprobs"),
-        choice.get("finish_reason"),
+        reason,
         usage,
+        reason and choice.get("stop_reason"),  # vLLM's; it may also be a token's id
     )
 
 

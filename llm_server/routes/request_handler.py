@@ -9,7 +9,8 @@ from flask import Response, request
 
 from llm_server.cluster.model import Model
 from llm_server.errors import ClientLeft, Forbidden, InvalidRequest, ServerError
-from llm_server.generation import Delta, Event, Failed, Finished, Generation, Json, Queued
+from llm_server.events import Content, Event, Failed, Finished, KeepAlive, Queued, Working
+from llm_server.generation import Generation, Json
 from llm_server.routes.http.body import read_object
 from llm_server.routes.http.callers import (
     addresses,
@@ -23,14 +24,16 @@ from llm_server.routes.http.context import json_response, services
 from llm_server.routes.http.paths import model_in_url
 from llm_server.workers.job import Job, as_server_error
 
+_KEEP_ALIVES = (Queued, Working)
 _STREAM_HEADERS = (("Cache-Control", "no-cache"), ("X-Accel-Buffering", "no"))
 
 
 class RequestHandler(ABC):
-    """A subclass parses its dialect and renders events in it. Identity, limits, queueing,
+    """A subclass parses its dialect and encodes events in it. Identity, limits, queueing,
     cancelling and logging happen here and below, the same for all."""
 
     api: ClassVar[str]
+    stream_type: ClassVar[str]  # the Content-Type of a stream
     heartbeat: ClassVar[float] = 2.0  # seconds between a stream's keep-alives
     ignores_unknown_model: ClassVar[bool] = False
     streaming = False  # `parse` may set it
@@ -52,7 +55,7 @@ class RequestHandler(ABC):
         """Raises InvalidRequest."""
 
     @abstractmethod
-    def render(self, result: Finished) -> Json:
+    def encode_reply(self, result: Finished) -> Json:
         """The body of a blocking reply."""
 
     @abstractmethod
@@ -60,8 +63,12 @@ class RequestHandler(ABC):
         """The response for an error that came before anything was sent."""
 
     @abstractmethod
-    def render_event(self, event: Delta | Finished | Failed) -> bytes:
-        """A part of a stream."""
+    def encode(self, event: Content) -> bytes:
+        """A part of a stream; empty for an event that the dialect does not show."""
+
+    @abstractmethod
+    def encode_keep_alive(self, event: KeepAlive) -> bytes:
+        """What a stream sends when it has nothing to say. Never empty."""
 
     def success_headers(self) -> dict[str, str]:
         return {}
@@ -69,20 +76,18 @@ class RequestHandler(ABC):
     def handle(self) -> Response:
         job, client = self.job, ClientSocket(self.environ)
         self.submit()
-        if not job.ended:
+        if not job.mailbox.is_closed:
             client.watch(self.abandon)
         # The status line waits for the first event, so that a quick failure keeps its status.
-        events = job.take_events()
+        events = job.mailbox.take()
         if isinstance(first := events[0], Failed):
             response = self.render_error(first.error)
         else:
             if isinstance(first, Finished) and not self.streaming:
-                response = json_response(self.render(first))
+                response = json_response(self.encode_reply(first))
             else:
-                kind = "text/event-stream; charset=utf-8"
-                response = Response(
-                    self._stream(events, client), 200, _STREAM_HEADERS, content_type=kind
-                )
+                stream = self._stream(events, client)
+                response = Response(stream, 200, _STREAM_HEADERS, content_type=self.stream_type)
             response.headers.extend(self.success_headers())
         response.headers.add("X-Request-Id", job.id)
         response.call_on_close(client.stop_watching)
@@ -91,22 +96,25 @@ class RequestHandler(ABC):
 
     def _stream(self, events: list[Event], client: ClientSocket) -> Iterator[bytes]:
         def shortcut(events: list[Event]) -> bool:
-            content = b"".join(map(self._render_sse, events))
+            content = self._encode_all(events)
             return client.offer(b"%x\r\n%b\r\n" % (len(content), content))
 
         while True:
-            yield b"".join(map(self._render_sse, events))
+            yield self._encode_all(events)
             if isinstance(events[-1], Finished | Failed):
                 return
-            events = self.job.take_events(shortcut if client.is_plain else None)
+            events = self.job.mailbox.take(shortcut if client.is_plain else None)
             client.sendall()
 
-    def _render_sse(self, event: Event) -> bytes:
-        if isinstance(event, (Delta, Finished, Failed)):
-            return self.render_event(event)
-        if isinstance(event, Queued):
-            return b": queued position=%d wait=%ds\n\n" % (event.position, round(event.wait))
-        return b": working\n\n"
+    def _encode_all(self, events: list[Event]) -> bytes:
+        content = b"".join(
+            [
+                self.encode_keep_alive(it) if isinstance(it, _KEEP_ALIVES) else self.encode(it)
+                for it in events
+            ]
+        )
+        # Events that show nothing have still put off the next keep-alive.
+        return content or self.encode_keep_alive(Working())
 
     def abandon(self) -> None:
         """The client is gone. If its reply is already whole, this does nothing."""
@@ -119,7 +127,7 @@ class RequestHandler(ABC):
         except Exception as problem:
             error = as_server_error(problem, self.job)
             self.services.recorder.record(self.job, error)
-            self.job.end(Failed(error))
+            self.job.mailbox.close(Failed(error))
 
     def read(self) -> Json:
         return read_object(self.environ, self.settings)

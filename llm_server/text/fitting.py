@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from llm_server.errors import ContextTooLong
 from llm_server.generation import Generation
@@ -19,11 +20,16 @@ _CLOSE_ENOUGH = 0.98
 _MAX_MEASUREMENTS = 10
 
 
+class Sized(NamedTuple):
+    generation: Generation
+    tokens: int  # of its prompt: counted if that mattered, else estimated
+
+
 def estimate_tokens(generation: Generation) -> int:
-    return int(_size(generation) / _BYTES_PER_TOKEN) + 4 * len(generation.messages or ()) + 1
+    return _likely_tokens(generation, _size(generation))
 
 
-def fit(generation: Generation, context: int, count: Counter, reserve: int) -> Generation:
+def fitted(generation: Generation, context: int, count: Counter, reserve: int) -> Sized:
     """Trim or refuse a prompt that is too long, and shorten the reply to the room that is left.
 
     A trimmed prompt leaves `reserve` tokens for the reply, or half the context if that is less.
@@ -32,10 +38,12 @@ def fit(generation: Generation, context: int, count: Counter, reserve: int) -> G
     if generation.trim and len(generation.prompt) + len(generation.memory) > longest:
         prompt, memory = generation.prompt[-longest:], generation.memory[-longest:]
         generation = replace(generation, prompt=prompt, memory=memory)
-    if _most_tokens(generation) + generation.max_tokens <= context:
-        return generation
+    size = _size(generation)
+    likely = _likely_tokens(generation, size)
+    if _most_tokens(generation, size) + generation.max_tokens <= context:
+        return Sized(generation, likely)
     if generation.batch:  # each prompt has its own room, which the engine will judge
-        return replace(generation, max_tokens=min(generation.max_tokens, context))
+        return Sized(replace(generation, max_tokens=min(generation.max_tokens, context)), likely)
 
     def exact(candidate: Generation) -> int | None:
         if sum(map(len, candidate.texts())) > longest:
@@ -46,7 +54,7 @@ def fit(generation: Generation, context: int, count: Counter, reserve: int) -> G
         return exact(candidate) or estimate_tokens(candidate)
 
     known = exact(generation)
-    tokens = known or estimate_tokens(generation)
+    tokens = known or likely
     budget = context - min(reserve, max(context // 2, 1))
     if generation.trim and tokens > budget:
         generation, tokens = _trimmed(generation, tokens, budget, measure)
@@ -58,7 +66,7 @@ def fit(generation: Generation, context: int, count: Counter, reserve: int) -> G
         )
     # On a mere estimate nothing is refused: the engine will know better.
     room = context - tokens if tokens < context else max(context // 8, 1)
-    return replace(generation, max_tokens=min(generation.max_tokens, room))
+    return Sized(replace(generation, max_tokens=min(generation.max_tokens, room)), tokens)
 
 
 def shortened(generation: Generation) -> Generation | None:
@@ -75,11 +83,15 @@ def _size(generation: Generation) -> int:
     return size + len(str(generation.options.get("tools", "")))
 
 
-def _most_tokens(generation: Generation) -> int:
+def _likely_tokens(generation: Generation, size: int) -> int:
+    return int(size / _BYTES_PER_TOKEN) + 4 * len(generation.messages or ()) + 1
+
+
+def _most_tokens(generation: Generation, size: int) -> int:
     """No token is shorter than a byte, so below this bound the tokenizer need not be asked."""
     if generation.messages is None:
-        return _size(generation) + 2
-    return _size(generation) + _TEMPLATE_TOKENS + _TOKENS_PER_MESSAGE * len(generation.messages)
+        return size + 2
+    return size + _TEMPLATE_TOKENS + _TOKENS_PER_MESSAGE * len(generation.messages)
 
 
 def _trimmed(

@@ -1,18 +1,22 @@
 """A reply as it grows: cut at its stop strings, counted, and kept whole for the log."""
 
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from typing import get_args
 
 import orjson
 
 from llm_server.errors import BackendError
-from llm_server.generation import Choice, Delta, Generation, Json
+from llm_server.events import Choice, Finished, Piece, Reason, Usage
+from llm_server.generation import Delta, Generation, Json
+from llm_server.text.assembler import Assembler
 from llm_server.text.fitting import estimate_tokens
 from llm_server.text.prompts import continued
 from llm_server.text.stop_strings import StopFilter
 
-_STANDARD_REASONS = ("stop", "length", "tool_calls", "content_filter")
+_STANDARD_REASONS: dict[str | None, Reason] = {reason: reason for reason in get_args(Reason)}
 _FAILURE_REASONS = ("abort", "error")
+_DETAILS = ("prompt_tokens_details", "completion_tokens_details")
 _STRUCTURED = frozenset({"response_format", "structured_outputs", "json_schema", "echo"})
 # Far more than any true reply needs, but a bound on what a broken engine can make us hold.
 _CHARACTERS_PER_TOKEN = 512
@@ -24,10 +28,9 @@ _SPARE_CHARACTERS = 1 << 22
 @dataclass(slots=True)
 class _Draft:
     stops: StopFilter | None
-    texts: list[str] = field(default_factory=list)
-    extras: list[Json] = field(default_factory=list)
-    logprobs: list[Json] = field(default_factory=list)
+    parts: Assembler
     finish_reason: str | None = None
+    stop_string: str | None = None
 
 
 class Reply:
@@ -37,13 +40,14 @@ class Reply:
         self.generation = generation
         self.first_token: float | None = None
         self.overrun = False  # every choice met a stop string that the engine will not stop at
+        self.news: list[Piece] = []  # what the last `add` or `finish` has for the client
         self._drafts: dict[int, _Draft] = {}
         self._allowance = (
             _SPARE_CHARACTERS + _CHARACTERS_PER_TOKEN * generation.max_tokens * generation.choices
         )
         self._engine_stops = False
         self._earlier_tokens = 0
-        self._prompt_tokens: int | None = None
+        self._prompt_tokens = 0
         self._leg_tokens = 0
         self._leg_usage: Json | None = None
 
@@ -56,7 +60,7 @@ class Reply:
             self._drafts.clear()
             return self.generation
         draft = self._drafts[0]
-        text = "".join(draft.texts) + (draft.stops.held if draft.stops else "")
+        text = draft.parts.text + (draft.stops.held if draft.stops else "")
         left = self.generation.max_tokens - self._earlier_tokens
         return replace(continued(self.generation, text), max_tokens=left)
 
@@ -64,8 +68,7 @@ class Reply:
         self._engine_stops = from_engine
 
     def add(self, delta: Delta) -> bool:
-        """Take a backend's delta, leaving in it what the client may see. Returns whether the engine
-        has made progress."""
+        """Returns whether the engine has made progress."""
         if not isinstance(delta.text, str):
             raise BackendError("sent text that is not text")
         if delta.finish_reason in _FAILURE_REASONS:
@@ -85,40 +88,51 @@ class Reply:
         if draft.finish_reason:  # past a stop string, waiting only for the usage report
             self.overrun = bool(delta.text) and self.is_complete
             delta.text, delta.extra, delta.logprobs = "", None, None
-            return progress
-        if draft.stops:
-            delta.text = draft.stops.feed(delta.text)
-            if delta.finish_reason:
-                delta.text += draft.stops.flush()
-            if draft.stops.stopped:
-                draft.finish_reason = "stop"
-                self.overrun = not self._engine_stops and self.is_complete
-        draft.texts.append(delta.text)
+        else:
+            self._cut_at_stop(draft, delta)
         if delta.extra:
             self._allowance -= len(orjson.dumps(delta.extra))
-            draft.extras.append(delta.extra)
         if delta.logprobs:
             self._allowance -= len(orjson.dumps(delta.logprobs)) // _LOGPROBS_DISCOUNT
-            draft.logprobs.append(delta.logprobs)
-        draft.finish_reason = draft.finish_reason or delta.finish_reason
+        self.news = draft.parts.add(delta.text, delta.extra, delta.logprobs)
         return progress
+
+    def _cut_at_stop(self, draft: _Draft, delta: Delta) -> None:
+        if stops := draft.stops:
+            delta.text = stops.feed(delta.text)
+            if delta.finish_reason:
+                delta.text += stops.flush()
+            if stops.stopped:
+                draft.finish_reason, draft.stop_string = "stop", stops.matched
+                self.overrun = not self._engine_stops and self.is_complete
+                return
+        if delta.finish_reason:
+            draft.finish_reason = str(delta.finish_reason)
+            if delta.stop_string in self.generation.stop:
+                draft.stop_string = delta.stop_string
 
     def _new_draft(self, index: int) -> _Draft:
         if not 0 <= index < self.generation.choices:
             raise BackendError("sent a choice that was not asked for")
         # An echoed prompt may well hold a stop string, so there the engine alone can judge.
         stops = () if "echo" in self.generation.options else self.generation.stop
-        self._drafts[index] = draft = _Draft(StopFilter(stops) if stops else None)
+        self._drafts[index] = draft = _Draft(StopFilter(stops) if stops else None, Assembler(index))
         return draft
 
-    def flush(self) -> list[Delta]:
-        """Release what was held as the possible start of a stop string."""
-        deltas = []
-        for index, draft in self._drafts.items():
-            if draft.stops and (text := draft.stops.flush()):
-                draft.texts.append(text)
-                deltas.append(Delta(text, index))
-        return deltas
+    def finish(self, *, failed: bool = False) -> Finished:
+        """Release what was held back, and end the parts, unless they would then pass for whole."""
+        self.news = []
+        for draft in self._drafts.values():
+            if draft.stops and draft.stops.held:
+                self.news += draft.parts.add(draft.stops.flush(), None, None)
+                draft.stop_string = draft.stops.matched
+            if not failed:
+                self.news += draft.parts.close()
+        return self.so_far()
+
+    def so_far(self) -> Finished:
+        choices = [_choice(index, draft) for index, draft in sorted(self._drafts.items())]
+        return Finished(choices or [Choice(0, [], "stop")], self._usage())
 
     def end_at_length(self) -> bool:
         """If no tokens are left to ask for, the reply is whole, even if its engine died there."""
@@ -142,78 +156,46 @@ class Reply:
         return (
             generation.choices == 1
             and not generation.batch
-            and not self._drafts[0].extras
+            and self._drafts[0].parts.is_plain
             and not generation.options.keys() & _STRUCTURED
             and "grammar" not in generation.samplers
         )
 
     @property
     def text(self) -> str:
-        return "".join(self._drafts[0].texts) if 0 in self._drafts else ""
+        return self._drafts[0].parts.text if 0 in self._drafts else ""
 
     @property
     def tokens(self) -> int:
         """By the engine's report; for a leg that was cut short without one, by its chunks."""
-        return self._earlier_tokens + (_count(self._leg_usage, "completion") or self._leg_tokens)
+        return self._earlier_tokens + (
+            _count(self._leg_usage, "completion_tokens") or self._leg_tokens
+        )
 
     @property
-    def _reported_prompt_tokens(self) -> int | None:
+    def _reported_prompt_tokens(self) -> int:
         # A later leg's prompt includes the reply so far.
-        reported = _count(self._leg_usage, "prompt")
+        reported = _count(self._leg_usage, "prompt_tokens")
         return self._prompt_tokens or (reported and max(reported - self._earlier_tokens, 1))
 
-    def usage(self) -> Json:
-        prompt = self._reported_prompt_tokens or estimate_tokens(self.generation)
-        tokens = self.tokens
-        usage = {
-            "prompt_tokens": prompt,
-            "completion_tokens": tokens,
-            "total_tokens": prompt + tokens,
-        }
-        details = ("prompt_tokens_details", "completion_tokens_details")
-        reported = self._leg_usage if isinstance(self._leg_usage, dict) else {}
-        return usage | {name: reported[name] for name in details if reported.get(name)}
-
-    def choices(self) -> list[Choice]:
-        drafts = self._drafts or {0: _Draft(None)}
-        return [_choice(index, draft) for index, draft in sorted(drafts.items())]
+    def _usage(self) -> Usage:
+        usage = Usage(self._reported_prompt_tokens or estimate_tokens(self.generation), self.tokens)
+        if isinstance(reported := self._leg_usage, dict):
+            usage.details = {name: reported[name] for name in _DETAILS if reported.get(name)}
+        if usage.details:
+            of_input, of_output = map(usage.details.get, _DETAILS)
+            usage.cached = min(_count(of_input, "cached_tokens"), usage.input)
+            usage.reasoning = min(_count(of_output, "reasoning_tokens"), usage.output)
+        return usage
 
 
-def _count(usage: object, kind: str) -> int | None:
-    count = usage.get(f"{kind}_tokens") if isinstance(usage, dict) else None
-    return count if isinstance(count, int) and 0 < count < 2**30 else None
+def _count(usage: object, name: str) -> int:
+    """0 if it is missing or makes no sense."""
+    count = usage.get(name) if isinstance(usage, dict) else None
+    return count if isinstance(count, int) and 0 < count < 2**30 else 0
 
 
 def _choice(index: int, draft: _Draft) -> Choice:
-    reason = draft.finish_reason if draft.finish_reason in _STANDARD_REASONS else "stop"
-    logprobs: Json = {}
-    for part in draft.logprobs:
-        for name, values in part.items():
-            if values is not None:
-                logprobs.setdefault(name, []).extend(values)
-    return Choice(index, "".join(draft.texts), reason, _merged(draft.extras), logprobs or None)
-
-
-def _merged(extras: list[Json]) -> Json:
-    """Pieces of reasoning and of tool calls, joined as a client would join them."""
-    names = {name for extra in extras for name in extra} - {"tool_calls"}
-    merged: Json = {name: "".join(extra.get(name, "") for extra in extras) for name in names}
-    calls: dict[int, list[Json]] = {}
-    for extra in extras:
-        for at, piece in enumerate(extra.get("tool_calls", ())):
-            calls.setdefault(piece.get("index", at), []).append(piece)
-    if calls:
-        merged["tool_calls"] = [_tool_call(pieces) for _, pieces in sorted(calls.items())]
-    return merged
-
-
-def _tool_call(pieces: list[Json]) -> Json:
-    functions = [piece.get("function") or {} for piece in pieces]
-    return {
-        "id": next((piece["id"] for piece in pieces if piece.get("id")), ""),
-        "type": "function",
-        "function": {
-            part: "".join(function.get(part) or "" for function in functions)
-            for part in ("name", "arguments")
-        },
-    }
+    reason = _STANDARD_REASONS.get(draft.finish_reason, "stop")
+    parts = draft.parts
+    return Choice(index, parts.parts(), reason, draft.stop_string, parts.logprobs or None)

@@ -12,6 +12,7 @@ class StopFilter:
         self._longest = max(map(len, stops))
         self.held = ""
         self.stopped = False
+        self.matched: str | None = None
 
     def feed(self, text: str) -> str:
         if self.stopped:
@@ -31,6 +32,7 @@ class StopFilter:
                 continue
             if text.startswith(self._stops, at):
                 self.stopped = True
+                self.matched = next(stop for stop in self._stops if text.startswith(stop, at))
                 return text[:at]
             if more_to_come and len(text) - at < self._longest and self._begins_one(text[at:]):
                 self.held = text[at:]

@@ -64,7 +64,7 @@ class Dispatcher:
                 break
             if verdict:  # Redis is back, and quotas are exact again after its short pause
                 deadline = time.monotonic() + self.queue.grace
-                with claim.job.interruptible():
+                with claim.job.waits:
                     gevent.sleep(RETRY_SECONDS)
             elif time.monotonic() >= deadline:
                 raise queue_unavailable()
@@ -75,11 +75,36 @@ class Dispatcher:
         self.claims.pop(ticket.replaces, None)
         if verdict.name == "running":
             self.grant(ticket.id, verdict.detail)
+        if not claim.decided.is_set():
+            claim.job.place.estimated_wait = self._place(claim, verdict.detail)
         return verdict
+
+    def wait(self, claim: Claim, since: float, seconds: float) -> bool:
+        """Whether the claim was decided within that many seconds of `since`."""
+        job = claim.job
+        try:
+            with job.waits:
+                return bool(claim.decided.wait(max(since + seconds - time.monotonic(), 0)))
+        finally:
+            job.place.position = 0
+            if not job.attempts:
+                job.place.waited = time.monotonic() - since
+
+    def update_places(self, claims: list[Claim]) -> None:
+        for claim in claims:
+            if claim.job.place.position and (now := self.survey.positions.get(claim.ticket.id)):
+                self._place(claim, now)
+
+    def _place(self, claim: Claim, position: int) -> float:
+        """Returns the seconds that it should still wait."""
+        ticket, place = claim.ticket, claim.job.place
+        wait = self.survey.wait(ticket.model, position, sum(slots for _, slots in ticket.backends))
+        place.position, place.expected_start = position, time.monotonic() + wait
+        return wait
 
     def _try_to_admit(self, claim: Claim, limits: Limits, deadline: float) -> Verdict | None:
         if not self.connected.is_set():
-            with claim.job.interruptible():
+            with claim.job.waits:
                 if not self.connected.wait(max(deadline - time.monotonic(), 0)):
                     return None
         try:

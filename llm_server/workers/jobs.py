@@ -54,7 +54,7 @@ class Jobs:
     def tick(self) -> None:
         now = time.monotonic()
         for job in self._by_id.values():
-            if job.heartbeat or job.started:  # a blocking request that waits needs nothing
+            if job.heartbeat or job.attempts:  # a blocking request that waits needs nothing
                 job.tick(now)
 
     def close(self, should_stop: Callable[[Job], bool]) -> None:
@@ -82,20 +82,20 @@ class Jobs:
 
 
 def _running_first(job: Job) -> tuple[int, float]:
-    return job.position, job.received
+    return job.place.position, job.received
 
 
 def _describe(job: Job) -> Json:
     return {
         "id": job.id,
-        "state": "running" if job.started and not job.position else "waiting",
-        "position": job.position,
+        "state": "running" if job.attempts and not job.place.position else "waiting",
+        "position": job.place.position,
         "api": job.api,
         "model": job.model,
         "ip": job.caller.address,
         "token": job.caller.key.id if job.caller.key else None,
         "priority": job.caller.priority,
-        "backend": job.backend_label,
+        "backend": job.attempts[-1].backend.label if job.attempts else "",
         "tokens": job.reply.tokens if job.reply else 0,
         "seconds": round(time.time() - job.received, 1),
     }

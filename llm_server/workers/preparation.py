@@ -8,8 +8,7 @@ from llm_server.accounts.limits import holder_of, limits_of, too_many_at_once
 from llm_server.cluster.model import Model
 from llm_server.cluster.tokenizer import Tokenizer
 from llm_server.config.schema import Settings
-from llm_server.generation import Generation
-from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, fit
+from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, Sized, estimate_tokens, fitted
 from llm_server.text.prompts import with_system_text
 from llm_server.workers.job import Job
 from llm_server.workers.moderator import Moderator
@@ -21,7 +20,7 @@ class Preparer:
         self._moderator = Moderator()
         self._in_progress: Counter[str] = Counter()
 
-    def prepare(self, job: Job, model: Model, settings: Settings) -> Generation:
+    def plan(self, job: Job, model: Model, settings: Settings) -> Sized:
         # The queue has not counted this request yet, so one client could otherwise keep any number
         # of calls to the tokenizer and the moderation service going.
         holder, limits = holder_of(job.caller), limits_of(job.caller, settings)
@@ -29,13 +28,13 @@ class Preparer:
             raise too_many_at_once(limits.held, retry_after=1)
         self._in_progress[holder] += 1
         try:
-            return self._prepare(job, model, settings)
+            return self._plan(job, model, settings)
         finally:
             self._in_progress[holder] -= 1
             if not self._in_progress[holder]:
                 del self._in_progress[holder]
 
-    def _prepare(self, job: Job, model: Model, settings: Settings) -> Generation:
+    def _plan(self, job: Job, model: Model, settings: Settings) -> Sized:
         asked, its = job.generation, model.settings
         usual = DEFAULT_REPLY_TOKENS if asked.messages is None else settings.max_new_tokens
         generation = replace(
@@ -52,5 +51,5 @@ class Preparer:
             context = min(context, generation.context_limit or context)
             reserve = min(asked.max_tokens or DEFAULT_REPLY_TOKENS, generation.max_tokens)
             count = partial(self._tokenizer.count_prompt, model)
-            generation = fit(generation, context, count, reserve)
-        return generation
+            return fitted(generation, context, count, reserve)
+        return Sized(generation, estimate_tokens(generation))

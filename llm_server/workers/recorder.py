@@ -8,8 +8,10 @@ import orjson
 from llm_server.config.live import LiveConfig
 from llm_server.database.journal import Journal
 from llm_server.errors import Aborted, ServerError
-from llm_server.generation import Choice, Finished, Generation, Json
+from llm_server.events import Choice, Finished
+from llm_server.generation import Generation, Json
 from llm_server.metrics import Metrics
+from llm_server.text.messages import beside_content
 from llm_server.workers.job import Job
 
 log = logging.getLogger(__name__)
@@ -62,6 +64,7 @@ class Recorder:
 
 def _facts(job: Job, error: ServerError | None, result: Finished | None) -> Json:
     first_token = job.reply and job.reply.first_token
+    started, last = (job.attempts[0].began, job.attempts[-1]) if job.attempts else (None, None)
     failed = error is not None and not isinstance(error, Aborted)
     return {
         "request_id": job.id,
@@ -73,14 +76,14 @@ def _facts(job: Job, error: ServerError | None, result: Finished | None) -> Json
         "outcome": _outcome(error, result),
         "is_error": failed,
         "status": error.status if error and failed else 200,
-        "backend_response_code": job.backend_status,
+        "backend_response_code": last and last.status,
         "charged": result is not None,
-        "prompt_tokens": result.usage["prompt_tokens"] if result else 0,
-        "response_tokens": result.usage["completion_tokens"] if result else 0,
-        "queue_time": job.queue_time,
-        "first_token_time": first_token - job.started if first_token and job.started else None,
-        "gen_time": time.monotonic() - job.started if job.started else None,
-        "backend_url": job.backend_url,
+        "prompt_tokens": result.usage.input if result else 0,
+        "response_tokens": result.usage.output if result else 0,
+        "queue_time": job.place.waited,
+        "first_token_time": first_token - started if first_token and started else None,
+        "gen_time": time.monotonic() - started if started else None,
+        "backend_url": last and last.backend.settings.address,
         "request_url": job.url,
         "error": error and error.code,  # an engine's own words may quote the prompt
         "headers": _json(job.headers),
@@ -130,9 +133,8 @@ def _without_media(message: Json) -> Json:
 
 
 def _response(choices: list[Choice]) -> str:
-    if len(choices) == 1 and not choices[0].extra:
-        return choices[0].text
-    return _json([{"text": choice.text, **choice.extra} for choice in choices])
+    stored = [{"text": choice.text, **beside_content(choice.parts)} for choice in choices]
+    return choices[0].text if len(stored) == len(stored[0]) == 1 else _json(stored)
 
 
 def _json(value: object) -> str:

@@ -5,10 +5,12 @@ from flask import Response
 from pydantic import BaseModel, Field
 
 from llm_server.errors import InvalidRequest, ServerError
-from llm_server.generation import Delta, Failed, Finished, Generation, Json
+from llm_server.events import Content, Failed, Finished, PartDelta, Text
+from llm_server.generation import Generation, Json
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.context import error_body, error_response, json_response
 from llm_server.routes.http.fields import GenerationFields
+from llm_server.routes.http.sse import EVENT_STREAM, ServerSentEvents
 from llm_server.routes.request_handler import RequestHandler
 from llm_server.sampling import Whole, named
 
@@ -25,7 +27,7 @@ class KoboldFields(GenerationFields, GenkeyFields):
     max_context_length: Whole | None = named("max_context_length", "truncation_length")
 
 
-class KoboldHandler(RequestHandler):
+class KoboldHandler(ServerSentEvents, RequestHandler):
     api = "kobold"
 
     def parse(self, body: Json) -> Generation:
@@ -39,15 +41,15 @@ class KoboldHandler(RequestHandler):
             generation.context_limit = fields.max_context_length or 0
         return generation
 
-    def render(self, result: Finished) -> Json:
+    def encode_reply(self, result: Finished) -> Json:
         choice = result.choices[0]
         return {
             "results": [
                 {
                     "text": choice.text,
-                    "finish_reason": choice.finish_reason,
-                    "prompt_tokens": result.usage["prompt_tokens"],
-                    "completion_tokens": result.usage["completion_tokens"],
+                    "finish_reason": choice.reason,
+                    "prompt_tokens": result.usage.input,
+                    "completion_tokens": result.usage.output,
                 }
             ]
         }
@@ -57,16 +59,18 @@ class KoboldHandler(RequestHandler):
             # No `results`: Lite would paste them into the story. SillyTavern 1.10 shows `result`.
             return error_response(error, error_body(error) | {"result": str(error)})
         if self.streaming:
-            return Response(self.render_event(Failed(error)), content_type="text/event-stream")
+            return Response(self.encode(Failed(error)), content_type=EVENT_STREAM)
         return json_response({"results": [{"text": self.as_text(error), "finish_reason": "error"}]})
 
-    def render_event(self, event: Delta | Finished | Failed) -> bytes:
-        if isinstance(event, Delta):
+    def encode(self, event: Content) -> bytes:
+        if isinstance(event, PartDelta) and isinstance(event.part, Text):
             data = {"token": event.text}
         elif isinstance(event, Finished):
-            data = {"token": "", "finish_reason": event.choices[0].finish_reason}
-        else:  # these clients know no error event
+            data = {"token": "", "finish_reason": event.choices[0].reason}
+        elif isinstance(event, Failed):  # these clients know no error event
             data = {"token": self.as_text(event.error), "finish_reason": "error"}
+        else:
+            return b""
         return b"event: message\ndata: %b\n\n" % orjson.dumps(data)
 
     def as_text(self, error: ServerError) -> str:

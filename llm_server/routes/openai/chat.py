@@ -5,12 +5,14 @@ from typing import Annotated
 from pydantic import Field
 
 from llm_server.config.schema import Settings
-from llm_server.generation import Choice, Delta, Failed, Finished, Generation, Json
+from llm_server.events import Choice
+from llm_server.generation import Generation, Json
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.fields import at_most
 from llm_server.routes.openai.handler import MOST_LOGPROBS, OpenAIFields, OpenAIHandler
 from llm_server.routes.openai.messages import Message, for_engine
 from llm_server.sampling import FAIL_FAST, FEW, Whole
+from llm_server.text.messages import beside_content
 
 # Through these, some vLLM releases would let a client replace the template or stall the engine.
 _UNSAFE_TEMPLATE_ARGUMENTS = ("chat_template", "tokenize")
@@ -67,21 +69,20 @@ class ChatHandler(OpenAIHandler):
     def parse(self, body: Json) -> Generation:
         return self.generation_of(validated(ChatFields, body))
 
-    def render_choice(self, choice: Choice) -> Json:
-        content = (choice.text or None) if "tool_calls" in choice.extra else choice.text
-        return {"message": {"role": "assistant", "content": content, **choice.extra}}
+    def encode_choice(self, choice: Choice) -> Json:
+        others = beside_content(choice.parts)
+        content = (choice.text or None) if "tool_calls" in others else choice.text
+        return {"message": {"role": "assistant", "content": content, **others}}
 
-    def render_event(self, event: Delta | Finished | Failed) -> bytes:
-        if isinstance(event, Delta) and event.logprobs and event.index not in self._begun:
-            # The role goes ahead alone: the SDK takes the logprobs of a first chunk twice.
-            return super().render_event(Delta("", event.index)) + super().render_event(event)
-        return super().render_event(event)
+    def encode_change(self, index: int, change: Json) -> Json:
+        if index not in self._begun:  # only once: the SDK would join repeats
+            self._begun.add(index)
+            change["role"] = "assistant"
+        return {"delta": change}
 
-    def render_delta(self, delta: Delta) -> Json:
-        fields: Json = {"content": delta.text} if delta.text else {}
-        if delta.extra:
-            fields |= delta.extra
-        if delta.index not in self._begun:  # only once: the SDK would join repeats
-            self._begun.add(delta.index)
-            fields["role"] = "assistant"
-        return {"delta": fields}
+    def _chunk(
+        self, index: int, change: Json, logprobs: Json | None = None, reason: str | None = None
+    ) -> bytes:
+        # The role goes ahead alone: the SDK takes the logprobs of a first chunk twice.
+        role = super()._chunk(index, {}) if logprobs and index not in self._begun else b""
+        return role + super()._chunk(index, change, logprobs, reason)

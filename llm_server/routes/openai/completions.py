@@ -6,7 +6,8 @@ from pydantic import Field
 
 from llm_server.config.schema import Settings
 from llm_server.errors import InvalidRequest
-from llm_server.generation import Choice, Delta, Generation, Json
+from llm_server.events import Choice
+from llm_server.generation import Generation, Json
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.fields import at_most
 from llm_server.routes.openai.handler import MOST_LOGPROBS, OpenAIFields, OpenAIHandler
@@ -55,8 +56,8 @@ class CompletionHandler(OpenAIHandler):
     def parse(self, body: Json) -> Generation:
         return self.generation_of(validated(CompletionFields, body))
 
-    def render_choice(self, choice: Choice) -> Json:
+    def encode_choice(self, choice: Choice) -> Json:
         return {"text": choice.text}
 
-    def render_delta(self, delta: Delta) -> Json:
-        return {"text": delta.text}
+    def encode_change(self, index: int, change: Json) -> Json:
+        return {"text": change.get("content", "")}

@@ -13,11 +13,14 @@ from pydantic import BaseModel, Field
 
 from llm_server.config.schema import Settings
 from llm_server.errors import ServerError, TooManyRequests
-from llm_server.generation import Choice, Delta, Failed, Finished, Generation, Json
+from llm_server.events import Choice, Content, Failed, Finished, Logprobs, PartDelta
+from llm_server.generation import Generation, Json
 from llm_server.routes.http.context import error_body, error_response
 from llm_server.routes.http.fields import GenerationFields, at_most
+from llm_server.routes.http.sse import ServerSentEvents
 from llm_server.routes.request_handler import RequestHandler
 from llm_server.sampling import Whole, Wholes, named
+from llm_server.text.messages import change_of, usage_fields
 
 MOST_LOGPROBS = 20
 
@@ -55,7 +58,7 @@ class OpenAIFields(GenerationFields):
         }
 
 
-class OpenAIHandler(RequestHandler):
+class OpenAIHandler(ServerSentEvents, RequestHandler):
     id_prefix: ClassVar[str]
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -63,45 +66,56 @@ class OpenAIHandler(RequestHandler):
     _wants_usage = False
 
     @abstractmethod
-    def render_choice(self, choice: Choice) -> Json:
+    def encode_choice(self, choice: Choice) -> Json:
         """What a choice of a blocking reply holds beside its index, logprobs and finish reason."""
 
     @abstractmethod
-    def render_delta(self, delta: Delta) -> Json:
-        """The same for a chunk."""
+    def encode_change(self, index: int, change: Json) -> Json:
+        """The same for a chunk, given what it adds to that choice's message."""
 
     def generation_of(self, fields: OpenAIFields) -> Generation:
         self.streaming = fields.stream
         self._wants_usage = bool(fields.stream_options and fields.stream_options.include_usage)
         return fields.generation(self.settings)
 
-    def render(self, result: Finished) -> Json:
+    def encode_reply(self, result: Finished) -> Json:
         choices = [
             {
                 "index": choice.index,
-                **self.render_choice(choice),
+                **self.encode_choice(choice),
                 "logprobs": choice.logprobs,
-                "finish_reason": choice.finish_reason,
+                "finish_reason": choice.reason,
             }
             for choice in result.choices
         ]
-        return self._envelope(self.reply_object) | {"choices": choices, "usage": result.usage}
+        usage = usage_fields(result.usage)
+        return self._envelope(self.reply_object) | {"choices": choices, "usage": usage}
 
-    def render_event(self, event: Delta | Finished | Failed) -> bytes:
-        if isinstance(event, Delta):
-            return self._chunk(event, None)
+    def encode(self, event: Content) -> bytes:
+        if isinstance(event, PartDelta):
+            return self._chunk(event.choice, change_of(event), event.logprobs)
+        if isinstance(event, Finished):
+            return self._ending(event)
         if isinstance(event, Failed):  # and no [DONE], so that nothing takes it for complete
             return b"data: %b\n\n" % orjson.dumps({"error": error_body(event.error)["error"]})
-        parts = [self._chunk(Delta("", it.index), it.finish_reason) for it in event.choices]
-        if self._wants_usage:
-            parts.append(b'%b],"usage":%b}\n\n' % (self._chunk_start, orjson.dumps(event.usage)))
-        return b"".join([*parts, b"data: [DONE]\n\n"])
+        if isinstance(event, Logprobs):
+            return self._chunk(event.choice, {}, event.logprobs)
+        return self._chunk(event.choice, change) if (change := change_of(event)) else b""
 
-    def _chunk(self, delta: Delta, finish_reason: str | None) -> bytes:
-        choice = self.render_delta(delta)
-        choice["index"] = delta.index
-        choice["logprobs"] = delta.logprobs
-        choice["finish_reason"] = finish_reason
+    def _ending(self, result: Finished) -> bytes:
+        chunks = [self._chunk(choice.index, {}, reason=choice.reason) for choice in result.choices]
+        if self._wants_usage:
+            usage = orjson.dumps(usage_fields(result.usage))
+            chunks.append(b'%b],"usage":%b}\n\n' % (self._chunk_start, usage))
+        return b"".join([*chunks, b"data: [DONE]\n\n"])
+
+    def _chunk(
+        self, index: int, change: Json, logprobs: Json | None = None, reason: str | None = None
+    ) -> bytes:
+        choice = self.encode_change(index, change)
+        choice["index"] = index
+        choice["logprobs"] = logprobs
+        choice["finish_reason"] = reason
         return b"%b%b]}\n\n" % (self._chunk_start, orjson.dumps(choice))
 
     @cached_property
@@ -119,7 +133,7 @@ class OpenAIHandler(RequestHandler):
         }
 
     def success_headers(self) -> dict[str, str]:
-        return {"x-ratelimit-reset-requests": f"{math.ceil(self.job.estimated_wait)}s"}
+        return {"x-ratelimit-reset-requests": f"{math.ceil(self.job.place.estimated_wait)}s"}
 
     def render_error(self, error: ServerError) -> Response:
         response = error_response(error, {"error": error_body(error)["error"]})

@@ -7,7 +7,8 @@ from simple_websocket import Server
 from wsproto.events import TextMessage
 
 from llm_server.errors import ServerError
-from llm_server.generation import Delta, Event, Failed, Finished, Json
+from llm_server.events import Event, Failed, Finished, PartDelta, Text
+from llm_server.generation import Json
 from llm_server.routes.http.body import parse_object
 from llm_server.routes.kobold.handler import KoboldHandler
 
@@ -37,7 +38,7 @@ class OobaHandler(KoboldHandler):
         client = self._websocket.sock
         client.on_close(self.abandon)
         try:
-            while not self._send(self.job.take_events(self._offer if client.is_plain else None)):
+            while not self._send(self.job.mailbox.take(self._offer if client.is_plain else None)):
                 pass
         finally:
             self.abandon()
@@ -64,4 +65,6 @@ class OobaHandler(KoboldHandler):
 
 
 def _text_of(events: list[Event]) -> str:
-    return "".join([event.text for event in events if isinstance(event, Delta)])
+    return "".join(
+        [it.text for it in events if isinstance(it, PartDelta) and isinstance(it.part, Text)]
+    )

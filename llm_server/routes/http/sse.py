@@ -1,0 +1,18 @@
+"""Server-sent events, in which most dialects stream."""
+
+from typing import ClassVar
+
+from llm_server.events import KeepAlive, Queued
+
+EVENT_STREAM = "text/event-stream"
+
+
+class ServerSentEvents:
+    """Stands before RequestHandler among a handler's bases."""
+
+    stream_type: ClassVar[str] = f"{EVENT_STREAM}; charset=utf-8"
+
+    def encode_keep_alive(self, event: KeepAlive) -> bytes:
+        if isinstance(event, Queued):
+            return b": queued position=%d wait=%ds\n\n" % (event.position, round(event.wait))
+        return b": working\n\n"
