@@ -1,14 +1,15 @@
 """The Flask application."""
 
 import logging
+from collections.abc import Sequence
 
 from flask import Flask, Response, request
 from werkzeug.exceptions import HTTPException
 
 from llm_server.errors import InternalError, InvalidRequest, ServerError
-from llm_server.routes import kobold, openai, v1
 from llm_server.routes.admin import api as admin_api
-from llm_server.routes.general import openapi, operations, token_counts
+from llm_server.routes.description import Dialect
+from llm_server.routes.dialects import DIALECTS
 from llm_server.routes.http.callers import Addresses, addresses
 from llm_server.routes.http.context import error_response
 from llm_server.routes.http.paths import PrefixedRoutes
@@ -18,24 +19,17 @@ from llm_server.services import Services
 
 log = logging.getLogger(__name__)
 
-# Their handlers refuse a blocked address themselves, in the client's dialect and with a row.
-_GENERATING = frozenset(
-    {
-        "kobold.generate",
-        "kobold.generate_stream",
-        "ooba.stream",
-        "openai.chat",
-        "openai.completions",
-    }
-)
 
-
-def create_app(services: Services) -> Flask:
+def create_app(services: Services, dialects: Sequence[Dialect] = DIALECTS) -> Flask:
     app = Flask(__name__, static_folder=None)
     app.extensions["llm_server"] = services
     app.extensions["llm_server.addresses"] = Addresses()
-    for api in (kobold, v1, openai, token_counts, operations, openapi):
-        app.register_blueprint(api.blueprint)
+    app.extensions["llm_server.dialects"] = dialects
+    for dialect in dialects:
+        app.register_blueprint(dialect.blueprint)
+    generating = {
+        name for api in dialects for name, it in api.by_endpoint().items() if it.generates
+    }
     api_routes = [rule.rule for rule in app.url_map.iter_rules()]
     app.wsgi_app = PrefixedRoutes(app.wsgi_app, api_routes)  # type: ignore[method-assign]
     app.register_blueprint(admin_api.blueprint)
@@ -44,7 +38,7 @@ def create_app(services: Services) -> Flask:
     @app.before_request
     def refuse_blocked_addresses() -> None:
         settings = services.settings
-        if settings.blocked_addresses and request.endpoint not in _GENERATING:
+        if settings.blocked_addresses and request.endpoint not in generating:
             addresses().refuse_if_blocked(addresses().caller(request.environ, settings), settings)
 
     app.register_error_handler(ServerError, error_response)

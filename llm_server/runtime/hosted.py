@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+from collections.abc import Sequence
 from wsgiref.types import WSGIApplication
 
 from gevent import monkey
@@ -12,10 +13,12 @@ from llm_server.config.loading import ConfigSource
 from llm_server.database.migrations import open_database
 from llm_server.errors import SetupError
 from llm_server.logs import configure_logging
+from llm_server.routes.description import Dialect
+from llm_server.routes.dialects import DIALECTS
 from llm_server.services import Services
 
 
-def hosted_app() -> WSGIApplication:
+def hosted_app(dialects: Sequence[Dialect] = DIALECTS) -> WSGIApplication:
     if not monkey.is_module_patched("socket"):
         raise SetupError("Run this with `gunicorn -k gevent`, and without --preload.")
     config = LiveConfig(ConfigSource.find())
@@ -31,4 +34,4 @@ def hosted_app() -> WSGIApplication:
         with contextlib.suppress(SystemExit):  # Ctrl-C reaches a worker twice
             services.stop()
 
-    return create_app(services)
+    return create_app(services, dialects)

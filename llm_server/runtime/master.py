@@ -25,6 +25,7 @@ class Application(BaseApplication):  # type: ignore[misc]
     def __init__(self, config: LiveConfig, redis_url: str, started: float, options: Json) -> None:
         self.config = config
         self.services: Services | None = None
+        self.banner = ""
         self._redis_url = redis_url
         self._started = started
         self._options = options
@@ -37,8 +38,11 @@ class Application(BaseApplication):  # type: ignore[misc]
     def load(self) -> Any:
         # Imported in the worker: requests and redis must come after gevent has patched the sockets.
         from llm_server.app import create_app
+        from llm_server.routes.dialects import DIALECTS
+        from llm_server.routes.pages.connections import banner
         from llm_server.services import Services
 
+        self.banner = banner(DIALECTS, self.config.settings)
         services = Services(self.config, self._redis_url, self._started)
         services.start()
         self.services = services

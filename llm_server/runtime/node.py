@@ -117,7 +117,6 @@ def _gunicorn_options(settings: Settings, listener: int) -> Json:
         "graceful_timeout": int(settings.shutdown_grace) + 6,
         "control_socket_disable": True,
         "forwarded_allow_ips": "",  # forwarding headers are read by us, from trusted_proxies
-        "when_ready": lambda _: print(_banner(settings), flush=True),  # noqa: T201
     }
 
 
@@ -129,17 +128,3 @@ def _raise_file_limit() -> int:
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-
-
-def _banner(settings: Settings) -> str:
-    host = "127.0.0.1" if settings.host in ("0.0.0.0", "::") else settings.host
-    address = f"[{host}]:{settings.port}" if ":" in host else f"{host}:{settings.port}"
-    return f"""
-llm-server is listening. Paste these into your client:
-
-  Status page                              http://{address}/
-  KoboldAI Lite, SillyTavern (KoboldAI)    http://{address}/api
-  SillyTavern (Text Completion)            http://{address}
-  SillyTavern 1.10 (streaming URL)         ws://{address}/api/v1/stream
-  OpenAI SDK, SillyTavern (Chat)           http://{address}/openai/v1
-"""

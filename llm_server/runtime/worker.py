@@ -26,6 +26,8 @@ class Worker(GeventWorker):  # type: ignore[misc]
         super().init_process()
 
     def run(self) -> None:
+        if self.age == 1:  # not the master, which cannot import the routes
+            print(self.app.banner, flush=True)  # noqa: T201
         # Gunicorn reads some thirty settings for each request, each through two Python calls.
         self.cfg.__dict__.update(
             {name: setting.get() for name, setting in self.cfg.settings.items()}

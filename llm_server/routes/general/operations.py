@@ -7,6 +7,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from llm_server.database.usage import DAY, Totals, day_of, key_totals, usage_report
 from llm_server.metrics import Gauge
+from llm_server.routes.description import JSON, TEXT, Dialect, Operation
+from llm_server.routes.general.replies import Figures, Health, OwnUsage
 from llm_server.routes.http.callers import addresses, authenticate, offered_keys
 from llm_server.routes.http.context import json_response, services
 
@@ -89,3 +91,16 @@ def metrics() -> Response:
         Gauge("log_backlog_bytes", "Journaled rows that are not yet in SQL.", "", {"": backlog}),
     ]
     return Response(services().metrics.render(gauges), content_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+DIALECT = Dialect(
+    blueprint,
+    {
+        "health": Operation(
+            {JSON: Health}, others={503: ("No request could be served now.", JSON, Health)}
+        ),
+        "stats": Operation({JSON: Figures}),
+        "usage": Operation({JSON: OwnUsage}, (401, 503), needs_key=True),
+        "metrics": Operation({TEXT: str}),
+    },
+)

@@ -3,10 +3,12 @@
 import contextlib
 
 from flask import Blueprint, Response, request
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
+from typing_extensions import TypedDict
 
 from llm_server.errors import InvalidRequest, TooManyRequests
 from llm_server.queue.connection import QueueUnavailable
+from llm_server.routes.description import JSON, Dialect, Operation
 from llm_server.routes.http.body import read_object, validated
 from llm_server.routes.http.callers import addresses
 from llm_server.routes.http.context import json_response, services
@@ -16,10 +18,41 @@ from llm_server.sampling import named
 
 blueprint = Blueprint("token_counts", __name__)
 
+_NAMES = ("prompt", "text", "content")
+
 
 class CountFields(BaseModel):
-    prompt: str | None = named("prompt", "text", "content")
+    model_config = ConfigDict(
+        json_schema_extra={
+            "anyOf": [{"required": [it], "properties": {it: {"type": "string"}}} for it in _NAMES]
+        }
+    )
+
+    prompt: str | None = named(*_NAMES)
     model: str = ""
+
+
+class KoboldCount(TypedDict):
+    value: int
+    ids: list[int]
+
+
+class VllmCount(TypedDict):
+    count: int
+    tokens: list[int]
+
+
+class OobaCount(TypedDict):
+    length: int
+    tokens: list[int]
+
+
+class Tokens(TypedDict):
+    tokens: int
+
+
+class OldOobaCount(TypedDict):
+    results: list[Tokens]
 
 
 @blueprint.post("/extra/tokencount")
@@ -70,3 +103,19 @@ def _throttle() -> None:
         if wait := services().queue.throttle(f"count:{network}", limit, 60):
             message = f"Too many token counts: the limit is {limit} a minute."
             raise TooManyRequests(message, limit=limit, retry_after=wait)
+
+
+def _counting(reply: object) -> Operation:
+    refusals = (400, 404, 408, 413, 429, 503)
+    return Operation({JSON: reply}, refusals, CountFields, example={"prompt": "Once upon a time"})
+
+
+DIALECT = Dialect(
+    blueprint,
+    {
+        "kobold_count": _counting(KoboldCount),
+        "vllm_count": _counting(VllmCount),
+        "ooba_count": _counting(OobaCount),
+        "old_ooba_count": _counting(OldOobaCount),
+    },
+)

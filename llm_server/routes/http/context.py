@@ -1,6 +1,7 @@
 """What every view needs: the services, and JSON responses."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 import orjson
@@ -8,12 +9,18 @@ from flask import Response, current_app, request
 
 from llm_server.errors import RequestTimeout, ServerError, TooLarge
 from llm_server.generation import Json
+from llm_server.routes.description import Dialect
 from llm_server.routes.http.client_socket import SOCKET, hang_up
 from llm_server.services import Services
 
 
 def services() -> Services:
     found: Services = current_app.extensions["llm_server"]
+    return found
+
+
+def dialects() -> Sequence[Dialect]:
+    found: Sequence[Dialect] = current_app.extensions["llm_server.dialects"]
     return found
 
 

@@ -2,9 +2,15 @@
 
 from typing import ClassVar
 
+from typing_extensions import TypedDict
+
 from llm_server.events import KeepAlive, Queued
 
 EVENT_STREAM = "text/event-stream"
+
+
+class StreamEvent(TypedDict):
+    data: str
 
 
 class ServerSentEvents:

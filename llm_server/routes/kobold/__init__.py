@@ -3,11 +3,26 @@
 from flask import Blueprint, Response, request
 
 from llm_server.generation import Json
+from llm_server.routes.description import (
+    JSON,
+    Connection,
+    Dialect,
+    Operation,
+    about_a_model,
+    generating,
+)
 from llm_server.routes.http.body import read_object, validated
 from llm_server.routes.http.callers import addresses, authenticate, offered_keys
 from llm_server.routes.http.context import json_response, services
 from llm_server.routes.http.paths import addressed_model
-from llm_server.routes.kobold.handler import GenkeyFields, KoboldHandler, KoboldStreamHandler
+from llm_server.routes.http.sse import EVENT_STREAM, StreamEvent
+from llm_server.routes.kobold import replies
+from llm_server.routes.kobold.handler import (
+    GenkeyFields,
+    KoboldFields,
+    KoboldHandler,
+    KoboldStreamHandler,
+)
 
 blueprint = Blueprint("kobold", __name__)
 
@@ -81,3 +96,30 @@ def context_length() -> Response:
 def reply_length() -> Response:
     """The longest reply."""
     return json_response({"value": services().settings.max_new_tokens})
+
+
+def _by_genkey(reply: object) -> Operation:
+    refusals, example = (400, 401, 408, 413, 503), {"genkey": "KCPP1234"}
+    return Operation({JSON: reply}, refusals, GenkeyFields, example=example, needs_body=False)
+
+
+_EXAMPLE = {"prompt": "Once upon a time", "max_length": 16}
+
+DIALECT = Dialect(
+    blueprint,
+    {
+        "generate": generating({JSON: replies.KoboldReply}, KoboldFields, _EXAMPLE),
+        "generate_stream": generating({EVENT_STREAM: StreamEvent}, KoboldFields, _EXAMPLE),
+        "check": _by_genkey(replies.TextSoFar),
+        "abort": _by_genkey(replies.AbortReply),
+        "model": about_a_model(replies.KoboldModel),
+        "api_version": Operation({JSON: replies.ApiVersion}),
+        "koboldcpp_version": Operation({JSON: replies.KoboldCppVersion}),
+        "context_length": about_a_model(replies.Length),
+        "reply_length": Operation({JSON: replies.Length}),
+    },
+    (
+        Connection("SillyTavern", "Text Completion, type KoboldCpp", ""),
+        Connection("KoboldAI clients", "KoboldAI Lite, or KoboldAI Classic in SillyTavern", "/api"),
+    ),
+)

@@ -3,11 +3,13 @@
 from flask import Blueprint, Response, request
 
 from llm_server.cluster.model import Model
-from llm_server.generation import Json
+from llm_server.routes.description import JSON, Connection, Dialect, about_a_model, generating
 from llm_server.routes.http.context import json_response, services
 from llm_server.routes.http.paths import addressed_model, model_in_url
-from llm_server.routes.openai.chat import ChatHandler
-from llm_server.routes.openai.completions import CompletionHandler
+from llm_server.routes.http.sse import EVENT_STREAM, StreamEvent
+from llm_server.routes.openai.chat import ChatFields, ChatHandler
+from llm_server.routes.openai.completions import CompletionFields, CompletionHandler
+from llm_server.routes.openai.replies import ChatReply, CompletionReply, ListedModel, ModelList
 
 blueprint = Blueprint("openai", __name__)
 
@@ -56,7 +58,7 @@ def one_model(name: str) -> Response:
     return json_response(_describe(name if name in model.settings.aliases else model.name, model))
 
 
-def _describe(name: str, model: Model) -> Json:
+def _describe(name: str, model: Model) -> ListedModel:
     return {
         "id": name,
         "object": "model",
@@ -64,3 +66,26 @@ def _describe(name: str, model: Model) -> Json:
         "owned_by": "llm-server",
         "max_model_len": model.context_size,
     }
+
+
+DIALECT = Dialect(
+    blueprint,
+    {
+        "chat": generating(
+            {JSON: ChatReply, EVENT_STREAM: StreamEvent},
+            ChatFields,
+            {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16},
+        ),
+        "completions": generating(
+            {JSON: CompletionReply, EVENT_STREAM: StreamEvent},
+            CompletionFields,
+            {"prompt": "Once upon a time", "max_tokens": 16},
+        ),
+        "models": about_a_model(ModelList),
+        "one_model": about_a_model(ListedModel),
+    },
+    (
+        Connection("OpenAI SDK", "The value of base_url", "/openai/v1"),
+        Connection("SillyTavern", "Chat Completion, source Custom", "/openai/v1"),
+    ),
+)

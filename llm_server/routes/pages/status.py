@@ -7,7 +7,8 @@ from flask import Blueprint, Response
 from llm_server.database.browsing import last_day
 from llm_server.database.connection import DatabaseError
 from llm_server.deadlines import give_up_after
-from llm_server.routes.http.context import services
+from llm_server.routes.http.context import dialects, services
+from llm_server.routes.pages.connections import connections
 from llm_server.routes.pages.origin import public_origin
 from llm_server.routes.pages.rendering import page
 
@@ -24,6 +25,7 @@ def status() -> Response:
         stats=services().stats.snapshot(),
         load=_load(),
         base=public_origin().url,
+        connections=connections(dialects(), settings),
         notice=settings.notice,
         auth_required=settings.auth_required,
         streaming=settings.enable_streaming,

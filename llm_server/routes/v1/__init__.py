@@ -5,8 +5,10 @@ import contextlib
 from flask import Blueprint, Response, current_app, request
 from flask_sock import Sock
 from simple_websocket import ConnectionClosed, Server
+from typing_extensions import TypedDict
 
 from llm_server.errors import InvalidRequest
+from llm_server.routes.description import TEXT, Connection, Dialect, Operation, about_a_model
 from llm_server.routes.http.client_socket import SOCKET
 from llm_server.routes.http.context import json_response, services
 from llm_server.routes.http.paths import addressed_model
@@ -51,3 +53,26 @@ def model_info() -> Response:
     """The model's name, as oobabooga gives it."""
     name = addressed_model(request.environ, services().cluster).name
     return json_response({"model_name": name, "lora_names": []})
+
+
+class ModelInfo(TypedDict):
+    model_name: str
+    lora_names: list[str]
+
+
+DIALECT = Dialect(
+    blueprint,
+    {
+        "stream": Operation({}, generates=True),
+        "not_a_websocket": Operation({}, others={400: ("Not a websocket.", TEXT, str)}),
+        "model_info": about_a_model(ModelInfo),
+    },
+    (
+        Connection(
+            "oobabooga clients",
+            "The streaming URL; the blocking URL is KoboldAI's",
+            "/api/v1/stream",
+            is_websocket=True,
+        ),
+    ),
+)

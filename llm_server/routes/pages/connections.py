@@ -1,0 +1,21 @@
+"""What to paste into each client: on the status page, and in the terminal at the start."""
+
+from collections.abc import Sequence
+
+from llm_server.config.schema import Settings
+from llm_server.routes.description import Connection, Dialect
+
+
+def connections(dialects: Sequence[Dialect], settings: Settings) -> list[Connection]:
+    every = (connection for dialect in dialects for connection in dialect.connections)
+    return [it for it in every if settings.enable_streaming or not it.is_websocket]
+
+
+def banner(dialects: Sequence[Dialect], settings: Settings) -> str:
+    host = "127.0.0.1" if settings.host in ("0.0.0.0", "::") else settings.host
+    base = f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
+    rows = [(f"{base}/", "Status page")]
+    rows += [(it.url(base), f"{it.client}: {it.where}") for it in connections(dialects, settings)]
+    width = max(len(url) for url, _ in rows)
+    lines = "".join(f"  {url:{width}}  {label}\n" for url, label in rows)
+    return f"\nllm-server is listening. Paste these into your client:\n\n{lines}"
