@@ -67,6 +67,7 @@ class PartStart:
     at: int
     part: Part  # with no text or arguments yet
     choice: int = 0
+    joined: bool = False  # the engine sent this and the next event as one, and chat does so too
 
 
 @dataclass(slots=True)
@@ -76,6 +77,7 @@ class PartDelta:
     text: str  # more of its text, or of a call's arguments
     choice: int = 0
     logprobs: Json | None = None
+    joined: bool = False  # to the PartStart before it
 
 
 @dataclass(slots=True)

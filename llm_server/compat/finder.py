@@ -75,7 +75,7 @@ def _graft(target: type, adapter: type) -> None:
     """Copy the adapter's members. One that it replaces stays as `_new_<name>`, for it to call."""
     for name, member in vars(adapter).items():
         if isinstance(member, FunctionType | property | classmethod):
-            if name in vars(target):
+            if name in vars(target) and name not in getattr(target, "__abstractmethods__", ()):
                 setattr(target, f"_new_{name.strip('_')}", vars(target)[name])
             setattr(target, name, member)
     abc.update_abstractmethods(target)

@@ -42,19 +42,23 @@ _ADAPTERS: dict[str, tuple[str, Callable[..., Any]]] = {
 def _ours(handler: object, old_name: str) -> Any:
     """The nearest `encode` hook that is no adapter."""
     name, adapter = _ADAPTERS[old_name]
-    hooks = (vars(base).get(name, adapter) for base in type(handler).__mro__)
-    return next(hook for hook in hooks if hook is not adapter).__get__(handler)
+    for base in type(handler).__mro__:
+        if (hook := vars(base).get(name, adapter)) is not adapter:
+            return hook.__get__(handler)
+    raise NotImplementedError(f"{type(handler).__name__} has no method {name}.")
 
 
 class OldRequestHandler:
-    def __init_subclass__(cls: Any, **options: Any) -> None:
+    encode, encode_reply = _encode, _encode_reply
+    encode_keep_alive = ServerSentEvents.encode_keep_alive  # all streams were SSE
+
+    def __init_subclass__(cls: Any) -> None:
         for old_name, (name, adapter) in _ADAPTERS.items():
             is_defined = getattr(getattr(cls, old_name, None), "__module__", __name__) != __name__
             if is_defined and name not in vars(cls):
                 setattr(cls, name, adapter)
-        if cls.encode is _encode and not hasattr(cls, "stream_type"):  # all streams were SSE
+        if not hasattr(cls, "stream_type"):
             cls.stream_type = ServerSentEvents.stream_type
-            cls.encode_keep_alive = ServerSentEvents.encode_keep_alive
 
     def render(self, result: Finished) -> Any:
         return _ours(self, "render")(replies.new_result(result))
@@ -64,6 +68,8 @@ class OldRequestHandler:
 
 
 class OldOpenAIHandler:
+    encode_choice, encode_change = _encode_choice, _encode_change
+
     def render_choice(self, choice: Choice) -> Any:
         return _ours(self, "render_choice")(replies.new_choice(choice))
 

@@ -77,10 +77,11 @@ def _pieces(delta: Delta) -> list[events.Piece]:
         function = piece.get("function") or {}
         number = piece.get("index", 0)
         call = events.ToolCall(piece.get("id", ""), function.get("name", ""), number=number)
-        if call.id or call.name:
+        starts, arguments = bool(call.id or call.name), function.get("arguments")
+        if arguments:
+            pieces.append(events.PartDelta(number, call, arguments, delta.index, joined=starts))
+        elif starts:
             pieces.append(events.PartStart(number, call, delta.index))
-        if arguments := function.get("arguments"):
-            pieces.append(events.PartDelta(number, call, arguments, delta.index))
     return pieces
 
 

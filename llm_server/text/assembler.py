@@ -33,6 +33,7 @@ class _Growing:
     texts: list[str] = field(default_factory=list)
     shown: int = -1  # how many of the texts; -1 until its start is
     judged: int = 0  # how many there were when it was last asked to end
+    came_joined: bool = False  # a call whose name came with its first arguments
 
     def whole(self) -> Part:
         head, text = self.head, "".join(self.texts)
@@ -114,8 +115,11 @@ class Assembler:
         growing = self._parts[at]
         head = growing.head
         assert isinstance(head, ToolCall), "it was found among the calls"
-        if growing.shown < 0 and name != head.name:  # some engines repeat it in every piece
+        if (
+            name and growing.shown < 0 and name != head.name
+        ):  # some engines repeat it in every piece
             head.name += name
+            growing.came_joined = bool(arguments)
         head.extra |= {k: v for k, v in piece.items() if k not in _CALL_FIELDS and v is not None}
         if isinstance(arguments, dict):
             arguments = orjson.dumps(arguments).decode()
@@ -153,13 +157,14 @@ class Assembler:
         self._open_text = None
         for at in range(self._ended, len(self._parts)):
             growing = self._parts[at]
+            joined = growing.shown < 0 and growing.came_joined
             if growing.shown < 0:
                 if not (closing or growing.can_start):
                     break
-                pieces.append(PartStart(at, growing.head, self._choice))
+                pieces.append(PartStart(at, growing.head, self._choice, joined))
                 growing.shown = 0
             if text := "".join(growing.texts[growing.shown :]):
-                pieces.append(PartDelta(at, growing.head, text, self._choice))
+                pieces.append(PartDelta(at, growing.head, text, self._choice, joined=joined))
                 growing.shown = len(growing.texts)
             is_last = at == len(self._parts) - 1
             if not closing and (is_last or not growing.can_end()):

@@ -1,5 +1,7 @@
 """Parts as the fields of an assistant's message, the shape in which chats are taken and logged."""
 
+from dataclasses import replace
+
 from llm_server.events import (
     Part,
     PartDelta,
@@ -33,9 +35,11 @@ def change_of(piece: Piece) -> Json:
         if isinstance(part, Text):
             return {"content": piece.text}
         if isinstance(part, ToolCall):
-            return {"tool_calls": [{"index": part.number, "function": {"arguments": piece.text}}]}
+            more = {"function": {"arguments": piece.text}}
+            call = _call(replace(part, arguments=piece.text)) if piece.joined else more
+            return {"tool_calls": [{"index": part.number, **call}]}
         return dict.fromkeys(_labels(part), piece.text)
-    if isinstance(piece, PartStart) and isinstance(piece.part, ToolCall):
+    if isinstance(piece, PartStart) and isinstance(piece.part, ToolCall) and not piece.joined:
         return {"tool_calls": [{"index": piece.part.number, **_call(piece.part)}]}
     return {}
 

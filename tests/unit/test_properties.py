@@ -5,7 +5,7 @@ from ipaddress import ip_address
 
 import orjson
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_server.config.schema import Settings
@@ -16,15 +16,14 @@ from llm_server.routes.http.callers import Addresses
 from llm_server.routes.kobold.handler import KoboldFields
 from llm_server.routes.openai.chat import ChatFields
 from llm_server.routes.openai.completions import CompletionFields
-from llm_server.text.fitting import fit
+from llm_server.text.fitting import fitted
 from llm_server.text.stop_strings import StopFilter
+from llm_server.wire.answers import AnswerParser
 from llm_server.wire.framing import json_records, sse_events
-from llm_server.wire.streaming import dechunked
+from tests.support.properties import cuts, seeded, split
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 DEFAULTS = Settings(trusted_proxies=["10.0.0.0/8"])
 
-cuts = st.lists(st.integers(0, 300))
 awkward_texts = st.lists(st.text('a "\\:\0\r\n\x85\u2028é🦙', max_size=6), max_size=6)
 json_values = st.recursive(
     st.none()
@@ -38,11 +37,6 @@ json_values = st.recursive(
     ),
     max_leaves=6,
 )
-
-
-def split(whole, at):
-    points = sorted(point % (len(whole) + 1) for point in at)
-    return [whole[start:end] for start, end in zip([0, *points], [*points, None], strict=True)]
 
 
 @seeded
@@ -92,10 +86,19 @@ def test_legacy_records_survive_any_split_of_their_bytes(texts, end, at):
 )
 def test_a_chunked_body_survives_any_split_and_is_read_to_its_end(chunks, extension, trailer, at):
     body = b"".join(b"%X%b\r\n%b\r\n" % (len(chunk), extension, chunk) for chunk in chunks)
-    reads = filter(None, split(body + b"0\r\n" + trailer + b"\r\n", at))
+    head = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+    *reads, last = filter(None, split(head + body + b"0\r\n" + trailer + b"\r\n", at))
+    answer = AnswerParser()
 
-    assert b"".join(dechunked(b"", lambda: next(reads))) == b"".join(chunks)
-    assert next(reads, None) is None
+    content = b"".join(map(answer.feed, reads))
+
+    assert not answer.is_whole
+    assert content + answer.feed(last) == b"".join(chunks)
+    assert (answer.status, answer.is_whole, answer.keeps_alive) == (200, True, True)
+
+
+def fit(*arguments, reserve):
+    return fitted(*arguments, reserve).generation
 
 
 def count(generation):
@@ -116,15 +119,15 @@ prose = st.lists(
 def test_a_trimmed_prompt_fits_and_keeps_its_end(prompt, memory, context, max_tokens):
     asked = Generation(prompt=prompt, memory=memory, max_tokens=max_tokens, trim=True)
 
-    fitted = fit(asked, context, count, reserve=max_tokens)
+    result = fit(asked, context, count, reserve=max_tokens)
 
-    assert count(fitted) + fitted.max_tokens <= context
-    assert fitted.max_tokens >= min(max_tokens, context // 2)
-    assert fitted.prompt
-    assert prompt.endswith(fitted.prompt)
-    assert memory.endswith(fitted.memory)
+    assert count(result) + result.max_tokens <= context
+    assert result.max_tokens >= min(max_tokens, context // 2)
+    assert result.prompt
+    assert prompt.endswith(result.prompt)
+    assert memory.endswith(result.memory)
     if count(Generation(prompt=memory)) <= context * 0.4 and len(memory) < context * 20:
-        assert fitted.memory == memory
+        assert result.memory == memory
 
 
 turns = st.sampled_from(
@@ -145,11 +148,11 @@ def test_a_trimmed_chat_fits_and_keeps_whole_turns(turn_list, length, context):
         with pytest.raises(ContextTooLong):
             fit(asked, context, count, reserve=16)
         return
-    fitted = fit(asked, context, count, reserve=16)
+    result = fit(asked, context, count, reserve=16)
 
-    assert count(fitted) + fitted.max_tokens <= context
-    assert all(message in fitted.messages for message in essential)
-    kept = [message["at"] for message in fitted.messages]
+    assert count(result) + result.max_tokens <= context
+    assert all(message in result.messages for message in essential)
+    kept = [message["at"] for message in result.messages]
     assert kept == sorted(kept)
     assert all(at - 1 in kept for at in kept if roles[at] == "tool")
 

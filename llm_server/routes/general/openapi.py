@@ -108,7 +108,7 @@ def _responses(operation: Operation, schemas: Schemas) -> Json:
 def _schemas(operations: list[Operation]) -> tuple[Schemas, Json]:
     """Each type's schema, and the definitions to which they refer."""
     requests = {operation.request for operation in operations if operation.request}
-    types: set[object] = {Error, *requests}
+    types: set[Any] = {Error, *requests}
     for operation in operations:
         types.update(operation.replies.values(), (it[2] for it in operation.others.values()))
     found, shared = TypeAdapter.json_schemas(

@@ -65,7 +65,7 @@ Key = create_model("Key", **_KEY_FIELDS)
 
 
 class OwnUsage(TypedDict):
-    key: Key  # type: ignore[valid-type]
+    key: Key
     used: Used
     remaining: Remaining
     usage: list[DailyUsage]

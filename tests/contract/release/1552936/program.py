@@ -9,15 +9,15 @@ from dataclasses import replace
 
 import orjson
 from flask import Blueprint, Response
+from llm_server.routes.body import validated
+from llm_server.routes.context import json_response
+from llm_server.routes.fields import GenerationFields
 
 from llm_server import sampling
 from llm_server.generation import Choice, Delta, Failed, Finished, Generation
 from llm_server.llm import detection
 from llm_server.llm.base import LLMBackend
 from llm_server.llm.vllm import VLLMBackend
-from llm_server.routes.body import validated
-from llm_server.routes.context import json_response
-from llm_server.routes.fields import GenerationFields
 from llm_server.routes.kobold.handler import KoboldHandler
 from llm_server.routes.openai.chat import ChatHandler
 from llm_server.routes.request_handler import RequestHandler
