@@ -135,11 +135,24 @@ def test_unusual_combinations_are_accepted(ask, fields):
     assert STORY not in result.text
 
 
-def test_a_grammar_is_accepted_and_a_real_engine_obeys_it(engine, ask):
-    result = ask("kobold", STORY, grammar='root ::= "yes" | "no"')
+def test_a_grammar_reaches_each_engine_that_takes_one_and_a_real_one_obeys_it(engine, ask):
+    grammar = 'root ::= "yes" | "no"'
+    fields_by_mode = {
+        "vllm": {"structured_outputs": {"grammar": grammar}},
+        "llamacpp": {"grammar": grammar},
+        "oobabooga": {"grammar_string": grammar},
+        "vllm-legacy": {},
+        "openai": {},
+    }
+
+    result = ask("kobold", STORY, grammar=grammar)
 
     assert result.status == 200, result.error
-    assert isinstance(engine, Engine) or result.text in ("yes", "no")
+    if isinstance(engine, Engine):
+        sent = {name: it for name, it in engine.last.body.items() if "root ::=" in str(it)}
+        assert sent == fields_by_mode[engine.flavour]
+    else:
+        assert result.text in ("yes", "no")
 
 
 def test_a_long_story_is_cut_to_fit(server, engine, ask):
