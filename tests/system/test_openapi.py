@@ -4,6 +4,7 @@ import re
 from unittest.mock import Mock
 
 import pytest
+from jsonschema import Draft202012Validator, ValidationError, validators
 
 from llm_server.app import create_app
 from llm_server.routes.openai.chat import ChatFields
@@ -12,14 +13,27 @@ from tests.support.sharing import serving
 
 pytestmark = pytest.mark.xdist_group("openapi")
 
-TYPES = {
-    str: {"string"},
-    int: {"integer", "number"},
-    float: {"number"},
-    bool: {"boolean"},
-    dict: {"object"},
-    list: {"array"},
-    type(None): {"null"},
+PROBES = {
+    "a list for a body": ("", {"json": []}),
+    "no key": ("", {}),
+    "a blocked address": ("", {"ip": "192.0.2.1"}),
+    "an unknown model": ("/unknown", {}),
+}
+# What each probe gets, in that order, from these routes.
+STATUSES = {
+    (400, 200, 403, 404): """
+        /v1/generate /extra/generate/stream /chat/completions /v1/chat/completions /completions
+        /v1/completions /extra/tokenize /extra/tokencount /tokenize /v1/token/encode
+        /v1/internal/token-count /v1/internal/encode /v1/token-count""",
+    (400, 200, 403, 200): "/extra/generate/check /extra/abort",
+    (200, 200, 403, 404): """
+        /v1/model /extra/true_max_context_length /v1/config/max_context_length
+        /v1/internal/model/info /v1/model/list /models /v1/models""",
+    (200, 200, 403, 200): """
+        /v1/info/version /extra/version /v1/config/max_length /v1/models/test-model /health /stats
+        /metrics /openapi.json""",
+    (400, 400, 403, 400): "/v1/stream",
+    (401, 401, 403, 401): "/usage",
 }
 
 
@@ -52,19 +66,24 @@ def example_of(operation):
     )
 
 
+def only_named_properties(validator, properties, value, schema):
+    keywords = Draft202012Validator.VALIDATORS
+    yield from keywords["properties"](validator, properties, value, schema)
+    if "additionalProperties" not in schema:
+        yield from keywords["additionalProperties"](validator, False, value, schema)
+
+
+# Stricter than JSON Schema: a field that the schema does not name is a mistake, and 1.0 is no
+# integer, as it is not for a typed client.
+Strict = validators.extend(
+    Draft202012Validator,
+    {"properties": only_named_properties},
+    type_checker=Draft202012Validator.TYPE_CHECKER.redefine("integer", lambda _, x: type(x) is int),
+)
+
+
 def check(value, schema, document):
-    """Stricter than JSON Schema: a field that the schema does not name is a mistake."""
-    if reference := schema.get("$ref"):
-        schema = document["components"]["schemas"][reference.rpartition("/")[2]]
-    kinds = schema.get("type") or [form["type"] for form in schema["anyOf"]]
-    assert TYPES[type(value)] & ({kinds} if isinstance(kinds, str) else set(kinds)), (value, schema)
-    if isinstance(value, list):
-        for item in value:
-            check(item, schema["items"], document)
-    elif isinstance(value, dict) and schema.keys() & {"properties", "additionalProperties"}:
-        assert value.keys() >= set(schema.get("required", ()))
-        for name, item in value.items():
-            check(item, schema.get("additionalProperties") or schema["properties"][name], document)
+    Strict(schema | {"components": document["components"]}).validate(value)
 
 
 def check_response(response, operation, document):
@@ -74,6 +93,17 @@ def check_response(response, operation, document):
     events = [{"data": data} for data in re.findall(r"(?m)^data: (.*)", response.text)]
     for value in events if kind == "text/event-stream" else [body]:
         check(value, content[kind]["schema"], document)
+
+
+@pytest.mark.parametrize("wrong", [{"n": 1, "unnamed": 1}, {"n": 1.0}, {"n": "1"}, {}])
+def test_the_check_is_strict_behind_references_and_alternatives(wrong):
+    part = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    document = {"components": {"schemas": {"Part": part}}}
+    schema = {"items": {"anyOf": [{"$ref": "#/components/schemas/Part"}, {"type": "null"}]}}
+
+    check([{"n": 1}, None], schema, document)
+    with pytest.raises(ValidationError):
+        check([wrong], schema, document)
 
 
 def test_every_public_route_is_described_and_no_other(document):
@@ -108,11 +138,11 @@ def test_every_example_gets_the_reply_that_is_described(server, document):
         check_response(response, operation, document)
 
 
-@pytest.mark.parametrize(
-    ("prefix", "changes", "status"),
-    [("", {"json": []}, 400), ("", {}, 401), ("", {"ip": "192.0.2.1"}, 403), ("/unknown", {}, 404)],
-)
-def test_every_refusal_is_described(server, document, prefix, changes, status):
+@pytest.mark.parametrize("probe", PROBES)
+def test_each_route_refuses_what_it_should_and_as_described(server, document, probe):
+    prefix, changes = PROBES[probe]
+    column = list(PROBES).index(probe)
+    expected = {(path, row[column]) for row, paths in STATUSES.items() for path in paths.split()}
     seen = set()
 
     for method, path, operation in operations(document):
@@ -120,6 +150,6 @@ def test_every_refusal_is_described(server, document, prefix, changes, status):
             method, prefix + path, **{"json": example_of(operation)} | changes
         )
         check_response(response, operation, document)
-        seen.add(response.status_code)
+        seen.add((path, response.status_code))
 
-    assert status in seen
+    assert seen == expected
