@@ -140,12 +140,13 @@ def test_rows_wait_for_a_database_that_cannot_grow(server):
 
 
 def test_a_full_journal_drops_rows_loudly_and_serving_goes_on(make_server, engine):
-    server = make_server(engine, max_journal_bytes=5000)
+    server = make_server(engine, max_journal_bytes="4KB")
 
     with locked(server):
-        assert [generate(server).text for _ in range(20)] == [words(5)] * 20
+        results = [generate(server) for _ in range(20)]
         metrics = server.get("/metrics").text
 
+    assert [(result.status, result.text) for result in results] == [(200, words(5))] * 20
     dropped = int(float(re.search(r"^llm_server_log_dropped_rows_total (\S+)", metrics, re.M)[1]))
     assert "REQUESTS ARE NOT BEING LOGGED" in server.log()
     assert 0 < dropped < 20

@@ -1,7 +1,6 @@
 """Rows on their way to SQL, and out of it again. The same on SQLite and MariaDB."""
 
 import json
-import sqlite3
 import time
 
 import pytest
@@ -196,16 +195,3 @@ def test_a_running_server_catches_up_when_mariadb_is_back(make_server, engine, m
     server.wait_for_log("The database is back")
     assert (len(server.rows(5)), total(server)) == (5, 5)
     wait_until(lambda: not list((server.data_dir / "journal").iterdir()))
-
-
-def test_a_full_journal_drops_rows_loudly_and_serving_goes_on(make_server, engine):
-    server = make_server(engine, max_journal_bytes="4KB")
-    lock = sqlite3.connect(server.database_path, timeout=10)
-    lock.execute("BEGIN IMMEDIATE")
-
-    assert {generate(server).status for _ in range(20)} == {200}
-
-    lock.close()
-    assert "REQUESTS ARE NOT BEING LOGGED" in server.log()
-    metrics = dict(line.rsplit(" ", 1) for line in server.get("/metrics").text.splitlines())
-    server.rows(20 - int(float(metrics["llm_server_log_dropped_rows_total"])))
