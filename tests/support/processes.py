@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.forking import Fork
 from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -26,19 +27,22 @@ def is_alive(process):
 class ProcessTree:
     """Runs a command in its own session, with its output appended to a file."""
 
-    def __init__(self, command, log_path, env=None, cwd=ROOT):
+    def __init__(self, command, log_path, env=None, cwd=ROOT, *, fork=False):
         self.log_path = Path(log_path)
         self.name = " ".join(map(str, command))
         with self.log_path.open("ab") as log:
-            self._popen = subprocess.Popen(
-                [str(part) for part in command],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                env=env,
-                cwd=cwd,
-                start_new_session=True,
-            )
+            if fork:
+                self._popen = Fork(command, env, log, log)
+            else:
+                self._popen = subprocess.Popen(
+                    [str(part) for part in command],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=subprocess.STDOUT,
+                    env=env,
+                    cwd=cwd,
+                    start_new_session=True,
+                )
         self.pid = self._popen.pid
         self._known = {psutil.Process(self.pid)}
 

@@ -6,7 +6,6 @@ import shutil
 import signal
 import sqlite3
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -17,6 +16,7 @@ import requests
 import yaml
 
 from llm_server.folders import scratch_folder
+from tests.support import forking
 from tests.support.clients import caller_headers
 from tests.support.ports import HOST, free_port, is_listening
 from tests.support.processes import ROOT, ProcessTree
@@ -37,10 +37,11 @@ QUEUE_KEYS = (
 class Server:
     """`engines` are stand-ins, real engines or `cluster` entries; other keywords are config keys.
 
-    `concurrent_gens` goes into every entry that names none.
+    `concurrent_gens` goes into every entry that names none. Its commands are forked from a
+    template, unless `fork` is false or there is an `env`, which Python may read as it starts.
     """
 
-    def __init__(self, *engines, concurrent_gens=None, env=None, args=(), **config):
+    def __init__(self, *engines, concurrent_gens=None, env=None, args=(), fork=True, **config):
         self.folder = Path(tempfile.mkdtemp(prefix="llm-"))  # tmp_path is too long for a socket
         self.config_path = self.folder / "config.yml"
         self.log_path = self.folder / "server.log"
@@ -65,6 +66,7 @@ class Server:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("LLM_SERVER_")}
         self._env = inherited | {"PYTHONUNBUFFERED": "1"} | (env or {})
         self._args = args
+        self._may_fork = fork and not env
         self._trees = []
         self._clients = contextlib.ExitStack()
 
@@ -74,7 +76,8 @@ class Server:
         """`wait` is "health" (a 200), "port" (any answer) or None. `command` replaces `serve`."""
         env = self._env | ({"LLM_SERVER_CONFIG": str(self.config_path)} if command else {})
         command = command or self._command("serve", *self._args)
-        self._trees.append(ProcessTree(command, self.log_path, env, cwd))
+        fork = self._forks(command, cwd)
+        self._trees.append(ProcessTree(command, self.log_path, env, cwd, fork=fork))
         if wait:
             is_ready = {"health": self._is_healthy, "port": self._answers}[wait]
             self.process.wait_ready(is_ready, timeout)
@@ -136,14 +139,13 @@ class Server:
         draft.replace(self.config_path)
 
     def cli(self, *args, check=True, timeout=60.0):
-        done = subprocess.run(
-            self._command(*args),
-            capture_output=True,
-            text=True,
-            env=self._env,
-            cwd=ROOT,
-            timeout=timeout,
-        )
+        command = self._command(*args)
+        if self._forks(command):
+            done = forking.run(command, self._env, timeout)
+        else:
+            done = subprocess.run(
+                command, capture_output=True, text=True, env=self._env, cwd=ROOT, timeout=timeout
+            )
         assert not check or done.returncode == 0, f"{args} failed:\n{done.stdout}{done.stderr}"
         return done
 
@@ -294,7 +296,10 @@ class Server:
         return sorted(set(parents) - set(parents.values()) - {self.pid})
 
     def _command(self, *args):
-        return [sys.executable, "-m", "llm_server", *map(str, args), "--config", self.config_path]
+        return [*forking.COMMAND, *map(str, args), "--config", self.config_path]
+
+    def _forks(self, command, cwd=ROOT):
+        return self._may_fork and cwd == ROOT and command[: len(forking.COMMAND)] == forking.COMMAND
 
     def _connect(self):
         if mysql := self.config.get("mysql"):

@@ -81,7 +81,7 @@ def test_with_no_backend_reachable_it_waits_says_why_and_recovers(make_server, e
 
 
 def test_the_very_first_request_is_served(make_server, engine):
-    server = make_server(engine, wait=None)
+    server = make_server(engine, wait=None, fork=False)
     wait_until(lambda: is_listening(server.port), timeout=30, interval=0.001)
 
     assert generate(server).text == words(5)
@@ -101,8 +101,9 @@ def test_what_stands_in_the_way_is_said_in_one_line(make_server, server, tmp_pat
     def attempt(**config):
         return one_line_from(make_server(start=False, **config))
 
+    # In a new interpreter, so that a warning from an import would count as a line.
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "Address already in use" in attempt(port=taken.getsockname()[1])
+        assert "Address already in use" in attempt(port=taken.getsockname()[1], fork=False)
     assert "did you mean auth_required?" in attempt(auth_requierd=True)
     assert "Cannot write to the data_dir" in attempt(data_dir=tmp_path / "file/data")
     assert "Another server is using" in attempt(data_dir=server.data_dir)
