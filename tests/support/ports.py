@@ -31,6 +31,17 @@ def is_listening(port):
         return probe.connect_ex((HOST, port)) == 0
 
 
+def listening_sockets(port):
+    """As /proc names them. psutil would also parse the thousands of closed connections."""
+    found = set()
+    for table in Path("/proc/net").glob("tcp*"):
+        with table.open() as lines:
+            rows = map(str.split, itertools.islice(lines, 1, None))
+            listening = itertools.takewhile(lambda row: row[3] == "0A", rows)  # they come first
+            found |= {f"socket:[{row[9]}]" for row in listening if row[1].endswith(f":{port:04X}")}
+    return found
+
+
 @functools.cache
 def _own_ports():
     folder = Path(tempfile.gettempdir()) / f"llm-server-test-ports-{os.getuid()}"

@@ -24,6 +24,16 @@ def is_alive(process):
         return False
 
 
+def open_files(pid):
+    """Where its descriptors lead: paths, and names such as `socket:[123]`."""
+    found = set()
+    with contextlib.suppress(OSError):  # it has ended
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                found.add(os.readlink(descriptor))
+    return found
+
+
 class ProcessTree:
     """Runs a command in its own session, with its output appended to a file."""
 
@@ -61,9 +71,12 @@ class ProcessTree:
                 with contextlib.suppress(OSError, psutil.Error):
                     if os.getsid(pid) == self.pid:
                         self._known.add(psutil.Process(pid))
+        # Each search reads every process on the machine, so it starts only from the tops.
+        pids = {process.pid for process in self._known}
         for process in list(self._known):
             with contextlib.suppress(psutil.NoSuchProcess):
-                self._known.update(process.children(recursive=True))
+                if process.ppid() not in pids:
+                    self._known.update(process.children(recursive=True))
         return [process for process in self._known if is_alive(process)]
 
     def wait_ready(self, is_ready, timeout):

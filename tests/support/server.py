@@ -18,8 +18,8 @@ import yaml
 from llm_server.folders import scratch_folder
 from tests.support import forking
 from tests.support.clients import caller_headers
-from tests.support.ports import HOST, free_port, is_listening
-from tests.support.processes import ROOT, ProcessTree
+from tests.support.ports import HOST, free_port, is_listening, listening_sockets
+from tests.support.processes import ROOT, ProcessTree, open_files
 from tests.support.waiting import wait_until
 
 QUEUE_KEYS = (
@@ -287,11 +287,10 @@ class Server:
 
     def worker_pids(self):
         """The processes that hold the listening socket, but for the one that forked them."""
-        parents = {}
+        listeners, parents = listening_sockets(self.port), {}
         for process in self.process.members():
             with contextlib.suppress(psutil.NoSuchProcess):
-                sockets = process.net_connections("tcp")
-                if any(s.status == "LISTEN" and s.laddr.port == self.port for s in sockets):
+                if listeners & open_files(process.pid):
                     parents[process.pid] = process.ppid()
         return sorted(set(parents) - set(parents.values()) - {self.pid})
 
@@ -319,7 +318,7 @@ class Server:
         return is_listening(self.port) and self._health_status() is not None
 
     def _is_healthy(self):
-        if self._health_status() != 200:
+        if not is_listening(self.port) or self._health_status() != 200:
             return False
         workers = self.config.get("workers", 1)
         all_forked = workers == 1 or len(self.worker_pids()) >= workers
