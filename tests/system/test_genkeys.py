@@ -128,6 +128,10 @@ def test_an_abort_with_no_genkey_succeeds_and_stops_nothing(server, engine):
 
 
 def test_nothing_of_a_genkey_stays_in_redis(server, other_node, engine):
+    def keys():
+        """But for the turns at periodic duties, which come and go by the clock."""
+        return {key for key in client.keys("*") if ":duty:" not in key}
+
     def keys_after_an_abort(genkey):
         engine.hold(after=1, times=1)
         call = begin(server, genkey=genkey)
@@ -135,9 +139,10 @@ def test_nothing_of_a_genkey_stays_in_redis(server, other_node, engine):
         abort(other_node, genkey)
         call.finish()
         server.wait_idle()
-        return set(server.redis().keys())
+        return keys()
 
+    client = server.redis()
     usual = keys_after_an_abort("KCPP1")
     keys_after_an_abort("KCPP2")
 
-    wait_until(lambda: set(server.redis().keys()) <= usual)
+    wait_until(lambda: keys() <= usual, what=lambda: f"Redis to drop {keys() - usual}")
