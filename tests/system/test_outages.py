@@ -30,7 +30,7 @@ def hold_running_and_waiting(server, engine):
 
 
 def test_a_killed_workers_slots_come_back_and_its_rows_arrive(make_server, engine):
-    server = make_server(engine, concurrent_gens=1, simultaneous_requests_per_ip=2)
+    server = make_server(engine, concurrent_gens=1, simultaneous_requests_per_ip=2, lease_timeout=3)
     with locked(server):  # so that these rows are only in the journal
         answered = [generate(server).headers["X-Request-Id"] for _ in range(3)]
         hold_running_and_waiting(server, engine)
@@ -43,7 +43,7 @@ def test_a_killed_workers_slots_come_back_and_its_rows_arrive(make_server, engin
 
 
 def test_a_killed_node_loses_no_answered_request(make_server, engine, real_redis):
-    config = {"concurrent_gens": 1, "redis_url": real_redis.url}
+    config = {"concurrent_gens": 1, "redis_url": real_redis.url, "lease_timeout": 3}
     doomed, other = make_server(engine, workers=2, **config), make_server(engine, **config)
     with locked(doomed):
         answered = [generate(doomed).headers["X-Request-Id"] for _ in range(20)]
@@ -82,7 +82,9 @@ def test_redis_restarting_empty_loses_nothing(make_server, engine):
 
 
 def test_redis_stalling_past_every_lease_loses_nothing(make_server, engine, real_redis):
-    server = make_server(engine, concurrent_gens=1, workers=2, redis_url=real_redis.url)
+    # No shorter: on a busy machine, both workers must be back within two fifths of it.
+    config = {"redis_url": real_redis.url, "lease_timeout": 5}
+    server = make_server(engine, concurrent_gens=1, workers=2, **config)
     gate, running, waiting = hold_running_and_waiting(server, engine)
     last_lease = real_redis.client.zrange("llm:leases", -1, -1, withscores=True)[0][1]
 

@@ -27,7 +27,7 @@ def engines():
 @pytest.fixture(scope="module")
 def server(engines):
     entries = [it.entry(concurrent_gens=SLOTS.get(name, 1)) for name, it in engines.items()]
-    with serving(*entries, models={"small": {"aliases": ["tiny"]}}) as server:
+    with serving(*entries, models={"small": {"aliases": ["tiny"]}}, probe_interval=1) as server:
         wait_until(lambda: len(server.get("/v1/models").json()["data"]) == len(engines) + 1)
         engines["asleep"].stop()
         wait_until(lambda: server.get("/asleep/v1/model").status_code == 503)
