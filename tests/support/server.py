@@ -280,6 +280,12 @@ class Server:
         assert len(rows) == count, f"Expected {count} rows, found {len(rows)}."
         return rows
 
+    def forget_rows(self):
+        """Empty `prompts` once every row has arrived, so that `rows` counts from here."""
+        self.wait_idle()
+        wait_until(lambda: not any((self.data_dir / "journal").iterdir()))
+        self.sql("DELETE FROM prompts")
+
     def row_of(self, result, timeout=10.0):
         """Wait for the row of a result over HTTP."""
         query = f"SELECT * FROM prompts WHERE request_id = '{result.headers['X-Request-Id']}'"

@@ -8,8 +8,11 @@ from tests.support.engine import Engine
 from tests.support.server import Server
 
 
-def shared_server(engine_options=None, **config):
-    """Returns the fixtures `engine` and `server`. Each test finds the engine with no script."""
+def shared_server(engine_options=None, *, fresh_rows=False, **config):
+    """Returns the fixtures `engine` and `server`. Each test finds the engine with no script.
+
+    With `fresh_rows`, it also finds `prompts` empty.
+    """
     running = []
 
     @pytest.fixture
@@ -25,6 +28,8 @@ def shared_server(engine_options=None, **config):
 
     @pytest.fixture
     def server(engine):
+        if fresh_rows:
+            running[1].forget_rows()
         return running[1]
 
     return engine, server

@@ -16,6 +16,10 @@ from tests.support.clients import (
     wait_until,
 )
 from tests.support.engine import words
+from tests.support.sharing import shared_server
+
+pytestmark = pytest.mark.xdist_group("generation")
+engine, server = shared_server(fresh_rows=True, concurrent_gens=1)
 
 every_api = pytest.mark.parametrize("api", APIS)
 
@@ -84,8 +88,7 @@ def test_a_row_describes_its_request(server, engine):
 
 
 @every_api
-def test_a_client_that_leaves_frees_its_slot_and_stops_the_engine(make_server, engine, api):
-    server = make_server(engine, concurrent_gens=1)
+def test_a_client_that_leaves_frees_its_slot_and_stops_the_engine(server, engine, api):
     for tokens_first in (0, 2):
         gate = engine.hold(after=tokens_first, when=f"leaver{tokens_first}")
         running = begin(server, api, f"leaver{tokens_first}")
@@ -108,14 +111,20 @@ def test_a_client_that_leaves_frees_its_slot_and_stops_the_engine(make_server, e
     server.wait_idle()
 
 
-def test_connections_to_the_engine_are_reused(server, engine):
+def test_connections_to_the_engine_are_reused(make_server, make_engine):
+    engine = make_engine()
+    server = make_server(engine)
+
     for _ in range(10):
         generate(server)
 
     assert len({it.request.connection_id for it in engine.generations}) <= 2  # a probe may overlap
 
 
-def test_an_engine_that_resets_reused_connections_serves_each_request_once(make_server, engine):
+def test_an_engine_that_resets_reused_connections_serves_each_request_once(
+    make_server, make_engine
+):
+    engine = make_engine()
     server = make_server(engine, simultaneous_requests_per_ip=8)
     in_parallel(lambda _: generate(server), range(8))  # leaves several idle connections
     engine.resets_reused_connections = True
@@ -128,7 +137,8 @@ def test_an_engine_that_resets_reused_connections_serves_each_request_once(make_
 
 
 @pytest.mark.parametrize(("key", "after"), [("first_token_timeout", 0), ("silence_timeout", 2)])
-def test_a_silent_engine_times_out(make_server, engine, key, after):
+def test_a_silent_engine_times_out(make_server, make_engine, key, after):
+    engine = make_engine()
     server = make_server(engine, **{key: 0.3})
     engine.hold(after=after)
 
@@ -152,7 +162,8 @@ def test_sampling_can_be_switched_on_for_transformers(make_server, make_engine):
     assert json.loads(engine.last.body["generation_config"]) == {"do_sample": True}
 
 
-def test_a_client_that_falls_behind_still_gets_every_byte(make_server, engine):
+def test_a_client_that_falls_behind_still_gets_every_byte(make_server, make_engine):
+    engine = make_engine()
     server = make_server(engine, simultaneous_requests_per_ip=4)
     pieces = [os.urandom(2000).hex() for _ in range(1500)]  # more than the kernel will buffer
     engine.reply(*pieces)
