@@ -36,6 +36,7 @@ def test_start_sh_sets_up_a_fresh_copy_once_and_cleans_up_after_itself(tmp_path,
     for name in ("bash", "cat", "cksum", "dirname", "uname"):
         (tools / name).symlink_to(shutil.which(name))
     environment = os.environ | {"PATH": str(tools), "XDG_DATA_HOME": str(folder / "data")}
+    environment["PIP_COMPILE"] = "0"  # most of what is installed is never imported
     port = free_port()
 
     def start(log):

@@ -1,8 +1,7 @@
 """The schema, and databases that were there before us. The same on SQLite and MariaDB."""
 
 import json
-import subprocess
-import sys
+import os
 import time
 
 import pytest
@@ -15,6 +14,7 @@ from llm_server.database.migrations import migrate
 from llm_server.database.tables import metadata
 from llm_server.errors import SetupError
 from llm_server.secrecy import digest
+from tests.support import forking
 from tests.support.clients import in_parallel
 
 
@@ -36,9 +36,9 @@ def test_several_nodes_may_migrate_at_once(storage, database, sql, tmp_path):
     sql("CREATE TABLE token_auth (token VARCHAR(100) PRIMARY KEY, priority INT)")
     sql("INSERT INTO token_auth VALUES ('old', 1)")
     (config := tmp_path / "config.yml").write_text(json.dumps(storage))
-    command = [sys.executable, "-m", "llm_server", "token", "add", "--config", config]
+    command = [*forking.COMMAND, "token", "add", "--config", config]
 
-    nodes = in_parallel(lambda _: subprocess.run(command, capture_output=True), range(4), 100)
+    nodes = in_parallel(lambda _: forking.run(command, dict(os.environ), 100), range(4), 110)
 
     assert [node.returncode for node in nodes] == [0] * 4, nodes
     assert len(database.run(load_keys)) == 5
