@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import pytest
 
@@ -12,6 +13,16 @@ pytest_plugins = ["tests.support.databases"]
 
 # One test process runs all the tests of each, so that it starts only once.
 COSTLY_FIXTURES = ("real_llama", "real_vllm", "mariadb")
+# Groups and single tests that take 20 s or more. They start first, so that none runs on alone.
+LONGEST = (
+    "real_vllm",
+    "mariadb",
+    "keys",
+    "real_llama",
+    "packaging",
+    "test_start_sh_sets_up_a_fresh_copy_once_and_cleans_up_after_itself",
+    "test_a_workers_memory_levels_off_over_many_different_prompts",
+)
 
 
 def pytest_addoption(parser):
@@ -33,6 +44,19 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group(costly))
         if costly and costly.startswith("real_") and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(START_SECONDS + 120))
+    if hasattr(config, "workerinput"):  # in one process, it would only restart shared servers
+        items.sort(key=_place_in_line)
+
+
+def _place_in_line(item):
+    """The longest, then the other groups, then the single tests, which fill the gaps."""
+    group = item.get_closest_marker("xdist_group")
+    name = group.args[0] if group and group.args else item.name
+    return LONGEST.index(name) if name in LONGEST else len(LONGEST) + (not group)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what was imported and collected stays, so the collector need not look at it
 
 
 def _uses(item, fixture):

@@ -13,7 +13,8 @@ from tests.support.engine import Engine, faults
 from tests.support.server import Server
 from tests.support.stored import make_row
 
-pytestmark = pytest.mark.xdist_group("mariadb")
+# The tests on MariaDB are the longest group already, so these get one of their own.
+SQLITE = pytest.param("sqlite", marks=pytest.mark.xdist_group("request log"))
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +23,7 @@ def engine():
         yield engine
 
 
-@pytest.fixture(scope="module", params=["sqlite", "mariadb"])
+@pytest.fixture(scope="module", params=[SQLITE, "mariadb"])
 def shared_server(request, engine):
     is_mysql = request.param == "mariadb"
     mysql = request.getfixturevalue("mariadb").new_database() if is_mysql else None
@@ -37,7 +38,7 @@ def server(shared_server):
     return shared_server
 
 
-@pytest.fixture(params=["sqlite", "mariadb"])
+@pytest.fixture(params=[SQLITE, "mariadb"])
 def storage(request):
     is_mysql = request.param == "mariadb"
     return {"mysql": request.getfixturevalue("mariadb").new_database()} if is_mysql else {}
