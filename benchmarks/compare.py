@@ -14,7 +14,7 @@ from benchmarks.harness import gateways
 from benchmarks.harness.bench import CACHE, Bench, progress, run
 from benchmarks.harness.chart import bar_chart
 from benchmarks.harness.engine import Engine, start_engine
-from benchmarks.harness.gateways import OURS, Gateway
+from benchmarks.harness.gateways import BASELINE, OURS, Gateway, checkout_folder
 from benchmarks.harness.peers import install_peers
 from benchmarks.harness.profiler import profiled
 from benchmarks.harness.report import number, write_json
@@ -30,6 +30,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
     add = parser.add_argument
     add("--gateways", nargs="+", choices=GATEWAYS, default=list(GATEWAYS))
+    add("--baseline", type=checkout_folder, metavar="DIR", help="also run this checkout of ours")
     add("--measures", nargs="+", choices=MEASURES, default=list(MEASURES))
     add("--rounds", type=int, default=3, help="fresh starts of each gateway (default: 3)")
     add("--seconds", type=float, default=1, help="length of one turn (default: 1)")
@@ -45,9 +46,13 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def launchers(bench: Bench, engine: Engine, venv: Path) -> dict[str, Callable[[], Gateway]]:
+def launchers(
+    bench: Bench, engine: Engine, venv: Path, baseline: Path
+) -> dict[str, Callable[[], Gateway]]:
+    cluster = [gateways.backend(engine.url)]
     return {
-        OURS: lambda: gateways.launch_ours(bench, [gateways.backend(engine.url)]),
+        OURS: lambda: gateways.launch_ours(bench, cluster),
+        BASELINE: lambda: gateways.launch_ours(bench, cluster, checkout=baseline),
         "litellm": lambda: gateways.launch_litellm(bench, engine, venv),
         "vllm-router": lambda: gateways.launch_vllm_router(bench, engine, venv),
         "nginx": lambda: gateways.launch_nginx(bench, engine),
@@ -72,11 +77,11 @@ async def take_measures(
 
 
 async def compare(options: argparse.Namespace, bench: Bench) -> bool:
-    names: list[str] = options.gateways
+    names: list[str] = options.gateways + ([BASELINE] if options.baseline else [])
     venv = options.peers_venv or (install_peers() if set(names) & set(PYTHON_PEERS) else CACHE)
     bench.pin_load_generator()
     engine = await start_engine(bench)
-    launch = launchers(bench, engine, venv.absolute())
+    launch = launchers(bench, engine, venv.absolute(), options.baseline)
     samples: Samples = {measure: {name: [] for name in names} for measure in options.measures}
     for round_index in range(options.rounds):
         progress(f"Round {round_index + 1} of {options.rounds}")

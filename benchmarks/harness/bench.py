@@ -16,7 +16,7 @@ import aiohttp
 import uvloop
 
 from benchmarks.harness.errors import BenchmarkFailed
-from benchmarks.harness.processes import ProcessTree
+from benchmarks.harness.processes import REPOSITORY, ProcessTree
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llm-server-benchmarks"
 
@@ -46,9 +46,10 @@ class Bench:
         log: Path,
         cores: set[int],
         environment: Mapping[str, str] | None = None,
+        cwd: Path = REPOSITORY,
     ) -> ProcessTree:
         try:
-            tree = ProcessTree(command, log, cores, environment)
+            tree = ProcessTree(command, log, cores, environment, cwd)
         except FileNotFoundError as error:
             raise BenchmarkFailed(f"{command[0]} is not installed.") from error
         self._started.append(tree)

@@ -1,5 +1,6 @@
 """Start our server, or a peer, in front of an engine."""
 
+import argparse
 import secrets
 import sys
 import time
@@ -13,10 +14,11 @@ from benchmarks.harness.bench import Bench
 from benchmarks.harness.client import Client, Reply
 from benchmarks.harness.engine import Engine
 from benchmarks.harness.jobs import Job
-from benchmarks.harness.processes import ProcessTree, free_port
+from benchmarks.harness.processes import REPOSITORY, ProcessTree, free_port
 from benchmarks.standin.script import MODEL
 
 OURS = "llm-server"
+BASELINE = "baseline"  # another checkout of ours
 AMPLE_SLOTS = 2000
 
 _NGINX_CONFIG = """
@@ -68,6 +70,14 @@ class Gateway:
             return dict((await response.json())["queue"])
 
 
+def checkout_folder(text: str) -> Path:
+    """For argparse. From any other folder, Python would quietly run the installed package."""
+    folder = Path(text).resolve()
+    if not (folder / "llm_server/__main__.py").is_file():
+        raise argparse.ArgumentTypeError(f"{text} is not a checkout of {OURS}")
+    return folder
+
+
 def backend(url: str, slots: int = AMPLE_SLOTS) -> dict[str, Any]:
     return {"backend_url": url, "concurrent_gens": slots}
 
@@ -79,6 +89,7 @@ def launch_ours(
     cores: set[int] | None = None,
     folder: Path | None = None,
     port: int | None = None,
+    checkout: Path = REPOSITORY,
     **settings: object,
 ) -> Gateway:
     """As shipped, apart from `settings`. The gateway's folder is its `data_dir`."""
@@ -86,7 +97,7 @@ def launch_ours(
     config = {"port": port, "workers": 1, "data_dir": str(folder), "cluster": cluster, **settings}
     (folder / "config.yml").write_text(yaml.safe_dump(config))
     command = [sys.executable, "-m", "llm_server", "serve", "--config", folder / "config.yml"]
-    tree = bench.launch(command, folder / f"{OURS}.log", cores or bench.gateway_core)
+    tree = bench.launch(command, folder / f"{OURS}.log", cores or bench.gateway_core, cwd=checkout)
     return Gateway(port, folder, tree, Client(bench.http, port))
 
 

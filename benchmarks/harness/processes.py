@@ -48,13 +48,14 @@ class ProcessTree:
         log: Path,
         cores: set[int],
         environment: Mapping[str, str] | None = None,
+        cwd: Path = REPOSITORY,
     ) -> None:
         self.log = log
         self.launched = time.monotonic()
         with log.open("ab") as output:
             self._root = psutil.Popen(
                 [str(part) for part in command],
-                cwd=REPOSITORY,
+                cwd=cwd,
                 env={**os.environ, "NO_PROXY": "*", "no_proxy": "*", **(environment or {})},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
