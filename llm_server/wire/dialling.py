@@ -3,6 +3,7 @@ socket, so an engine that is reached some other way needs only another of these.
 
 import os
 import socket
+import ssl
 from collections.abc import Callable
 from urllib.parse import SplitResult
 
@@ -26,6 +27,8 @@ def dial(url: SplitResult, timeout: float) -> socket.socket:
         opener = HTTPConnection(host, url.port, timeout=timeout)
     try:
         opener.connect()
+    except ssl.SSLError as error:
+        raise Unreachable("cannot be reached", f"SSLError: {error.reason}") from None
     except (OSError, urllib3.exceptions.HTTPError) as error:
         raise Unreachable("cannot be reached", type(error).__name__) from None
     opened: socket.socket = opener.sock
