@@ -22,8 +22,7 @@ from benchmarks.measures import comparison
 from benchmarks.measures.comparison import MEASURES, Samples, Trial
 from benchmarks.measures.costs import warm_up
 
-PYTHON_PEERS = ("litellm", "vllm-router")
-GATEWAYS = (OURS, *PYTHON_PEERS, "nginx")
+GATEWAYS = (OURS, "litellm", "vllm-router", "nginx")
 
 
 def parse_options() -> argparse.Namespace:
@@ -78,7 +77,7 @@ async def take_measures(
 
 async def compare(options: argparse.Namespace, bench: Bench) -> bool:
     names: list[str] = options.gateways + ([BASELINE] if options.baseline else [])
-    venv = options.peers_venv or (install_peers() if set(names) & set(PYTHON_PEERS) else CACHE)
+    venv = options.peers_venv or install_peers(names)
     bench.pin_load_generator()
     engine = await start_engine(bench)
     launch = launchers(bench, engine, venv.absolute(), options.baseline)
