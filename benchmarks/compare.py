@@ -53,8 +53,8 @@ def launchers(
         OURS: lambda: gateways.launch_ours(bench, cluster),
         BASELINE: lambda: gateways.launch_ours(bench, cluster, checkout=baseline),
         "litellm": lambda: gateways.launch_litellm(bench, engine, venv),
-        "vllm-router": lambda: gateways.launch_vllm_router(bench, engine, venv),
-        "nginx": lambda: gateways.launch_nginx(bench, engine),
+        "vllm-router": lambda: gateways.launch_vllm_router(bench, [engine.url], venv),
+        "nginx": lambda: gateways.launch_nginx(bench, [engine.url]),
     }
 
 

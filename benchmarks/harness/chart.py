@@ -6,7 +6,8 @@ from html import escape
 
 from benchmarks.harness.report import number
 
-_PANEL_WIDTH, _LABEL_WIDTH, _BAR_WIDTH, _ROW, _MARGIN = 430, 90, 240, 22, 12
+_PANEL_WIDTH, _LABEL_WIDTH, _BAR_END, _ROW, _MARGIN = 430, 90, 330, 22, 12
+_LETTER_WIDTH = 8
 # Mid-tones, as a page's theme need not match the system's that a media query would see.
 _STYLE = (
     "text{font:13px system-ui,sans-serif;fill:#767f89}.title{font-weight:600}"
@@ -42,13 +43,14 @@ def bar_chart(panels: Sequence[Panel], highlight: str) -> str:
 def _draw(panel: Panel, highlight: str) -> list[str]:
     parts = [f'<text class="title">{escape(panel.title)}</text>']
     longest = max(*panel.values.values(), 1e-9)
+    left = max(_LABEL_WIDTH, _LETTER_WIDTH * max(map(len, panel.values)))
     for row, (name, value) in enumerate(panel.values.items(), start=1):
-        y, length = row * _ROW, max(1.5, value / longest * _BAR_WIDTH)
-        style = ' class="ours"' if name == highlight else ""
+        y, length = row * _ROW, max(1.5, value / longest * (_BAR_END - left))
+        style = ' class="ours"' if name.startswith(highlight) else ""
         label = f"{number(value)} {escape(panel.unit)}"
         parts += [
             f'<text{style} y="{y}">{escape(name)}</text>',
-            f'<rect{style} x="{_LABEL_WIDTH}" y="{y - 12}" width="{length:.1f}" height="15"/>',
-            f'<text{style} x="{_LABEL_WIDTH + length + 6:.1f}" y="{y}">{label}</text>',
+            f'<rect{style} x="{left}" y="{y - 12}" width="{length:.1f}" height="15"/>',
+            f'<text{style} x="{left + length + 6:.1f}" y="{y}">{label}</text>',
         ]
     return parts

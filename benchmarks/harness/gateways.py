@@ -4,6 +4,7 @@ import argparse
 import secrets
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ http {
   access_log off; client_body_buffer_size 1m;
   client_body_temp_path tmp; proxy_temp_path tmp; fastcgi_temp_path tmp;
   uwsgi_temp_path tmp; scgi_temp_path tmp;
-  upstream engine { server 127.0.0.1:ENGINE_PORT; keepalive 128; }
+  upstream engine { UPSTREAMS keepalive 128; }
   server {
     listen 127.0.0.1:LISTEN_PORT;
     location / {
@@ -55,11 +56,11 @@ class Gateway:
     tree: ProcessTree
     client: Client
 
-    async def first_answer(self) -> float:
+    async def first_answer(self, job: Job | None = None) -> float:
         """Waits for a right reply; returns the seconds since launch."""
 
         async def answers() -> bool:
-            return (await self.client.attempt(Reply(Job()))).is_right
+            return (await self.client.attempt(Reply(job or Job()))).is_right
 
         await self.tree.wait_ready(answers)
         return time.monotonic() - self.tree.launched
@@ -101,22 +102,25 @@ def launch_ours(
     return Gateway(port, folder, tree, Client(bench.http, port))
 
 
-def launch_nginx(bench: Bench, engine: Engine) -> Gateway:
+def launch_nginx(bench: Bench, urls: Sequence[str], balancing: str | None = None) -> Gateway:
+    """`balancing` is a directive such as `least_conn`."""
     folder, port = bench.new_folder("nginx"), free_port()
-    config = _NGINX_CONFIG.replace("ENGINE_PORT", str(engine.port))
+    upstreams = [f"{balancing};"] if balancing else []
+    upstreams += [f"server {url.removeprefix('http://')};" for url in urls]
+    config = _NGINX_CONFIG.replace("UPSTREAMS", " ".join(upstreams))
     (folder / "nginx.conf").write_text(config.replace("LISTEN_PORT", str(port)))
     command = ["nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
     tree = bench.launch(command, folder / "nginx.log", bench.gateway_core)
     return Gateway(port, folder, tree, Client(bench.http, port))
 
 
-def launch_vllm_router(bench: Bench, engine: Engine, venv: Path) -> Gateway:
+def launch_vllm_router(bench: Bench, urls: Sequence[str], venv: Path) -> Gateway:
     folder, port = bench.new_folder("vllm-router"), free_port()
     command = [
         venv / "bin/vllm-router",
         *("--host", "127.0.0.1", "--port", port),
         *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
-        *("--policy", "cache_aware", "--log-level", "error", "--worker-urls", engine.url),
+        *("--policy", "cache_aware", "--log-level", "error", "--worker-urls", *urls),
     ]
     tree = bench.launch(command, folder / "vllm-router.log", bench.gateway_core)
     return Gateway(port, folder, tree, Client(bench.http, port))
