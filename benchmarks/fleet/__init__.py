@@ -1,0 +1,1 @@
+"""Gateways before unequal, modelled GPUs: whose scheduling gets members their replies soonest."""
