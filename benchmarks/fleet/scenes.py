@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-GPUS = {
+GPUS: dict[str, dict[str, float]] = {
     "big": {"step_ms": 15, "per_seq_ms": 0.5, "prefill": 20_000, "seqs": 32, "kv": 120_000},
     "mid": {"step_ms": 20, "per_seq_ms": 1, "prefill": 8_000, "seqs": 8, "kv": 75_000},
     "small": {"step_ms": 60, "per_seq_ms": 10, "prefill": 3_000, "seqs": 4, "kv": 30_000},
