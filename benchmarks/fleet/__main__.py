@@ -34,6 +34,7 @@ def parse_options() -> argparse.Namespace:
     add("--seconds", type=float, default=25, help="length of the window (default: 25)")
     add("--seed", type=int, default=1, help="of prompts, pauses and addresses (default: 1)")
     add("--parallel", type=int, default=1, metavar="N", help="trials at once (default: 1)")
+    add("--token-ids", action="store_true", help="GPUs give words distinct ids, for vllm-router")
     add("--peers-venv", type=Path, metavar="DIR", help="use these peers instead of installing")
     add("--json", type=Path, metavar="FILE", help="write the figures")
     add("--svg", type=Path, metavar="FILE", help="write the chart")
@@ -53,7 +54,10 @@ async def run_trials(options: argparse.Namespace, bench: Bench) -> Results:
     for first in range(0, len(plan), options.parallel):
         wave = plan[first : first + options.parallel]
         async with bench.scope():
-            trials = [await set_up(bench, lineup, name, SCENES[scene]) for scene, name in wave]
+            trials = [
+                await set_up(bench, lineup, name, SCENES[scene], options.token_ids)
+                for scene, name in wave
+            ]
             outcomes = await asyncio.gather(
                 *(trial.run(options.seed, options.warm_up, options.seconds) for trial in trials)
             )
@@ -66,8 +70,13 @@ async def run_trials(options: argparse.Namespace, bench: Bench) -> Results:
 async def fleet(options: argparse.Namespace, bench: Bench) -> bool:
     results = await run_trials(options, bench)
     print(report.text(results))
+    if "vllm-router" in options.gateways and not options.token_ids:
+        print("\nWithout --token-ids, all prompts look alike to vllm-router: it favours one GPU.")
     if options.json:
-        settings = {key: vars(options)[key] for key in ("warm_up", "seconds", "seed", "parallel")}
+        settings = {
+            key: vars(options)[key]
+            for key in ("warm_up", "seconds", "seed", "parallel", "token_ids")
+        }
         write_json(options.json, **settings, **report.as_json(results))
     if options.svg and (panels := report.panels(results)):
         options.svg.write_text(bar_chart(panels, highlight=OURS))

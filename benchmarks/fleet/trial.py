@@ -70,8 +70,8 @@ class Trial:
         )
 
 
-async def set_up(bench: Bench, lineup: Lineup, name: str, scene: Scene) -> Trial:
-    gpus = await start_gpus(bench, scene.gpus)
+async def set_up(bench: Bench, lineup: Lineup, name: str, scene: Scene, token_ids: bool) -> Trial:
+    gpus = await start_gpus(bench, scene.gpus, token_ids)
     gateway = lineup.launch(bench, name, scene, gpus.urls)
     await gateway.first_answer(Turn(tokens=2))
     return Trial(scene, gpus, gateway)
