@@ -6,22 +6,24 @@
 
 ## The engines. With only one, its keys may stand at the top level instead.
 ##   backend_url: The engine's address, with or without `/v1`.
-##   concurrent_gens: Generations at once, across all nodes. Default: the engine's slots, else 16.
+##   concurrent_gens: Generations at once, across all nodes. Default: the engine's slots, else
+##     learned.
 ##   mode: `vllm`, `llamacpp`, `openai`, `vllm-legacy` or `oobabooga`. Default: detected.
 ##   api_key: The key that the engine wants.
 ##   name: A public label. Nodes that reach one engine by different URLs must give it one name.
 ##   context_size: In tokens. Default: what the engine reports.
 ##   model: Serve only this of the engine's models; for an engine that lists none, its name.
+##   serve_as: The public name of its model, whatever the engine calls it. One name makes one pool.
 ##   stream_url: oobabooga's websocket. Default: port 5005 beside port 5000, else the same port.
 ##   do_sample: For `transformers serve`: switch sampling on, without which it ignores temperature.
 #cluster:
 #- backend_url: http://127.0.0.1:8000
 #  concurrent_gens: 16
 
-## For requests that name no model. Default: the one with most slots.
+## For requests that name no model. Default: the first to have most slots.
 #default_model: org/model
 
-## Settings for each model, under the name that its engine reports.
+## Settings for each model, under its `serve_as` or the name that its engine reports.
 ##   aliases: Other names for the model, in a URL or a request.
 ##   defaults: Sampler values for requests that name none.
 ##   forced: Sampler values that replace the request's.
@@ -124,6 +126,9 @@
 
 ## Seconds that a request may wait for a slot.
 #queue_timeout: 300
+
+## Seconds of waiting after which a request may have a hog's reply paused. 0: never.
+#preempt_after: 15
 
 ## Waiting requests per model, counting those of equal or better priority.
 #max_queue_length: 10000

@@ -15,10 +15,7 @@ class BackendError(Exception):
         super().__init__(message)
         self.detail = detail
         self.status = status
-
-    @property
-    def worth_retrying(self) -> bool:
-        return self.status is None or not 400 <= self.status < 500
+        self.retry_after: float | None = None  # seconds for which it asked to be left alone
 
     def in_full(self) -> str:
         return f"{self} ({self.detail})" if self.detail else str(self)

@@ -2,9 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 Json = dict[str, Any]
+# What some engines cannot do. `choices` is several replies, or a prompt that is not one text.
+Feature = Literal["tools", "images", "choices", "schema", "grammar"]
+
+_SCHEMA_OPTIONS = ("response_format", "structured_outputs", "json_schema")
 
 
 @dataclass(slots=True)
@@ -28,6 +32,17 @@ class Generation:
     def choices(self) -> int:
         return self.n * (len(self.batch) if self.batch else 1)
 
+    def features(self) -> frozenset[Feature]:
+        """What an engine must have to do all that is asked."""
+        uses: dict[Feature, object] = {
+            "tools": "tools" in self.options,
+            "images": self.messages and any(map(_has_image, self.messages)),
+            "choices": self.n > 1 or self.batch,
+            "schema": not self.options.keys().isdisjoint(_SCHEMA_OPTIONS),
+            "grammar": "grammar" in self.samplers,
+        }
+        return frozenset([feature for feature, is_used in uses.items() if is_used])
+
     def texts(self) -> Iterator[str]:
         """All the text that the model will read, without images."""
         if self.messages is not None:
@@ -36,6 +51,11 @@ class Generation:
             yield from map(str, self.batch)
         else:
             yield self.memory + self.prompt
+
+
+def _has_image(message: Json) -> bool:
+    content = message.get("content")
+    return isinstance(content, list) and any(part["type"] == "image_url" for part in content)
 
 
 def message_text(message: Json) -> str:

@@ -42,6 +42,7 @@ class Metrics:
         self._requests = cache(_counter("requests", "Requests.", "api", "model", "outcome").labels)
         self._tokens = cache(_counter("tokens", "Tokens.", "model", "kind").labels)
         self._failovers = _counter("failovers", "Replies moved to another backend.", "model")
+        self._pauses = _counter("pauses", "Replies that made way for others.", "model")
         self._dropped = _counter("log_dropped_rows", "Rows that could not be journaled.")
         self._histograms = {
             column: cache(
@@ -64,6 +65,9 @@ class Metrics:
 
     def count_failover(self, model: str) -> None:
         self._failovers.labels(model).inc()
+
+    def count_pause(self, model: str) -> None:
+        self._pauses.labels(model).inc()
 
     def count_dropped_row(self) -> None:
         self._dropped.inc()

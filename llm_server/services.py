@@ -9,6 +9,7 @@ import gevent
 from llm_server.accounts.directory import Directory
 from llm_server.accounts.quotas import Quotas
 from llm_server.cluster.cluster import Cluster
+from llm_server.cluster.memory import Memory
 from llm_server.cluster.tokenizer import Tokenizer
 from llm_server.config.live import LiveConfig
 from llm_server.config.schema import Settings
@@ -18,6 +19,7 @@ from llm_server.deadlines import give_up_after, wait_until
 from llm_server.duties.config_follower import ConfigFollower
 from llm_server.duties.health import HealthChecker
 from llm_server.duties.heartbeat import Heartbeat
+from llm_server.duties.load_watch import LoadWatch
 from llm_server.duties.log_writer import LogWriter
 from llm_server.duties.loop import DutyLoop
 from llm_server.duties.stats import Stats
@@ -28,11 +30,11 @@ from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.priority_queue import PriorityQueue
 from llm_server.secrecy import digest
 from llm_server.workers.dispatcher import Dispatcher
-from llm_server.workers.inference import Workshop
 from llm_server.workers.jobs import Jobs
 from llm_server.workers.preparation import Preparer
 from llm_server.workers.recorder import Recorder
 from llm_server.workers.switchboard import Switchboard
+from llm_server.workers.workshop import Workshop
 
 _RECOVERY_SECONDS = 3
 _LAST_WORDS_SECONDS = 1.5
@@ -45,7 +47,7 @@ class Services:
         settings = config.settings
         self.config = config
         self.queue = PriorityQueue.with_lease(redis_url, settings.lease_timeout)
-        self.cluster = Cluster(settings)
+        self.cluster = Cluster(settings, Memory(settings.data_dir / "models.json"))
         self.tokenizer = Tokenizer()
         self.metrics = Metrics(scratch_folder(settings.data_dir))
         self.journal = Journal(settings.data_dir / "journal")
@@ -85,6 +87,7 @@ class Services:
             health=self._health,
             heartbeat=self._heartbeat,
             jobs=self.jobs,
+            load_watch=LoadWatch(self._dispatcher),
             log_writer=self._log_writer,
             switchboard=self.switchboard,
         )
@@ -103,6 +106,7 @@ class Services:
         # Quotas are seeded from SQL, so it should first have what a crash left behind.
         gevent.spawn(self._log_writer.recover).join(_RECOVERY_SECONDS)
         gevent.joinall(first_probes)
+        self._heartbeat.beat()  # the cluster's default model, and our backends' slots
         self._duties.start()
 
     def drain(self, grace: float) -> None:

@@ -1,14 +1,18 @@
-"""One configured engine and what is known about its health."""
+"""One configured engine: what it offers, and whether this process can reach it."""
 
 import contextlib
 import logging
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import gevent
 
+from llm_server.cluster.offers import Offer
+from llm_server.cluster.standing import News, Standing
 from llm_server.config.schema import BackendSettings
 from llm_server.errors import MALFORMED, BackendError, InvalidRequest
+from llm_server.generation import Feature
 from llm_server.llm.base import DEFAULT_SLOTS, EngineInfo, LLMBackend
 from llm_server.llm.detection import connect
 from llm_server.wire.failures import Unreachable
@@ -17,7 +21,6 @@ from llm_server.wire.transport import Transport
 log = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 4
-_LONGEST_REST_SECONDS = 30
 
 
 class NoAnswer(BackendError):
@@ -51,21 +54,37 @@ class Backend:
         self.last_error: str | None = None
         self.resting = False
         self.drained = False
-        self.tokens_per_second = 0.0  # of one reply, as this process has lately seen it
+        self.is_checked = False
+        self.lost_at = -math.inf  # when it went down, after being up
+        self.missed_probe = False
+        self.tokenizer_stalled = False
+        self.standing = Standing()
+        self.news = News()
+        self.offers: dict[str, Offer] = {}  # by public name; kept while the engine is down
         self._info = EngineInfo({})
-        self._failures = 0
-        self._rest_until = 0.0
-        self._missed_probe = False
+        self._refused: frozenset[Feature] = frozenset()
+        self._make_offers()
+
+    @property
+    def known_slots(self) -> int | None:
+        return self.settings.concurrent_gens or self._info.slots
 
     @property
     def slots(self) -> int:
         usual = self.engine.default_slots if self.engine else DEFAULT_SLOTS
-        return self.settings.concurrent_gens or self._info.slots or usual
+        return self.known_slots or self.standing.learned_slots or usual
 
     @property
     def models(self) -> list[str]:
-        """Remembered while the engine is down, so that its models stay known."""
-        return [self.settings.model] if self.settings.model else list(self._info.contexts)
+        return list(self.offers)
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.standing.tokens_per_second
+
+    @property
+    def is_working(self) -> bool:
+        return not (self.problem or self.drained)
 
     @property
     def state(self) -> str:
@@ -76,7 +95,18 @@ class Backend:
         return "resting" if self.resting else "up"
 
     def context_size(self, model: str) -> int | None:
-        return self.settings.context_size or self._info.contexts.get(model)
+        return self.offers[model].context if model in self.offers else self.settings.context_size
+
+    def remember(self, models: Iterable[str]) -> None:
+        """What it served when last seen, by whichever process."""
+        if not self.offers:
+            self.offers = {name: Offer(name, self.settings.context_size) for name in models}
+
+    def adopt(self, standing: Standing) -> None:
+        if standing.tokenizer_stalled_at > self.standing.tokenizer_stalled_at:
+            self.tokenizer_stalled = True
+        self.standing, self.resting = standing, standing.is_resting
+        self.remember(standing.models)
 
     def probe(self) -> None:
         try:
@@ -85,44 +115,69 @@ class Backend:
                 engine = self.engine if not self.problem else None
                 engine = engine or connect(self.settings, self.transport)
                 info = engine.probe()
-            if not info.contexts and not self.settings.model:
-                raise BackendError("lists no model")
-        except NoAnswer as error:
-            if self._missed_probe or self.problem:  # a busy engine may miss one
-                self._mark_down(error)
-            self._missed_probe = True
+            self._check_models(info)
         except (BackendError, InvalidRequest) as error:
-            self._mark_down(error if isinstance(error, BackendError) else _refused_probe(error))
+            if self.missed_probe or self.problem or isinstance(error, Unreachable):
+                self._mark_down(error if isinstance(error, BackendError) else _refused_probe(error))
+            self.missed_probe = True  # a busy engine, or a proxy before it, may miss one
         else:
             self._mark_up(engine, info)
+        self.is_checked = True
 
     def note_failure(self, error: BackendError) -> None:
-        """Rest, for longer each time: an engine can pass its health check and still fail."""
         log.warning("%s %s.", self._name, error.in_full())
         if isinstance(error, Unreachable):
             self._mark_down(error)
-        elif not self.resting:
-            self._failures += 1
-            self._rest_until = time.monotonic() + min(2**self._failures, _LONGEST_REST_SECONDS)
-            self.resting = True
+        else:
+            self.resting = True  # until the cluster's word on it comes back
         self.last_error = error.in_full()
 
-    def note_success(self, tokens: int, seconds: float) -> None:
-        self._failures = 0
-        speed = tokens / max(seconds, 1e-3)
-        self.tokens_per_second = 0.8 * (self.tokens_per_second or speed) + 0.2 * speed
+    def note_lack(self, feature: Feature) -> None:
+        self._refused |= {feature}
+        self._make_offers()
 
-    def pardon(self) -> None:
-        """The request failed elsewhere too, so it was to blame."""
-        self._failures = 0
-        self.resting = False
+    def note_stalled_tokenizer(self) -> None:
+        if not self.tokenizer_stalled:
+            log.warning(
+                "%s does not answer token counts. Others are asked, until it does.", self._name
+            )
+            self.tokenizer_stalled = self.news.tokenizer_stalled = True
+
+    def _check_models(self, info: EngineInfo) -> None:
+        settings = self.settings
+        if settings.model:
+            return
+        if not info.contexts:
+            raise BackendError("lists no model")
+        if settings.serve_as and len(info.contexts) > 1 and settings.serve_as not in info.contexts:
+            listed = ", ".join(list(info.contexts)[:20])
+            raise BackendError(
+                "lists several models, so serve_as needs `model` to name one", listed
+            )
+
+    def _make_offers(self) -> None:
+        settings, contexts = self.settings, self._info.contexts
+        lacks = (
+            self._info.lacks | self._refused | (self.engine.lacks if self.engine else frozenset())
+        )
+        names = [settings.model] if settings.model else list(contexts)
+        if settings.serve_as and len(names) != 1:
+            names = [settings.serve_as]
+        self.offers = {
+            settings.serve_as or name: Offer(
+                name, settings.context_size or contexts.get(name), lacks
+            )
+            for name in names
+        }
 
     def _mark_up(self, engine: LLMBackend, info: EngineInfo) -> None:
         was_down = self.problem is not None
         if self.engine is None:  # it was only starting
             self.last_error = None
-        self.engine, self._info, self.problem, self._missed_probe = engine, info, None, False
-        self.resting = self.resting and time.monotonic() < self._rest_until
+        elif was_down:
+            self.news.has_returned, self._refused = True, frozenset()
+        self.engine, self._info, self.problem, self.missed_probe = engine, info, None, False
+        self._make_offers()
         if was_down:
             served = ", ".join(self.models)
             log.info(
@@ -130,6 +185,8 @@ class Backend:
             )
 
     def _mark_down(self, error: BackendError) -> None:
+        if not self.problem:
+            self.lost_at = time.monotonic()
         if self.problem != str(error):
             log.warning("Waiting for %s, which %s.", self._name, error.in_full())
         self.problem, self.last_error = str(error), error.in_full()

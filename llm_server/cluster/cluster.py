@@ -1,12 +1,14 @@
 """All the backends, and which model a name stands for."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 import gevent
 
 from llm_server.cluster.backend import Backend
+from llm_server.cluster.memory import Memory, Remembered
 from llm_server.cluster.model import RECHECK_SECONDS, Model, why_not
+from llm_server.cluster.standing import Standing
 from llm_server.config.schema import BackendSettings, ModelSettings, Settings
 from llm_server.errors import NotFound, ServerError, Unavailable
 
@@ -14,7 +16,9 @@ log = logging.getLogger(__name__)
 
 
 class Cluster:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, memory: Memory | None = None) -> None:
+        self._memory = memory or Memory()
+        self.chosen_default = self._memory.content.default  # where the config names none
         self.backends: dict[str, Backend] = {}
         self.models: dict[str, Model] = {}
         self.on_change: Callable[[], None] = lambda: None
@@ -27,13 +31,18 @@ class Cluster:
     def configure(self, settings: Settings) -> None:
         """A backend that is no longer listed gets no new work; what it is running goes on."""
         self.settings = settings
+        listed = {entry.id for entry in settings.cluster}
+        unlisted = {it.settings.address: it for it in self.backends.values() if it.id not in listed}
         backends = {}
         for number, entry in enumerate(settings.cluster, 1):
             label = entry.name or f"backend-{number}"
-            backend = self.backends.get(entry.id)
+            backend = earlier = self.backends.get(entry.id) or unlisted.pop(entry.address, None)
             if backend is None or _connection(backend.settings) != _connection(entry):
                 backend = Backend(entry, label, settings.connect_timeout)
-            backend.settings, backend.label = entry, label
+                backend.remember(self._memory.content.models.get(entry.id, ()))
+            if earlier and earlier.id != entry.id:  # what it is running must still count
+                backend.news.former_id = earlier.news.former_id or earlier.id
+            backend.id, backend.settings, backend.label = entry.id, entry, label
             backend.transport.connect_timeout = settings.connect_timeout
             backends[entry.id] = backend
         if self.backends:  # or a replaced backend's queue would be refused before the new one is up
@@ -49,10 +58,22 @@ class Cluster:
             backend.drained = backend.id in backend_ids
         self.update()
 
+    def adopt(self, standings: Mapping[str, Standing]) -> None:
+        for backend_id, standing in standings.items():
+            if backend := self.backends.get(backend_id):
+                backend.adopt(standing)
+        self.update()
+
+    def adopt_default(self, name: str) -> None:
+        """Another process may have chosen first."""
+        if self._is_served(name):
+            self.chosen_default = name
+            self._keep_default()
+
     def update(self) -> None:
         """Call after a backend's state may have changed."""
         backends = self.backends.values()
-        seen = [(backend.state, backend.slots, backend.models) for backend in backends]
+        seen = [(it.is_checked, it.is_working, it.known_slots, it.offers) for it in backends]
         if seen == self._seen:
             return
         self._seen = seen
@@ -75,7 +96,20 @@ class Cluster:
         }
         if backends and all(backend.models for backend in backends):
             self._warn_of_unserved_names(served)
+        self._keep_default()
         self.on_change()
+
+    def _is_served(self, name: str) -> bool:
+        return name in self.models and bool(self.models[name].backends)
+
+    def _keep_default(self) -> None:
+        """Members rely on it, so it stays while any backend of the config has it, up or not."""
+        backends = self.backends.values()
+        if not self._is_served(self.chosen_default) and all(it.is_checked for it in backends):
+            served = [model for model in self.models.values() if model.backends]
+            self.chosen_default = _most_slots(served).name if served else self.chosen_default
+        models = {backend.id: backend.models for backend in backends}
+        self._memory.keep(Remembered(default=self.chosen_default, models=models))
 
     def _warn_of_unserved_names(self, served: list[str]) -> None:
         for name in filter(None, (self.settings.default_model, *self.settings.models)):
@@ -95,8 +129,11 @@ class Cluster:
             model = self.find(name) or Model(name, ModelSettings(), ())
             if not allowed or model in allowed:
                 return model
-        if models := allowed or self.models.values():
-            return max(models, key=lambda model: model.slots)
+        models = allowed or self.models.values()
+        if (chosen := self.models.get(self.chosen_default)) and chosen in models:
+            return chosen
+        if models:
+            return _most_slots(models)
         raise self.unavailable()
 
     def unknown_model(self) -> ServerError:
@@ -115,10 +152,14 @@ class Cluster:
         return Unavailable(f"No backend is available: {reason}.", retry_after=RECHECK_SECONDS)
 
 
+def _most_slots(models: Collection[Model]) -> Model:
+    return max(models, key=lambda model: model.slots)
+
+
 def _bare(name: str) -> str:
     """A model that is named by its path must also be found from a URL, where slashes collapse."""
     return name.strip("/")
 
 
 def _connection(settings: BackendSettings) -> object:
-    return settings.model_dump(exclude={"concurrent_gens"})
+    return settings.model_dump(exclude={"concurrent_gens", "name"})

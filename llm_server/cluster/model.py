@@ -1,11 +1,13 @@
 """A model, and the backends that serve it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from llm_server.cluster.backend import Backend
+from llm_server.cluster.offers import Needs, Offer
 from llm_server.config.schema import ModelSettings
 from llm_server.errors import Unavailable
+from llm_server.generation import Feature
 
 # How soon a backend that is down is checked again, and so when a refused client should return.
 RECHECK_SECONDS = 1
@@ -20,7 +22,7 @@ class Model:
     def usable(self, accepts: Callable[[Backend], bool] | None = None) -> list[Backend]:
         """Resting backends are used only when no other can be, so that a request which makes every
         engine fail cannot close the model to everyone else."""
-        working = [it for it in self.backends if not (it.problem or it.drained)]
+        working = [it for it in self.backends if it.is_working]
         if accepts:
             working = list(filter(accepts, working))
         return [it for it in working if not it.resting] or working
@@ -31,13 +33,32 @@ class Model:
 
     @property
     def context_size(self) -> int | None:
-        """The smallest, so that a request fits wherever it lands."""
-        sizes = (backend.context_size(self.name) for backend in self.usable() or self.backends)
-        return min(filter(None, sizes), default=None)
+        """The largest that a request could have now."""
+        return max(self.contexts(), default=None)
 
-    def unavailable(self) -> Unavailable:
+    def offer_of(self, backend: Backend) -> Offer:
+        return backend.offers.get(self.name) or Offer(self.name)
+
+    def able(self, features: frozenset[Feature]) -> Sequence[Backend]:
+        """Those that have the features, up or not. If none has, all are left to do their best."""
+        found = [it for it in self.backends if self.offer_of(it).has(features)] if features else ()
+        return found or self.backends
+
+    def contexts(
+        self, features: frozenset[Feature] = frozenset(), *, even_down: bool = False
+    ) -> list[int]:
+        able = self.able(features)
+        counted = [it for it in able if it.is_working or (even_down and not it.drained)] or able
+        return [size for it in counted if (size := self.offer_of(it).context)]
+
+    def suited(self, needs: Needs) -> list[Backend]:
+        return [it for it in self.able(needs.features) if self.offer_of(it).holds(needs.context)]
+
+    def unavailable(self, needs: Needs | None = None) -> Unavailable:
+        suited = tuple(self.suited(needs)) if needs else self.backends
+        what = "" if suited == self.backends else " for a request of this size or kind"
         return Unavailable(
-            f"The model {self.name} is not available: {why_not(self.backends)}.",
+            f"The model {self.name} is not available{what}: {why_not(suited)}.",
             code="model_unavailable",
             retry_after=RECHECK_SECONDS,
         )

@@ -5,11 +5,12 @@ import hashlib
 import random
 from array import array
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 from cachetools import LRUCache
 
-from llm_server.cluster.backend import answered_within
+from llm_server.cluster.backend import Backend, NoAnswer, answered_within
 from llm_server.cluster.model import RECHECK_SECONDS, Model
 from llm_server.errors import BackendError, ServerError, Unavailable
 from llm_server.generation import Generation
@@ -40,8 +41,8 @@ class Tokenizer:
             return []
         before_asking()
 
-        def ask(engine: LLMBackend) -> "array[int] | None":
-            ids = engine.tokenize(model.name, text)
+        def ask(engine: LLMBackend, name: str) -> "array[int] | None":
+            ids = engine.tokenize(name, text)
             return None if ids is None else array("q", ids)
 
         if (tokens := _ask(model, ask)) is None:
@@ -53,28 +54,53 @@ class Tokenizer:
     def count_prompt(self, model: Model, generation: Generation) -> int | None:
         """None if no engine can say. Whatever is wrong with the request, generating will tell."""
 
-        def ask(engine: LLMBackend) -> int | None:
+        def ask(engine: LLMBackend, name: str) -> int | None:
+            named = replace(generation, model=name)
             try:
-                return engine.count_prompt(without_media(generation))
+                return engine.count_prompt(without_media(named))
             except NoChatTemplate:
-                return engine.count_prompt(flattened(generation))
+                return engine.count_prompt(flattened(named))
 
         with contextlib.suppress(ServerError):
             return _ask(model, ask)
         return None
 
 
-def _ask(model: Model, question: Callable[[LLMBackend], T | None]) -> T | None:
-    """The first answer from any of the model's engines; None if none has a tokenizer."""
-    engines = [backend.engine for backend in model.usable() if backend.engine]
-    error = None if engines else model.unavailable()
-    for engine in random.sample(engines, len(engines)):
+def retry_stalled(backend: Backend) -> None:
+    """The trial of a tokenizer that hung is ours, so that no member waits for it."""
+    offer = next(iter(backend.offers.values()), None)
+    if backend.tokenizer_stalled and backend.engine and offer:
         try:
             with answered_within(_PATIENCE_SECONDS):
-                if (answer := question(engine)) is not None:
-                    return answer
+                backend.engine.tokenize(offer.engine_model, "Hi")
+        except NoAnswer:
+            return
+        except (BackendError, ServerError):
+            pass  # a quick failure costs nobody anything
+        backend.tokenizer_stalled = False
+
+
+def _ask(model: Model, question: Callable[[LLMBackend, str], T | None]) -> T | None:
+    """The first answer from any of the model's engines; None if none has a tokenizer."""
+    backends = model.usable(lambda backend: not backend.tokenizer_stalled)
+    error = None
+    if not backends:
+        error = _failed("does not answer") if model.usable() else model.unavailable()
+    for backend in random.sample(backends, len(backends)):
+        assert backend.engine, "a usable backend has been probed"
+        try:
+            with answered_within(_PATIENCE_SECONDS):
+                answer = question(backend.engine, model.offer_of(backend).engine_model)
+            if answer is not None:
+                return answer
         except BackendError as failure:
-            error = Unavailable(f"The tokenizer {failure}.", retry_after=RECHECK_SECONDS)
+            if isinstance(failure, NoAnswer):
+                backend.note_stalled_tokenizer()
+            error = _failed(str(failure))
     if error:
         raise error
     return None
+
+
+def _failed(how: str) -> Unavailable:
+    return Unavailable(f"The tokenizer {how}.", retry_after=RECHECK_SECONDS)

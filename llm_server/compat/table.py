@@ -54,6 +54,8 @@ MOVED_NAMES = {
 
 # Today's module -> a class whose members have changed -> the adapter in this package that has them.
 OLD_MEMBERS = {
+    "cluster.backend": {"Backend": "backends:OldBackend"},
+    "errors": {"BackendError": "backends:OldBackendError"},
     "duties.heartbeat": {"Heartbeat": "workers:OldHeartbeat"},
     "routes.openai.handler": {"OpenAIHandler": "handlers:OldOpenAIHandler"},
     "routes.request_handler": {"RequestHandler": "handlers:OldRequestHandler"},
@@ -61,5 +63,5 @@ OLD_MEMBERS = {
     "workers.job": {"Job": "job:OldJob"},
     "workers.preparation": {"Preparer": "workers:OldPreparer"},
     "workers.recorder": {"Recorder": "workers:OldRecorder"},
-    "workers.inference": {"Workshop": "workers:OldWorkshop"},
+    "workers.workshop": {"Workshop": "workers:OldWorkshop"},
 }

@@ -120,11 +120,12 @@ class _Draft:
         if not cluster and shared:  # unused so far, but a mistake in one is still a mistake
             self._check_unused(shared)
         if launched:
-            sizes = {
-                key: shared[key] for key in shared.keys() & {"context_size", "concurrent_gens"}
+            inherited = {
+                key: shared[key]
+                for key in shared.keys() & {"context_size", "concurrent_gens", "serve_as"}
             }
-            self._moved |= {("cluster", len(cluster), key): (key,) for key in sizes}
-            cluster.append(launched | sizes)
+            self._moved |= {("cluster", len(cluster), key): (key,) for key in inherited}
+            cluster.append(launched | inherited)
         self._values["cluster"] = cluster
 
     def _check_unused(self, shared: Json) -> None:

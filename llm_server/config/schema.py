@@ -120,7 +120,7 @@ class Section(BaseModel):
 class BackendSettings(Section):
     backend_url: BackendUrl = setting(..., "The engine's address, with or without `/v1`.")
     concurrent_gens: Count | None = setting(
-        None, "Generations at once, across all nodes. Default: the engine's slots, else 16."
+        None, "Generations at once, across all nodes. Default: the engine's slots, else learned."
     )
     mode: Annotated[str, _lowercase, AfterValidator(_known_mode)] | None = setting(
         None, f"{_modes('`')}. Default: detected."
@@ -132,6 +132,9 @@ class BackendSettings(Section):
     context_size: Count | None = setting(None, "In tokens. Default: what the engine reports.")
     model: str | None = setting(
         None, "Serve only this of the engine's models; for an engine that lists none, its name."
+    )
+    serve_as: str | None = setting(
+        None, "The public name of its model, whatever the engine calls it. One name makes one pool."
     )
     stream_url: Annotated[str, _url("ws", "wss")] | None = setting(
         None, "oobabooga's websocket. Default: port 5005 beside port 5000, else the same port."
@@ -182,11 +185,11 @@ class Settings(Section):
         group="Backends",
     )
     default_model: str | None = setting(
-        None, "For requests that name no model. Default: the one with most slots.", "org/model"
+        None, "For requests that name no model. Default: the first to have most slots.", "org/model"
     )
     models: dict[str, ModelSettings] = setting(
         {},
-        "Settings for each model, under the name that its engine reports.",
+        "Settings for each model, under its `serve_as` or the name that its engine reports.",
         {"org/model": {"aliases": ["big"], "defaults": {"temperature": 0.8}}},
     )
     connect_timeout: Seconds = setting(5, "Seconds to connect to an engine.")
@@ -255,6 +258,9 @@ class Settings(Section):
         3, "Waiting plus running. Keys of priority 0, or with a limit of their own, are exempt."
     )
     queue_timeout: Seconds = setting(300, "Seconds that a request may wait for a slot.")
+    preempt_after: Annotated[float, Field(ge=0, le=1e7)] = setting(
+        15, "Seconds of waiting after which a request may have a hog's reply paused. 0: never."
+    )
     max_queue_length: Annotated[int, Field(ge=0), BeforeValidator(ungrouped)] = setting(
         10000, "Waiting requests per model, counting those of equal or better priority."
     )

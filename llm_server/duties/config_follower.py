@@ -2,6 +2,7 @@
 
 from llm_server.cluster.cluster import Cluster
 from llm_server.config.live import SETTLE_SECONDS, LiveConfig
+from llm_server.config.schema import Settings
 from llm_server.logs import configure_logging
 
 
@@ -9,6 +10,10 @@ class ConfigFollower:
     def __init__(self, config: LiveConfig, cluster: Cluster) -> None:
         self._config = config
         self._cluster = cluster
+
+    @property
+    def settings(self) -> Settings:
+        return self._config.settings
 
     def follow(self, settle: float = SETTLE_SECONDS) -> None:
         if self._config.refresh(settle):

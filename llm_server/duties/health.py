@@ -7,6 +7,7 @@ import gevent
 from llm_server.cluster.backend import Backend
 from llm_server.cluster.cluster import Cluster
 from llm_server.cluster.model import RECHECK_SECONDS
+from llm_server.cluster.tokenizer import retry_stalled
 
 
 class HealthChecker:
@@ -14,6 +15,7 @@ class HealthChecker:
         self._cluster = cluster
         self._probed_at: dict[Backend, float] = {}
         self._probing: set[Backend] = set()
+        self._counting: set[Backend] = set()
 
     def probe_due(self) -> "list[gevent.Greenlet[[Backend], None]]":
         backends = self._cluster.backends.values()
@@ -24,7 +26,7 @@ class HealthChecker:
 
     def _is_due(self, backend: Backend) -> bool:
         interval = self._cluster.settings.probe_interval
-        if backend.problem or backend.resting:
+        if backend.problem or backend.resting or backend.missed_probe:
             interval = min(interval, RECHECK_SECONDS)
         age = time.monotonic() - self._probed_at[backend]
         return backend not in self._probing and age >= interval
@@ -36,3 +38,6 @@ class HealthChecker:
         finally:
             self._probing.discard(backend)
         self._cluster.update()
+        if backend.tokenizer_stalled and backend not in self._counting:
+            self._counting.add(backend)
+            gevent.spawn(retry_stalled, backend).link(lambda _: self._counting.discard(backend))

@@ -2,12 +2,15 @@
 
 import logging
 import time
+from dataclasses import replace
 from itertools import islice
 
 from llm_server.accounts.quotas import Quotas
 from llm_server.cluster.cluster import Cluster
+from llm_server.cluster.standing import News
+from llm_server.queue.backends import Declaration
 from llm_server.queue.connection import QueueUnavailable
-from llm_server.queue.ticket import Release
+from llm_server.queue.ticket import Release, cost_of
 from llm_server.workers.dispatcher import RETRY_SECONDS, Claim, Dispatcher
 
 log = logging.getLogger(__name__)
@@ -27,6 +30,7 @@ class Heartbeat:
         self._must_restore = True
         self._warned = False
         self._next_audit = 0.0
+        self._shared_default = ""
 
     def wait_and_beat(self) -> None:
         dispatcher = self._dispatcher
@@ -41,6 +45,7 @@ class Heartbeat:
         if audit := now >= self._next_audit:
             self._next_audit = now + len(self._dispatcher.claims) / _AUDITED_PER_SECOND
         try:
+            self._declare()
             self._renew(audit)
             self._release_leftovers()
             self._quotas.settle()
@@ -57,12 +62,25 @@ class Heartbeat:
             self._has_run = True
             self._dispatcher.connected.set()
 
+    def _declare(self) -> None:
+        cluster = self._cluster
+        told = {backend: replace(backend.news) for backend in cluster.backends.values()}
+        # The cluster's default stands, unless it has none of this config's backends.
+        replaced = "" if self._shared_default == cluster.chosen_default else self._shared_default
+        declarations = [Declaration.of(backend, news) for backend, news in told.items()]
+        self._shared_default = self._queue.declare(declarations, cluster.chosen_default, replaced)
+        for backend, news in told.items():
+            if backend.news == news:
+                backend.news = News()
+        cluster.adopt_default(self._shared_default)
+
     def _admitted(self) -> list[Claim]:
         return [claim for claim in self._dispatcher.claims.values() if claim.ticket.arrival]
 
     def _renew(self, audit: bool) -> None:
         admitted = self._admitted() if audit else []  # first: Redis's answer cannot have later ones
         _retarget(admitted)
+        _update_costs(admitted)
         owned = self._queue.beat(self._dispatcher.take_pace(), list_tickets=audit)
         if owned is None or self._must_restore:
             self._must_restore = True
@@ -102,6 +120,7 @@ class Heartbeat:
         waiting = [it for it in claims if it.job.place.position and (audit or it.job.heartbeat)]
         backends = list(self._cluster.backends)
         self._dispatcher.survey = self._queue.survey(backends, positions=bool(waiting))
+        self._cluster.adopt(self._dispatcher.survey.standings)
         self._dispatcher.update_places(waiting)
 
 
@@ -110,8 +129,20 @@ def _retarget(claims: list[Claim]) -> None:
     for claim in claims:
         if claim.decided.is_set():
             continue
-        if not (candidates := claim.candidates()):
+        ticket, candidates = claim.ticket, claim.candidates()
+        if not candidates and not claim.holds_on():
             claim.decided.set()
-        elif candidates != claim.ticket.backends:
-            claim.ticket.aim_at(candidates)
+        elif candidates != ticket.backends:
+            lane = ticket.lane
+            ticket.aim_at(candidates)
+            claim.moved |= ticket.lane != lane
+
+
+def _update_costs(claims: list[Claim]) -> None:
+    """A reply that has outgrown its estimate counts for what it has had."""
+    for claim in claims:
+        ticket = claim.ticket
+        if claim.attempt and (more := claim.attempt.tokens - ticket.reply) > 0:
+            ticket.reply += more
+            ticket.cost += cost_of(0, more)
             claim.moved = True

@@ -39,12 +39,13 @@ class Stats:
             return str(self._cluster.unavailable())
         return None if self._dispatcher.connected.is_set() else str(queue_unavailable())
 
-    def survey(self) -> Survey:
+    def survey(self, fresh_seconds: float = _FRESH_SECONDS) -> Survey:
         dispatcher = self._dispatcher
-        if dispatcher.connected.is_set() and time.monotonic() - self._surveyed_at > _FRESH_SECONDS:
+        if dispatcher.connected.is_set() and time.monotonic() - self._surveyed_at > fresh_seconds:
             self._surveyed_at = time.monotonic()
             with contextlib.suppress(QueueUnavailable):  # the heartbeat reports an outage
                 dispatcher.survey = dispatcher.queue.survey(list(self._cluster.backends))
+                self._cluster.adopt(dispatcher.survey.standings)
         return dispatcher.survey
 
     def snapshot(self) -> Json:
@@ -70,7 +71,8 @@ class Stats:
 def _figures(model: Model, survey: Survey) -> Json:
     queued, slots = survey.waiting[model.name], model.slots
     processing = sum(survey.running.get(backend.id, 0) for backend in model.backends)
-    wait = survey.wait(model.name, queued + 1, slots) if slots and processing >= slots else 0
+    usable = [(backend.id, backend.slots) for backend in model.usable()]
+    wait = survey.wait_on(usable, model.name, queued + 1) if slots and processing >= slots else 0
     return {
         "online": bool(slots),
         "aliases": model.settings.aliases,

@@ -8,6 +8,7 @@ from llm_server.accounts.directory import Directory
 from llm_server.duties.config_follower import ConfigFollower
 from llm_server.duties.health import HealthChecker
 from llm_server.duties.heartbeat import Heartbeat
+from llm_server.duties.load_watch import LEARNING_SECONDS, LoadWatch
 from llm_server.duties.log_writer import LogWriter
 from llm_server.workers.dispatcher import Dispatcher
 from llm_server.workers.jobs import Jobs
@@ -24,6 +25,7 @@ class Crew:
     health: HealthChecker
     heartbeat: Heartbeat
     jobs: Jobs
+    load_watch: LoadWatch
     log_writer: LogWriter
     switchboard: Switchboard
 
@@ -41,6 +43,8 @@ DUTIES = (
     Duty("inbox", lambda crew: crew.dispatcher.listen(crew.switchboard.receive), 0),
     Duty("tick", lambda crew: crew.jobs.tick(), 0.1),
     Duty("health", lambda crew: crew.health.probe_due(), 0.1),
+    Duty("nudge", lambda crew: crew.dispatcher.nudge(crew.config.settings.preempt_after), 0.2),
+    Duty("load", lambda crew: crew.load_watch.watch(), LEARNING_SECONDS),
     Duty("log", lambda crew: crew.log_writer.flush(), 0.25),
     Duty("config", lambda crew: crew.config.follow(), 0.5),
     Duty("keys", lambda crew: crew.directory.refresh(), 1),

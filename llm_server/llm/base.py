@@ -5,7 +5,7 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
-from llm_server.generation import Delta, Generation, Json
+from llm_server.generation import Delta, Feature, Generation, Json
 from llm_server.sampling import Rules
 from llm_server.wire.endpoint import Endpoint
 
@@ -40,7 +40,18 @@ class EngineSettings(Endpoint, Protocol):
 @dataclass(frozen=True)
 class EngineInfo:
     contexts: dict[str, int | None]  # each model's context size, where the engine tells
-    slots: int | None = None
+    slots: int | None = None  # where the engine tells; else they are learned
+    lacks: frozenset[Feature] = frozenset()  # beyond what its kind lacks
+
+
+@dataclass(frozen=True)
+class Load:
+    """What an engine says that it is doing, for whichever callers."""
+
+    running: int
+    waiting: int
+    prompt_tokens: float = 0  # since it started
+    cached_tokens: float = 0
 
 
 class LLMBackend(ABC):
@@ -48,7 +59,8 @@ class LLMBackend(ABC):
 
     mode: ClassVar[str]
     rules: ClassVar[Rules]
-    default_slots: ClassVar[int] = DEFAULT_SLOTS  # where neither the config nor the engine tells
+    default_slots: ClassVar[int] = DEFAULT_SLOTS  # from which learning starts
+    lacks: ClassVar[frozenset[Feature]] = frozenset()  # what we cannot ask about counts as present
 
     def __init__(self, settings: EngineSettings, transport: "Transport") -> None:
         self.settings = settings
@@ -66,6 +78,10 @@ class LLMBackend(ABC):
     @abstractmethod
     def generate(self, generation: Generation) -> Deltas:
         """Stream a reply, ending each choice with a finish reason. Closing it stops the engine."""
+
+    def load(self) -> Load | None:
+        """None if the engine does not tell."""
+        return None
 
     def tokenize(self, model: str, text: str) -> list[int] | None:
         """None if the engine does not share its tokenizer."""

@@ -4,7 +4,7 @@ import math
 from contextlib import closing
 
 from llm_server.errors import BackendError
-from llm_server.generation import Generation, Json
+from llm_server.generation import Feature, Generation, Json
 from llm_server.llm.base import Deltas, EngineInfo
 from llm_server.llm.openai import OpenAIBackend
 from llm_server.sampling import ANY, COUNT, FRACTION, INT32, Rule, Rules
@@ -44,6 +44,7 @@ RULES: Rules = {
 class LlamaCppBackend(OpenAIBackend):
     mode = "llamacpp"
     rules = RULES
+    lacks = frozenset()
     max_stop_strings = math.inf
     options = OpenAIBackend.options - {"echo", "suffix"} | {
         "chat_template_kwargs",
@@ -58,7 +59,8 @@ class LlamaCppBackend(OpenAIBackend):
         self._has_template = properties.get("chat_template") != ""
         context = int(properties["default_generation_settings"]["n_ctx"]) or None
         models = super().probe().contexts
-        return EngineInfo(dict.fromkeys(models, context), int(properties["total_slots"]))
+        slots = int(properties["total_slots"])
+        return EngineInfo(dict.fromkeys(models, context), slots, _lacking(properties))
 
     def tokenize(self, model: str, text: str) -> list[int]:
         return list(self.transport.call("/tokenize", {"content": text})["tokens"])
@@ -92,6 +94,14 @@ class LlamaCppBackend(OpenAIBackend):
                 # The template raised, which is its way to refuse the client's messages.
                 raise EngineRefusal(f"The chat template refused: {error.detail}") from None
             raise
+
+
+def _lacking(properties: Json) -> frozenset[Feature]:
+    has: dict[Feature, object] = {
+        "images": properties.get("modalities", {}).get("vision"),
+        "tools": properties.get("chat_template_caps", {}).get("supports_tools"),
+    }
+    return frozenset(feature for feature, answer in has.items() if answer is False)
 
 
 def _completion_logprobs(entries: list[Json], offset: int) -> Json:

@@ -50,13 +50,12 @@ RULES: Rules = {
 class OobaboogaBackend(PromptOnlyBackend):
     mode = "oobabooga"
     rules = RULES
-    default_slots = 1
 
     def probe(self) -> EngineInfo:
         model = self.transport.call("/api/v1/model")["result"]
         if model in (None, "None"):
             raise BackendError("has no model loaded")
-        return EngineInfo({str(model): _USUAL_CONTEXT})
+        return EngineInfo({str(model): _USUAL_CONTEXT}, slots=1)
 
     def tokenize(self, model: str, text: str) -> list[int]:
         answer = self.transport.call("/api/v1/token-count", {"prompt": text})

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from llm_server.generation import Delta, Generation, Json
+from llm_server.generation import Delta, Feature, Generation, Json
 from llm_server.llm.base import Deltas, EngineInfo, LLMBackend
 from llm_server.sampling import ANY, INT64, Rule, Rules, translate
 from llm_server.wire.framing import sse_events
@@ -22,6 +22,7 @@ RULES: Rules = {
 class OpenAIBackend(LLMBackend):
     mode = "openai"
     rules = RULES
+    lacks: ClassVar[frozenset[Feature]] = frozenset({"grammar"})
     max_stop_strings: ClassVar[float] = 4
     stream_options: ClassVar[Json] = {"include_usage": True}
     options: ClassVar[frozenset[str]] = frozenset(

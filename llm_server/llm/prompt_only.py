@@ -15,6 +15,8 @@ Pieces = Generator[str, None, None]
 
 
 class PromptOnlyBackend(LLMBackend):
+    lacks = frozenset({"tools", "images", "choices", "schema"})
+
     @abstractmethod
     def pieces(self, body: Json, max_tokens: int) -> Pieces:
         """The new text for `body`, which holds the prompt and samplers, a token at a time."""

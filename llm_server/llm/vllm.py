@@ -4,11 +4,12 @@ from dataclasses import replace
 from itertools import accumulate, islice
 from typing import ClassVar
 
-from llm_server.generation import Generation, Json
-from llm_server.llm.base import Deltas, EngineInfo
+from llm_server.generation import Feature, Generation, Json
+from llm_server.llm.base import Deltas, EngineInfo, Load
+from llm_server.llm.gauges import read_gauges
 from llm_server.llm.openai import OpenAIBackend, delta_of
 from llm_server.sampling import ANY, COUNT, FRACTION, Rule, Rules
-from llm_server.wire.failures import EngineRefusal
+from llm_server.wire.failures import EngineRefusal, LacksFeature
 
 _TEMPLATE_OPTIONS = frozenset(
     {"tools", "chat_template_kwargs", "continue_final_message", "add_generation_prompt"}
@@ -19,6 +20,17 @@ _SOMETIMES_REFUSED = {
     "token_id(s)": {"logit_bias", "stop_token_ids"},
     "speculative decoding": {"logit_bias", "min_p"},
 }
+# It cannot be asked about these, and says so only when a request needs one.
+_LACKING: dict[str, Feature] = {
+    "requires --enable-auto-tool-choice": "tools",
+    "requires --tool-call-parser": "tools",
+    "is not a multimodal model": "images",
+    "At most 0 image(s)": "images",
+}
+_GAUGES = (
+    *("vllm:num_requests_running", "vllm:num_requests_waiting"),
+    *("vllm:prefix_cache_queries_total", "vllm:prefix_cache_hits_total"),
+)
 # Its GPU worker has room for no more, and finds that out only once the request runs.
 _MOST_BIASES = 1024
 _MOST_STOP_IDS = 128
@@ -46,6 +58,7 @@ RULES: Rules = {
 class VLLMBackend(OpenAIBackend):
     mode = "vllm"
     rules = RULES
+    lacks = frozenset()
     # With usage on every chunk, a reply that is cut short is still counted exactly.
     stream_options: ClassVar[Json] = {"include_usage": True, "continuous_usage_stats": True}
     options = (
@@ -57,6 +70,12 @@ class VLLMBackend(OpenAIBackend):
     def probe(self) -> EngineInfo:
         self.transport.call("/health")  # the model list outlives a dead engine core
         return super().probe()
+
+    def load(self) -> Load | None:
+        running, waiting, queries, hits = read_gauges(self.transport.read("/metrics"), _GAUGES)
+        if running is None or waiting is None:
+            return None
+        return Load(int(running), int(waiting), queries or 0, hits or 0)
 
     def tokenize(self, model: str, text: str) -> list[int]:
         return self._tokens({"model": model, "prompt": text, "add_special_tokens": False})
@@ -80,6 +99,9 @@ class VLLMBackend(OpenAIBackend):
             else:
                 yield from super().generate(generation)
         except EngineRefusal as refusal:
+            for words, feature in _LACKING.items():
+                if words in str(refusal):
+                    raise LacksFeature(str(refusal), feature) from None
             found = (names for words, names in _SOMETIMES_REFUSED.items() if words in str(refusal))
             refused = next(found, set())
             if refused.isdisjoint(samplers):

@@ -28,6 +28,7 @@ RULES: Rules = {
 class LegacyVLLMBackend(PromptOnlyBackend):
     mode = "vllm-legacy"
     rules = RULES
+    lacks = PromptOnlyBackend.lacks | {"grammar"}
 
     def probe(self) -> EngineInfo:
         try:

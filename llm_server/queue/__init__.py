@@ -1,5 +1,5 @@
 """The Redis priority queue.
 
 Each process is the authority on its own requests, and Redis is a view that they can rebuild.
-lua/common.lua describes the keys.
+Each file in lua/lib/ describes the keys that it keeps.
 """

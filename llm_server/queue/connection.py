@@ -18,6 +18,11 @@ from redis.retry import Retry
 TIMEOUT_SECONDS = 2.0
 
 _MAX_CONNECTIONS = 16
+# Each may use those before it.
+_LIBRARY = (
+    *("common", "backends", "speeds", "homes", "shares"),
+    *("headroom", "placement", "quotas", "tickets", "granting"),
+)
 
 
 class QueueUnavailable(Exception):
@@ -27,7 +32,8 @@ class QueueUnavailable(Exception):
 class Script:
     def __init__(self, name: str) -> None:
         folder = files(__package__) / "lua"
-        self.source = (folder / "common.lua").read_bytes() + (folder / f"{name}.lua").read_bytes()
+        parts = [folder / "lib" / f"{it}.lua" for it in _LIBRARY] + [folder / f"{name}.lua"]
+        self.source = b"".join(part.read_bytes() for part in parts)
         self.sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest()
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from llm_server.generation import Json
+from llm_server.queue.backends import Declaration, Finding, Observation
 from llm_server.queue.connection import TIMEOUT_SECONDS, Connections, Script
 from llm_server.queue.survey import Survey, pairs
 from llm_server.queue.ticket import Limits, Release, Ticket
@@ -16,7 +17,10 @@ LEASE_SECONDS = 10.0
 # Long enough for every live process to beat, even one that has only just done so.
 GRACE_SECONDS = 2 * BEAT_SECONDS
 
-_SCRIPTS = ("admit", "release", "beat", "restore", "leave", "settle", "survey", "post", "throttle")
+_SCRIPTS = (
+    *("admit", "release", "nudge", "beat", "restore", "leave", "settle", "survey"),
+    *("declare", "judge", "observe", "learn", "post", "throttle"),
+)
 
 
 class Verdict(NamedTuple):
@@ -50,7 +54,28 @@ class PriorityQueue:
 
     def release(self, ticket_id: str, release: Release) -> None:
         tokens = -1 if release.tokens is None else release.tokens
-        self._run("release", ticket_id, release.cost, tokens)
+        leg = orjson.dumps(release.leg) if release.leg else ""
+        self._run("release", ticket_id, release.cost, tokens, leg)
+
+    def nudge(self, preempt_after: float) -> None:
+        self._run("nudge", preempt_after)
+
+    def declare(self, backends: list[Declaration], default: str = "", replaced: str = "") -> str:
+        """Returns the cluster's default model."""
+        return str(self._run("declare", orjson.dumps(backends), default, replaced) or "")
+
+    def judge(self, backend: str, finding: Finding, rest: float = 0) -> None:
+        self._run("judge", backend, finding, rest)
+
+    def observe(self, backend: str, every: float, silent: int, overdue: int) -> Observation | None:
+        """None if it is not this process's turn to sample the backend."""
+        found = self._run("observe", self.owner, backend, every, silent, overdue)
+        return Observation(*found) if found else None
+
+    def learn(
+        self, backend: str, slots: int, notes: bytes, hit_rate: float | None, surplus: int
+    ) -> None:
+        self._run("learn", backend, slots, notes, "" if hit_rate is None else hit_rate, surplus)
 
     def beat(
         self, pace: Mapping[str, Sequence[float]], list_tickets: bool = True

@@ -6,6 +6,10 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from llm_server.cluster.standing import Standing
+from llm_server.queue.backends import standing_of
+from llm_server.queue.ticket import Capacity
+
 
 class Pace(NamedTuple):
     """Sums over a model's recent requests, on all nodes. `seconds` is time spent holding a slot."""
@@ -25,6 +29,7 @@ class Pace(NamedTuple):
 
 
 _UNMEASURED_SECONDS = 5.0
+_Turn = tuple[str, int, str, str]  # priority, service, arrival, ticket
 
 
 @dataclass
@@ -34,15 +39,21 @@ class Survey:
     waiting: Counter[str] = field(default_factory=Counter)  # by model
     pace: dict[str, Pace] = field(default_factory=dict)  # by model
     positions: dict[str, int] = field(default_factory=dict)  # by ticket, from 1
+    standings: dict[str, Standing] = field(default_factory=dict)  # by backend
 
     @classmethod
     def parse(cls, backends: list[str], answer: list[Any]) -> "Survey":
-        tickets, running, pace, lanes = answer
+        tickets, running, pace, lanes, records, now = answer
         survey = cls(running=dict(zip(backends, running, strict=True)))
         survey.pace = {model: Pace(*orjson.loads(sums)) for model, sums in pairs(pace).items()}
+        for backend, record in zip(backends, records, strict=True):
+            survey.standings[backend] = standing_of(orjson.loads(record), float(now))
+        orders: dict[str, list[_Turn]] = {}
         for model, waiting, line, turns in lanes:
             survey.waiting[model] += waiting
-            survey.positions.update(_positions(line, turns))
+            orders.setdefault(model, []).extend(_played_forward(line, turns))
+        for order in orders.values():
+            survey.positions.update({it[3]: at for at, it in enumerate(sorted(order), 1)})
         survey.processing = tickets - survey.waiting.total()
         return survey
 
@@ -50,13 +61,20 @@ class Survey:
         """Seconds until that place in line is served, if slots go on freeing as they have been."""
         return position * self.pace.get(model, Pace()).seconds_per_request / max(slots, 1)
 
+    def wait_on(self, backends: Capacity, model: str, position: int) -> float:
+        """The same, from the speed of each of these backends, where that has been measured."""
+        usual = self.wait(model, 1, 1)
+        holds = ((slots, self.standings.get(backend, Standing())) for backend, slots in backends)
+        rate = sum(slots / max(it.seconds_per_request or usual, 1e-3) for slots, it in holds)
+        return position / rate if rate else position * usual
+
 
 def pairs(flat: list[str]) -> dict[str, str]:
     return dict(zip(flat[::2], flat[1::2], strict=True))
 
 
-def _positions(line: list[str], turns: list[str]) -> dict[str, int]:
-    """Play the fair schedule forward, as if every estimate of cost were right."""
+def _played_forward(line: list[str], turns: list[str]) -> list[_Turn]:
+    """The turn that each ticket will have, as if every estimate of cost were right."""
     service_of = {turn[41:]: int(turn[7:23]) for turn in turns}
     order = []
     service = 0
@@ -65,4 +83,4 @@ def _positions(line: list[str], turns: list[str]) -> dict[str, int]:
         service = service_of.get(ticket_id, service)
         order.append((priority, service, arrival, ticket_id))
         service += int(cost)
-    return {entry[3]: position for position, entry in enumerate(sorted(order), 1)}
+    return order

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 UNLIMITED = -1
 
-Capacity = list[tuple[str, int]]  # backends, each with its slots
+Capacity = list[tuple[str, int]]  # backends, each with the slots to assume if Redis knows none
 
 
 @dataclass
@@ -26,10 +26,17 @@ class Ticket:
     lane: str = ""
     arrival: str = ""  # by Redis's clock; empty until admitted
     backend: str = ""  # empty until granted
+    prompt: int = 0  # tokens
+    reply: int = 0  # tokens, as far as can be told
+    endings: list[str] = field(default_factory=list)
+    patience: float = 30  # the most seconds for which it may pass up a free slot
+    pausable: bool = False
+    paused: bool = False  # the ticket that it replaces was, so this one does not go to the front
+    spent: int = 0  # the true cost of that ticket
 
     def aim_at(self, backends: Capacity) -> None:
         self.backends = backends
-        name = repr((self.model, sorted(backends))).encode()
+        name = repr((self.model, sorted(backend for backend, _ in backends))).encode()
         self.lane = hashlib.blake2b(name, digest_size=8).hexdigest()
 
 
@@ -43,9 +50,21 @@ class Limits:
     reserve: int = 0  # tokens that count against the day's budget until the true number is known
 
 
+@dataclass(slots=True)
+class Leg:
+    """How a backend did on a ticket. Times are in seconds from its start."""
+
+    first_token: float
+    seconds: float
+    tokens: int
+    prompt: int
+    cached: int = -1  # of the prompt; -1 if the engine did not say
+
+
 class Release(NamedTuple):
     cost: int = 0
     tokens: int | None = None  # None if the request does not count against its key
+    leg: Leg | None = None
 
 
 def cost_of(prompt_tokens: int, output_tokens: int) -> int:

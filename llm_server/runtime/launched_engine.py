@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -18,6 +19,7 @@ from llm_server.runtime.companion import Companion
 
 log = logging.getLogger(__name__)
 
+_LONGEST_PAUSE_SECONDS = 60
 _QUIET = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -48,6 +50,9 @@ class LaunchedEngine(Companion):
     def __init__(self, plan: EnginePlan) -> None:
         self._plan = plan
         self._has_listened = False
+        self._has_ever_listened = False
+        self._pause = 0.0
+        self._restart_at: float | None = None
         program = _install("vllm", "vllm") if plan.on_gpu else _install("cpu", "transformers")
         command = [
             str(program),
@@ -72,14 +77,27 @@ class LaunchedEngine(Companion):
         if self.is_running:
             if not self._has_listened and _is_listening(self._plan.port):
                 log.info("The engine has loaded %s.", self._plan.model)
-                self._has_listened = True
-        elif self._has_listened:
-            log.warning("The engine has stopped. Starting it again.")
-            self._has_listened = False
-            self.stop()
-            self.start()
-        else:
+                self._has_listened = self._has_ever_listened = True
+                self._pause = 0
+        elif not self._has_ever_listened:
             raise SetupError(f"The engine could not load {self._plan.model}. Its reason is above.")
+        else:
+            self._restart()
+
+    def _restart(self) -> None:
+        """It has worked before, and what stands in its way, such as held GPU memory, may pass."""
+        if self._restart_at is None:
+            self.stop()
+            when = f" in {self._pause:g} s" if self._pause else ""
+            log.warning("The engine has stopped. Starting it again%s.", when)
+            self._has_listened, self._restart_at = False, time.monotonic() + self._pause
+            self._pause = min(max(2 * self._pause, 1), _LONGEST_PAUSE_SECONDS)
+        if time.monotonic() >= self._restart_at:
+            self._restart_at = None
+            try:
+                self.start()
+            except SetupError as error:
+                log.error("%s", error)
 
 
 def _has_nvidia_gpu() -> bool:

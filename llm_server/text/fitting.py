@@ -29,10 +29,13 @@ def estimate_tokens(generation: Generation) -> int:
     return _likely_tokens(generation, _size(generation))
 
 
-def fitted(generation: Generation, context: int, count: Counter, reserve: int) -> Sized:
+def fitted(
+    generation: Generation, context: int, count: Counter, reserve: int, smallest: int = 0
+) -> Sized:
     """Trim or refuse a prompt that is too long, and shorten the reply to the room that is left.
 
     A trimmed prompt leaves `reserve` tokens for the reply, or half the context if that is less.
+    One that might not fit a `smallest` context is counted, so that it can be kept from there.
     """
     longest = context * _MOST_CHARACTERS_PER_TOKEN
     if generation.trim and len(generation.prompt) + len(generation.memory) > longest:
@@ -40,7 +43,7 @@ def fitted(generation: Generation, context: int, count: Counter, reserve: int) -
         generation = replace(generation, prompt=prompt, memory=memory)
     size = _size(generation)
     likely = _likely_tokens(generation, size)
-    if _most_tokens(generation, size) + generation.max_tokens <= context:
+    if _most_tokens(generation, size) + generation.max_tokens <= (smallest or context):
         return Sized(generation, likely)
     if generation.batch:  # each prompt has its own room, which the engine will judge
         return Sized(replace(generation, max_tokens=min(generation.max_tokens, context)), likely)

@@ -39,6 +39,21 @@ def with_system_text(generation: Generation, text: str, *, last: bool = False) -
     return replace(generation, messages=[first, *rest])
 
 
+def is_continuable(generation: Generation) -> bool:
+    """Whether an engine could take up its reply from the text so far."""
+    needs_whole = not generation.features().isdisjoint(("choices", "schema", "grammar"))
+    return not needs_whole and "echo" not in generation.options
+
+
+def is_pausable(generation: Generation) -> bool:
+    """A continuation is sampled afresh, and may not fall in the middle of a tool call or a beam."""
+    samplers = generation.samplers
+    is_delicate = (
+        "tools" in generation.options or "seed" in samplers or samplers.get("num_beams", 1) > 1
+    )
+    return not is_delicate and is_continuable(generation)
+
+
 def continued(generation: Generation, text: str) -> Generation:
     """The request whose reply is what follows `text`."""
     if generation.messages is None:

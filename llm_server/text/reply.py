@@ -11,13 +11,12 @@ from llm_server.events import Choice, Finished, Piece, Reason, Usage
 from llm_server.generation import Delta, Generation, Json
 from llm_server.text.assembler import Assembler
 from llm_server.text.fitting import estimate_tokens
-from llm_server.text.prompts import continued
+from llm_server.text.prompts import continued, is_continuable
 from llm_server.text.stop_strings import StopFilter
 
 _STANDARD_REASONS: dict[str | None, Reason] = {reason: reason for reason in get_args(Reason)}
 _FAILURE_REASONS = ("abort", "error")
 _DETAILS = ("prompt_tokens_details", "completion_tokens_details")
-_STRUCTURED = frozenset({"response_format", "structured_outputs", "json_schema", "echo"})
 # Far more than any true reply needs, but a bound on what a broken engine can make us hold.
 _CHARACTERS_PER_TOKEN = 512
 _CHARACTERS_PER_DELTA = 64
@@ -61,6 +60,10 @@ class Reply:
             return self.generation
         draft = self._drafts[0]
         text = draft.parts.text + (draft.stops.held if draft.stops else "")
+        if draft.stops is None or draft.stops.stops != self.generation.stop:  # it was flattened
+            held, draft.stops = draft.stops, self._new_filter()
+            if held and draft.stops:
+                draft.stops.held = held.held
         left = self.generation.max_tokens - self._earlier_tokens
         return replace(continued(self.generation, text), max_tokens=left)
 
@@ -114,10 +117,13 @@ class Reply:
     def _new_draft(self, index: int) -> _Draft:
         if not 0 <= index < self.generation.choices:
             raise BackendError("sent a choice that was not asked for")
+        self._drafts[index] = draft = _Draft(self._new_filter(), Assembler(index))
+        return draft
+
+    def _new_filter(self) -> StopFilter | None:
         # An echoed prompt may well hold a stop string, so there the engine alone can judge.
         stops = () if "echo" in self.generation.options else self.generation.stop
-        self._drafts[index] = draft = _Draft(StopFilter(stops) if stops else None, Assembler(index))
-        return draft
+        return StopFilter(stops) if stops else None
 
     def finish(self, *, failed: bool = False) -> Finished:
         """Release what was held back, and end the parts, unless they would then pass for whole."""
@@ -152,14 +158,8 @@ class Reply:
 
     @property
     def can_continue(self) -> bool:
-        generation = self.generation
-        return (
-            generation.choices == 1
-            and not generation.batch
-            and self._drafts[0].parts.is_plain
-            and not generation.options.keys() & _STRUCTURED
-            and "grammar" not in generation.samplers
-        )
+        draft = self._drafts.get(0)
+        return is_continuable(self.generation) and (draft is None or draft.parts.is_plain)
 
     @property
     def text(self) -> str:

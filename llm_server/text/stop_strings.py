@@ -7,6 +7,7 @@ class StopFilter:
     """Lets text through as soon as it cannot be the start of a stop string."""
 
     def __init__(self, stops: tuple[str, ...]) -> None:
+        self.stops = stops
         self._stops = tuple(sorted(stops))
         self._initials = frozenset(stop[0] for stop in stops)
         self._longest = max(map(len, stops))

@@ -14,6 +14,8 @@ from urllib.parse import quote, unquote, urlsplit
 
 import orjson
 import requests
+from urllib3.exceptions import InvalidHeader
+from urllib3.util import Retry
 
 from llm_server.errors import BackendError
 from llm_server.generation import Json
@@ -50,6 +52,10 @@ class Transport:
 
     def call(self, path: str, body: Json | None = None) -> Any:
         """GET, or POST `body`, and return the JSON answer: None if it is empty."""
+        content = self.read(path, body)
+        return parse(content) if content.strip() else None
+
+    def read(self, path: str, body: Json | None = None) -> bytes:
         method, data = ("GET", None) if body is None else ("POST", orjson.dumps(body))
         request = requests.Request(method, self._url.geturl() + path, self._headers, data=data)
         response = self._calls.ask(request.prepare())
@@ -59,8 +65,8 @@ class Transport:
         except OSError:
             raise BackendError("broke off its answer") from None
         if response.status_code != 200:
-            raise self._refusal(response.status_code, content)
-        return parse(content) if content.strip() else None
+            raise self._refusal(response.status_code, content, response.headers.get("Retry-After"))
+        return content
 
     @contextlib.contextmanager
     def stream(self, path: str, body: Json) -> Iterator[Iterator[bytes]]:
@@ -84,7 +90,8 @@ class Transport:
                 stale.close()
                 status, chunks = connection.exchange(request)
             if status != 200:
-                raise self._refusal(status, _collect(chunks))
+                retry_after = connection.answer.headers.get(b"retry-after", b"").decode("latin-1")
+                raise self._refusal(status, _collect(chunks), retry_after)
             yield chunks
         finally:
             if connection.is_reusable:
@@ -102,11 +109,15 @@ class Transport:
         with self._dial(parts, self.connect_timeout) as opened:
             yield map(parse, converse(opened, parts, orjson.dumps(body).decode()))
 
-    def _refusal(self, status: int, content: bytes) -> Exception:
+    def _refusal(self, status: int, content: bytes, retry_after: str | None) -> Exception:
         try:
-            return self.failure(status, orjson.loads(content))
+            error = self.failure(status, orjson.loads(content))
         except orjson.JSONDecodeError:
-            return self.failure(status, content.decode(errors="replace"))
+            error = self.failure(status, content.decode(errors="replace"))
+        if retry_after and isinstance(error, BackendError):
+            with contextlib.suppress(InvalidHeader, OverflowError, ValueError):
+                error.retry_after = Retry().parse_retry_after(retry_after)
+        return error
 
     def failure(self, status: int, body: object) -> Exception:
         return failure(status, body, self._secrets)

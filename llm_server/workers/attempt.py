@@ -1,9 +1,12 @@
 """One leg of a reply, on one backend."""
 
 import time
+from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 
-from llm_server.cluster.backend import Backend
+from llm_server.cluster.backend import Backend, NoAnswer
+from llm_server.cluster.offers import Offer
 from llm_server.config.schema import Settings
 from llm_server.errors import (
     MALFORMED,
@@ -17,74 +20,117 @@ from llm_server.text.fitting import shortened
 from llm_server.text.prompts import flattened
 from llm_server.text.reply import Reply
 from llm_server.wire.failures import NoChatTemplate
-from llm_server.workers.interruptions import Interruptible
+from llm_server.workers.interruptions import Interruptible, Paused
 from llm_server.workers.mailbox import Mailbox
 
 
 class Attempt:
-    def __init__(self, backend: Backend, reply: Reply, settings: Settings) -> None:
+    """It ends whole, paused, failed, or refused by an engine where another may do better."""
+
+    def __init__(self, backend: Backend, offer: Offer, reply: Reply, prompt_tokens: int) -> None:
         self.backend = backend
+        self.prompt_tokens = prompt_tokens + reply.tokens
         self.began = time.monotonic()
+        self.first_token: float | None = None
+        self.ended: float | None = None
         self.status: int | None = None  # of the engine's answer
         self.failure: BackendError | None = None
+        self.is_whole = False
+        self.is_paused = False
+        self._offer = offer
         self._reply = reply
-        self._settings = settings
         self._earlier_tokens = reply.tokens
 
     @property
     def tokens(self) -> int:
         return self._reply.tokens - self._earlier_tokens
 
-    def run(self, interruptible: Interruptible, mailbox: Mailbox | None) -> None:
-        """Add to the reply, and stream that to `mailbox`. The backend's own failure is kept in
-        `failure`; whatever should end the request is raised."""
-        reply = self._reply
-        while True:
-            try:
-                return self._stream(interruptible, mailbox)
-            except InvalidRequest as refused:
-                self.status = 400
-                reply.generation = _second_try(reply, refused)
-            except BackendError as failure:
-                if not (reply.is_complete or reply.end_at_length()):  # with nothing left to say
-                    self.failure, self.status = failure.with_traceback(None), failure.status
-                return None
+    @property
+    def seconds(self) -> float:
+        return (self.ended or time.monotonic()) - self.began
 
-    def _stream(self, interruptible: Interruptible, mailbox: Mailbox | None) -> None:
+    def can_pause(self) -> bool:
+        reply, engine = self._reply, self.backend.engine
+        if self.ended or reply.is_concluded or reply.tokens >= reply.generation.max_tokens:
+            return False
+        can_go_on = reply.can_continue and engine and engine.can_continue(reply.generation)
+        return reply.first_token is None or bool(can_go_on)
+
+    def run(
+        self,
+        settings: Settings,
+        waits: Interruptible,
+        mailbox: Mailbox | None,
+        can_move: Callable[[Backend, InvalidRequest], bool],
+    ) -> None:
+        """Add to the reply, and stream that to `mailbox`. What should end the request is raised."""
+        reply = self._reply
+        try:
+            while not self.is_whole:
+                try:
+                    self._stream(settings, waits, mailbox)
+                    self.is_whole = True
+                except InvalidRequest as refused:
+                    self.status = 400
+                    if not self.first_token and can_move(self.backend, refused):
+                        return
+                    reply.generation = self._second_try(refused)
+        except Paused:
+            self.is_paused = True
+        except BackendError as failure:
+            self.is_whole = reply.is_complete or reply.end_at_length()  # it had nothing left to say
+            if not self.is_whole:
+                self.failure, self.status = failure.with_traceback(None), failure.status
+        finally:
+            self.ended = time.monotonic()
+
+    def _stream(self, settings: Settings, waits: Interruptible, mailbox: Mailbox | None) -> None:
         reply, engine = self._reply, self.backend.engine
         assert engine, "a usable backend has been probed"
-        generation = reply.next_leg()
+        generation = self._for_engine(reply.next_leg())
         reply.expect_stops(from_engine=engine.enforces(generation.stop))
-        patience, silence = self._settings.first_token_timeout, self._settings.silence_timeout
+        patience, silence = settings.first_token_timeout, settings.silence_timeout
         try:
-            with interruptible, closing(engine.generate(generation)) as deltas:
-                interruptible.deadline = time.monotonic() + patience
+            with waits, closing(engine.generate(generation)) as deltas:
+                waits.deadline = time.monotonic() + patience
                 for delta in deltas:
                     self.status = 200
                     if reply.add(delta):
-                        patience = silence
-                        interruptible.deadline = time.monotonic() + silence
+                        now = time.monotonic()
+                        waits.deadline = now + silence
+                        self.first_token = self.first_token or now
                     if mailbox and reply.news:
                         mailbox.put(reply.news)
                     if reply.overrun:
                         break
         except TimeoutError:
-            raise BackendError(f"sent no token for {patience:g} s") from None
+            raise NoAnswer(
+                f"sent no token for {silence if self.first_token else patience:g} s"
+            ) from None
         except MALFORMED as problem:
             detail = type(problem).__name__  # its message could quote users' text
             raise BackendError("sent an event of the wrong shape", detail) from None
         if not reply.is_concluded:
             raise BackendError("ended its answer before the reply was finished")
 
+    def _for_engine(self, generation: Generation) -> Generation:
+        """Under the engine's name for the model, and no longer than this context has room for."""
+        name, context, _ = self._offer
+        room = context and context - (0 if generation.batch else self.prompt_tokens)
+        length = min(generation.max_tokens, room) if room and room > 0 else generation.max_tokens
+        if (name, length) == (generation.model, generation.max_tokens):
+            return generation
+        return replace(generation, model=name, max_tokens=length)
 
-def _second_try(reply: Reply, refused: InvalidRequest) -> Generation:
-    """The request in a form that the engine may take; or else its refusal is raised."""
-    generation = reply.generation
-    if reply.first_token is not None:
-        raise GenerationFailed(f"The reply was cut off. {refused}", retry_after=1)
-    if isinstance(refused, NoChatTemplate) and generation.messages is not None:
-        return flattened(generation)
-    trimmable = isinstance(refused, ContextTooLong) and generation.trim
-    if trimmable and (shorter := shortened(generation)):
-        return shorter
-    raise refused
+    def _second_try(self, refused: InvalidRequest) -> Generation:
+        """The request in a form that the engine may take; or else its refusal is raised."""
+        generation = self._reply.generation
+        is_chat = generation.messages is not None
+        if isinstance(refused, NoChatTemplate) and is_chat and not self.first_token:
+            return flattened(generation)
+        if self._reply.first_token is not None:
+            raise GenerationFailed(f"The reply was cut off. {refused}", retry_after=1)
+        trimmable = isinstance(refused, ContextTooLong) and generation.trim
+        if trimmable and (shorter := shortened(generation)):
+            return shorter
+        raise refused

@@ -12,10 +12,12 @@ from llm_server.accounts.quotas import Quotas
 from llm_server.database.usage import day_of
 from llm_server.errors import Unavailable
 from llm_server.generation import Json
+from llm_server.queue.backends import Finding
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.priority_queue import GRACE_SECONDS, PriorityQueue, Verdict
 from llm_server.queue.survey import Survey
 from llm_server.queue.ticket import Capacity, Limits, Release, Ticket
+from llm_server.workers.attempt import Attempt
 from llm_server.workers.job import Job
 
 log = logging.getLogger(__name__)
@@ -39,7 +41,9 @@ class Claim:
     ticket: Ticket
     candidates: Callable[[], Capacity]  # the backends that it could use right now
     decided: Event = field(default_factory=Event)  # it has a slot, or no backend is left for it
-    moved: bool = False  # its backends have changed, and Redis may not know yet
+    moved: bool = False  # its backends or its cost have changed, and Redis may not know yet
+    holds_on: Callable[[], bool] = bool  # whether to keep its place while it has no backend
+    attempt: Attempt | None = None
 
 
 class Dispatcher:
@@ -79,12 +83,13 @@ class Dispatcher:
             claim.job.place.estimated_wait = self._place(claim, verdict.detail)
         return verdict
 
-    def wait(self, claim: Claim, since: float, seconds: float) -> bool:
+    def wait(self, claim: Claim, since: float, seconds: float | None) -> bool:
         """Whether the claim was decided within that many seconds of `since`."""
         job = claim.job
         try:
             with job.waits:
-                return bool(claim.decided.wait(max(since + seconds - time.monotonic(), 0)))
+                left = seconds and max(since + seconds - time.monotonic(), 0)
+                return bool(claim.decided.wait(left))
         finally:
             job.place.position = 0
             if not job.attempts:
@@ -98,7 +103,7 @@ class Dispatcher:
     def _place(self, claim: Claim, position: int) -> float:
         """Returns the seconds that it should still wait."""
         ticket, place = claim.ticket, claim.job.place
-        wait = self.survey.wait(ticket.model, position, sum(slots for _, slots in ticket.backends))
+        wait = self.survey.wait_on(ticket.backends, ticket.model, position)
         place.position, place.expected_start = position, time.monotonic() + wait
         return wait
 
@@ -129,12 +134,36 @@ class Dispatcher:
         if self.claims.pop(ticket_id, None) is None:
             return
         self.unreleased[ticket_id] = release
-        if self.connected.is_set():
-            try:
-                self.queue.release(ticket_id, release)
-                self.unreleased.pop(ticket_id, None)
-            except QueueUnavailable as error:
-                self.lost(error)
+        if self._try(lambda: self.queue.release(ticket_id, release)):
+            self.unreleased.pop(ticket_id, None)
+
+    def judge(self, backend: str, finding: Finding, rest: float = 0) -> None:
+        """Tell the cluster. Without Redis nothing is granted, so there is nobody to tell."""
+        self._try(lambda: self.queue.judge(backend, finding, rest))
+
+    def nudge(self, preempt_after: float) -> None:
+        """Patience runs out and pauses fall due with no event to mark it, so those who wait ask."""
+        if any(not claim.decided.is_set() for claim in self.claims.values()):
+            self._try(lambda: self.queue.nudge(preempt_after))
+
+    def _try(self, call: Callable[[], None]) -> bool:
+        if not self.connected.is_set():
+            return False
+        try:
+            call()
+        except QueueUnavailable as error:
+            self.lost(error)
+            return False
+        return True
+
+    def pause(self, ticket_id: str, only_unstarted: bool) -> None:
+        """`only_unstarted` calls back a request that seems to wait inside its engine. That is done
+        but once, since a model that thinks in silence looks the same."""
+        if (claim := self.claims.get(ticket_id)) and (attempt := claim.attempt):
+            if not only_unstarted:
+                claim.job.waits.pause_if(attempt.can_pause)
+            elif not any(it.is_paused and not it.first_token for it in claim.job.attempts):
+                claim.job.waits.pause_if(lambda: not attempt.first_token and attempt.can_pause())
 
     def note_pace(self, model: str, seconds: float, tokens: int) -> None:
         sums = self._pace.setdefault(model, [0, 0, 0])
@@ -162,5 +191,7 @@ class Dispatcher:
             return
         if message and "grant" in message:
             self.grant(message["grant"], message["backend"])
+        elif message and "pause" in message:
+            self.pause(message["pause"], message["only_unstarted"])
         elif message:
             on_message(message)

@@ -1,7 +1,8 @@
-"""Ends a worker's wait when its request is cancelled or its engine is overdue."""
+"""Ends a worker's wait when its request is cancelled or paused, or its engine is overdue."""
 
 import math
 import time
+from collections.abc import Callable
 
 import gevent
 from greenlet import getcurrent, greenlet
@@ -11,6 +12,10 @@ from llm_server.errors import ServerError
 
 class Interrupted(BaseException):
     """Thrown into a worker. Not an Exception, so that no library takes it for its own."""
+
+
+class Paused(Interrupted):
+    """The reply is to make way for another, and go on later."""
 
 
 class Interruptible:
@@ -40,6 +45,15 @@ class Interruptible:
         if self.cancellation is None:
             self.cancellation = reason
             gevent.get_hub().loop.run_callback(self._interrupt)
+
+    def pause_if(self, may_pause: Callable[[], bool]) -> None:
+        """The question is put at the last moment, since a token may come first."""
+        gevent.get_hub().loop.run_callback(self._pause, may_pause)
+
+    def _pause(self, may_pause: Callable[[], bool]) -> None:
+        if (worker := self._waiting) is not None and may_pause():
+            self._waiting = None
+            worker.throw(Paused())
 
     def check_deadline(self, now: float) -> None:
         if now > self.deadline:

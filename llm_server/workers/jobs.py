@@ -9,8 +9,9 @@ import gevent
 from llm_server.cluster.model import Model
 from llm_server.errors import Aborted, Cancelled, Unavailable
 from llm_server.generation import Json
-from llm_server.workers.inference import InferenceWorker, Workshop
+from llm_server.workers.inference import InferenceWorker
 from llm_server.workers.job import Job
+from llm_server.workers.workshop import Workshop
 
 _MOST_LISTED = 200
 

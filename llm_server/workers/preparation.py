@@ -3,15 +3,24 @@
 from collections import Counter
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from llm_server.accounts.limits import holder_of, limits_of, too_many_at_once
 from llm_server.cluster.model import Model
+from llm_server.cluster.offers import Needs
 from llm_server.cluster.tokenizer import Tokenizer
 from llm_server.config.schema import Settings
-from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, Sized, estimate_tokens, fitted
+from llm_server.generation import Generation
+from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, estimate_tokens, fitted
 from llm_server.text.prompts import with_system_text
 from llm_server.workers.job import Job
 from llm_server.workers.moderator import Moderator
+
+
+class Plan(NamedTuple):
+    generation: Generation
+    prompt_tokens: int
+    needs: Needs
 
 
 class Preparer:
@@ -20,7 +29,7 @@ class Preparer:
         self._moderator = Moderator()
         self._in_progress: Counter[str] = Counter()
 
-    def plan(self, job: Job, model: Model, settings: Settings) -> Sized:
+    def plan(self, job: Job, model: Model, settings: Settings) -> Plan:
         # The queue has not counted this request yet, so one client could otherwise keep any number
         # of calls to the tokenizer and the moderation service going.
         holder, limits = holder_of(job.caller), limits_of(job.caller, settings)
@@ -34,7 +43,7 @@ class Preparer:
             if not self._in_progress[holder]:
                 del self._in_progress[holder]
 
-    def _plan(self, job: Job, model: Model, settings: Settings) -> Sized:
+    def _plan(self, job: Job, model: Model, settings: Settings) -> Plan:
         asked, its = job.generation, model.settings
         usual = DEFAULT_REPLY_TOKENS if asked.messages is None else settings.max_new_tokens
         generation = replace(
@@ -47,9 +56,18 @@ class Preparer:
             generation = self._moderator.moderate(generation, settings)
         if its.system_prompt:
             generation = with_system_text(generation, its.system_prompt)
-        if context := model.context_size:
-            context = min(context, generation.context_limit or context)
-            reserve = min(asked.max_tokens or DEFAULT_REPLY_TOKENS, generation.max_tokens)
-            count = partial(self._tokenizer.count_prompt, model)
-            return fitted(generation, context, count, reserve)
-        return Sized(generation, estimate_tokens(generation))
+        reserve = min(asked.max_tokens or DEFAULT_REPLY_TOKENS, generation.max_tokens)
+        return self._fit(generation, model, reserve)
+
+    def _fit(self, generation: Generation, model: Model, reserve: int) -> Plan:
+        """To the largest context. A story is cut to what is up; a chat that fits only a backend
+        that is down should hear that, and not that it is too long."""
+        features = generation.features()
+        if not (contexts := model.contexts(features, even_down=not generation.trim)):
+            return Plan(generation, estimate_tokens(generation), Needs(0, features))
+        largest = min(max(contexts), generation.context_limit or max(contexts))
+        # One that is down may return while this waits.
+        smallest = min(largest, *contexts, *model.contexts(features, even_down=True))
+        count = partial(self._tokenizer.count_prompt, model)
+        generation, tokens = fitted(generation, largest, count, reserve, smallest)
+        return Plan(generation, tokens, Needs(min(tokens + reserve, largest), features))

@@ -1,13 +1,17 @@
 -- admit.lua: check a ticket's limits, then run it or queue it. A repeat changes nothing.
 -- ARGV     ticket, limits (see ticket.py), today's date
 -- Returns  { "running", backend, arrival } or { "waiting", position, arrival }; or, with nothing
---          written, { a reason, its detail }
+--          kept, { a reason, its detail }
 local ticket, limits, today = cjson.decode(ARGV[1]), cjson.decode(ARGV[2]), ARGV[3]
 local paused = call('EXISTS', 'llm:paused') == 1
+local lanes = read_lanes()
 
 local function waiting_ahead(of)
-  local worse = string.format('(%06d', of.priority + 1)
-  return call('ZLEXCOUNT', 'llm:line:' .. of.lane, '-', of.priority < 999999 and worse or '+')
+  local count = 0
+  for _, lane in ipairs(lanes) do
+    if lane.model == of.model and lane.name ~= of.lane then count = count + waiting_in(lane.name, of.priority) end
+  end
+  return count + waiting_in(of.lane, of.priority)
 end
 
 local function standing(of)
@@ -31,45 +35,63 @@ local function over_quota()
   end
   if limits.per_minute >= 0 then
     -- One more fits once the request that many from the end is a minute old.
-    local from_end = -math.max(limits.per_minute, 1)
+    local from_end = -max(limits.per_minute, 1)
     local at = call('ZRANGE', 'llm:minute:' .. ticket.key, from_end, from_end, 'WITHSCORES')[2]
     local wait = limits.per_minute == 0 and 60 or at and at + 60 - now or 0
     if wait > 0 then return { 'per_minute', math.ceil(wait) } end
   end
 end
 
-local function over_limit(has_room)
-  if limits.held >= 0 and call('SCARD', 'llm:held:' .. ticket.holder) >= limits.held then
-    return { 'held' }
-  end
-  if not has_room and waiting_ahead(ticket) >= limits.waiting then return { 'waiting_full' } end
+local function over_limit()
+  local is_over = limits.held >= 0 and call('SCARD', 'llm:held:' .. ticket.holder) >= limits.held
+  return is_over and { 'held' }
+end
+
+local function wait_for_turn()
+  enqueue(ticket)
+  grant_free_slots(ticket.id)
+  return load(ticket.id)
+end
+
+-- After a failure it goes to the front. After a pause it goes behind whoever it made way for.
+local function take_over()
+  local earlier = load(ticket.replaces)
+  if earlier then forget(earlier, ticket.spent) end
+  if ticket.paused then grant_free_slots() end
+  ticket.arrival = not ticket.paused and FRONT or earlier and earlier.arrival ~= FRONT and earlier.arrival or now_stamp
+  return wait_for_turn()
+end
+
+-- With nobody waiting, taking a slot passes nobody.
+local function start_at_once(pool)
+  local open = #lanes == 0 and open_to(ticket, pool) or {}
+  local choice = #open > 0 and choose(ticket, pool, open, {}, 0)
+  if not choice or choice.awaited then return end
+  local share = read_share(ticket)
+  catch_up(share)
+  note_placement(ticket, choice)
+  if start(ticket, choice.backend, share) == 1 then note_active(ticket, SHARE_SECONDS) end
+  return ticket
 end
 
 if not call('ZSCORE', 'llm:leases', ticket.owner) then return { 'unknown_owner' } end
 local known = load(ticket.id)
 if known then return standing(known) end
+find_home(ticket)
+if ticket.replaces ~= '' then return standing(take_over()) end
 
-if ticket.replaces ~= '' then
-  local earlier = load(ticket.replaces)
-  if earlier then forget(earlier, 0) end
-  ticket.arrival = FRONT
-  enqueue(ticket)
-  grant_free_slots()
-  return standing(load(ticket.id))
-end
-
--- Nobody waits for a slot that is free, so taking one passes nobody.
-local free = paused and {} or with_room(ticket.backends)
-local refusal = over_quota() or over_limit(#free > 0)
+local refusal = over_quota() or over_limit()
 if refusal then return refusal end
 
-if ticket.key ~= '' then charge(ticket.owner, ticket.key, ticket.request, limits.reserve, now) end
+local pool = pool_of(paused and {} or ticket.backends)
+local is_full = (#lanes > 0 and waiting_ahead(ticket) or 0) >= limits.waiting
+if is_full and #pool.open == 0 then return { 'waiting_full' } end
+if is_full then ticket.patience = 0 end
 ticket.arrival = now_stamp
-if #free > 0 then
-  local share = read_share(ticket)
-  catch_up(share)
-  start(ticket, place(ticket, free), share)
-else
-  enqueue(ticket)
+local admitted = start_at_once(pool) or wait_for_turn()
+if is_full and admitted.backend == '' then
+  forget(admitted, 0)
+  return { 'waiting_full' }
 end
-return standing(ticket)
+if ticket.key ~= '' then charge(ticket.owner, ticket.key, ticket.request, limits.reserve, now) end
+return standing(admitted)

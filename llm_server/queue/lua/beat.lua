@@ -2,6 +2,8 @@
 -- ARGV     owner, lease seconds, grace seconds, { model: [requests, seconds, tokens] } since its
 --          last beat, "1" to list its tickets
 -- Returns  the owner's tickets as id, backend, ...; or nil if Redis does not know the owner
+--
+--   pace               hash    model -> recent requests, seconds and tokens
 local owner, lease, grace = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
 local PACE_MEMORY = 64 -- requests
 
@@ -22,7 +24,7 @@ grant_free_slots()
 
 for model, sums in pairs(cjson.decode(ARGV[4])) do
   local old = cjson.decode(call('HGET', 'llm:pace', model) or '[0,0,0]')
-  local weight = math.min(1, PACE_MEMORY / math.max(old[1], 1))
+  local weight = min(1, PACE_MEMORY / max(old[1], 1))
   for at = 1, 3 do sums[at] = sums[at] + old[at] * weight end
   call('HSET', 'llm:pace', model, cjson.encode(sums))
 end

@@ -1,8 +1,16 @@
 -- release.lua: remove a ticket, waiting or running, and pass its slot on. A repeat changes nothing.
--- ARGV     ticket id, its true cost, tokens to charge to its key: -1 if the request is not counted
+-- ARGV     ticket id, its true cost, tokens to charge to its key: -1 if the request is not counted;
+--          the leg that it ran (see ticket.py), or "" if that says nothing about its backend
 local ticket, spent, tokens = load(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
 if not ticket then return end
 
+if ARGV[4] ~= '' and ticket.seat then
+  local backend = backend_of(ticket.seat)
+  measure(backend, ticket, cjson.decode(ARGV[4]))
+  -- A reply that began before the failure does not show that the backend takes new ones.
+  if ticket.started_at > (backend.record.struck_at or now) then clear_strikes(backend.record) end
+  store(backend)
+end
 forget(ticket, spent)
 if ticket.key ~= '' and tokens < 0 then
   discharge(ticket.owner, ticket.key, ticket.request)

@@ -1,5 +1,6 @@
 -- restore.lua: make Redis agree with a process about its tickets. A repeat changes nothing.
 -- A missing ticket is put back as it was. A waiting one whose backends changed moves to their lane.
+-- A running one that has outgrown its estimate counts for more.
 -- ARGV     owner, lease seconds, seconds to pause if Redis has lost the owner (0 on a first start),
 --          tickets, unwritten charges as [key, request, tokens, seconds ago]
 local owner, lease, pause = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
@@ -12,13 +13,20 @@ end
 for _, ticket in ipairs(cjson.decode(ARGV[4])) do
   local known = load(ticket.id)
   if not known and ticket.backend ~= '' then
-    start(ticket, ticket.backend, read_share(ticket))
+    start(ticket, backend_of(ticket.backend), read_share(ticket))
   elseif not known then
+    find_home(ticket)
     enqueue(ticket)
   elseif known.backend == '' and known.lane ~= ticket.lane then
     forget(known, 0)
-    ticket.backend = ''
-    enqueue(ticket)
+    known.lane, known.backends = ticket.lane, ticket.backends
+    enqueue(known)
+  elseif known.backend ~= '' and known.cost < ticket.cost then
+    local share = read_share(known)
+    share.pending, known.cost = share.pending + ticket.cost - known.cost, ticket.cost
+    write_share(share)
+    save(known)
+    take_turn(known, share)
   end
 end
 

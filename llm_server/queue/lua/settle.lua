@@ -7,8 +7,8 @@ for _, entry in ipairs(cjson.decode(ARGV[3])) do
   local quota = 'llm:quota:' .. entry.key
   local stored = call('HMGET', quota, 'uses', 'day', 'tokens')
   -- Totals only grow, so of two reports that cross, the larger is the later.
-  local uses = math.max(entry.uses, tonumber(stored[1]) or 0)
-  local tokens = math.max(
+  local uses = max(entry.uses, tonumber(stored[1]) or 0)
+  local tokens = max(
     entry.day == today and entry.tokens or 0,
     stored[2] == today and tonumber(stored[3]) or 0
   )

@@ -1,21 +1,23 @@
 -- survey.lua: describe the queue, in a number of commands that does not grow with its length.
 -- ARGV     "1" to list every waiting ticket, then backends
 -- Returns  { tickets in all, running on each backend, pace as model, sums, ...,
---            { model, waiting, line, turns } for each lane }
+--            { model, waiting, line, turns } for each lane, each backend's record, the time }
 local detailed = ARGV[1] == '1'
 
-local running = {}
-for at = 2, #ARGV do running[at - 1] = call('SCARD', 'llm:slots:' .. ARGV[at]) end
+local running, records = {}, {}
+for at = 2, #ARGV do
+  local backend = backend_of(ARGV[at])
+  running[at - 1], records[at - 1] = backend.running, cjson.encode(backend.record)
+end
 
-local lanes, stored = {}, call('HGETALL', 'llm:lanes')
-for at = 1, #stored, 2 do
-  local name = stored[at]
-  lanes[#lanes + 1] = {
-    cjson.decode(stored[at + 1]).model,
-    call('ZCARD', 'llm:line:' .. name),
-    detailed and call('ZRANGE', 'llm:line:' .. name, 0, -1) or {},
-    detailed and call('HVALS', 'llm:turn-of:' .. name) or {},
+local lanes = read_lanes()
+for at, lane in ipairs(lanes) do
+  lanes[at] = {
+    lane.model,
+    call('ZCARD', 'llm:line:' .. lane.name),
+    detailed and call('ZRANGE', 'llm:line:' .. lane.name, 0, -1) or {},
+    detailed and call('HVALS', 'llm:turn-of:' .. lane.name) or {},
   }
 end
 
-return { call('HLEN', 'llm:tickets'), running, call('HGETALL', 'llm:pace'), lanes }
+return { call('HLEN', 'llm:tickets'), running, call('HGETALL', 'llm:pace'), lanes, records, tostring(now) }

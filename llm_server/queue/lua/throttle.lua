@@ -5,4 +5,4 @@ local key, limit, window = 'llm:throttle:' .. ARGV[1], tonumber(ARGV[2]), ARGV[3
 
 local uses = call('INCR', key)
 if uses == 1 then call('EXPIRE', key, window) end
-return uses > limit and math.max(call('TTL', key), 1) or 0
+return uses > limit and max(call('TTL', key), 1) or 0

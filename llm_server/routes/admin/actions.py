@@ -52,7 +52,7 @@ def cancel(request_id: str) -> None:
 
 
 def backends() -> list[Json]:
-    running = services().stats.survey().running
+    running = services().stats.survey(fresh_seconds=0).running
     return [
         {
             "id": backend.id,
@@ -66,6 +66,12 @@ def backends() -> list[Json]:
             "slots": backend.slots,
             "processing": running.get(backend.id, 0),
             "tokens_per_second": round(backend.tokens_per_second, 1),
+            "prompt_tokens_per_second": round(backend.standing.prompt_tokens_per_second),
+            "cache_hit_rate": (rate := backend.standing.cache_hit_rate) and round(rate, 3),
+            "slots_are_learned": not backend.known_slots,
+            "context_size": max(
+                filter(None, map(backend.context_size, backend.models)), default=None
+            ),
         }
         for backend in services().cluster.backends.values()
     ]

@@ -1,10 +1,12 @@
 """Health, figures, metrics, and a key holder's own usage."""
 
 import time
+from collections.abc import Callable
 
 from flask import Blueprint, Response, request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from llm_server.cluster.backend import Backend
 from llm_server.database.usage import DAY, Totals, day_of, key_totals, usage_report
 from llm_server.metrics import Gauge
 from llm_server.routes.description import JSON, TEXT, Dialect, Operation
@@ -63,30 +65,35 @@ def metrics() -> Response:
     cluster, survey = services().cluster, services().stats.survey()
     backends = cluster.backends.values()
     backlog = services().journal.backlog_bytes()
+    depths = {name: survey.waiting[name] for name in cluster.models}
+
+    def of_backends(name: str, text: str, figure: Callable[[Backend], float | None]) -> Gauge:
+        known = {it.label: value for it in backends if (value := figure(it)) is not None}
+        return Gauge(f"backend_{name}", text, "backend", known)
+
     gauges = [
-        Gauge(
-            "queue_depth",
-            "Waiting requests, on all nodes.",
-            "model",
-            {name: survey.waiting[name] for name in cluster.models},
-        ),
-        Gauge(
-            "backend_up",
-            "1 if the backend is taking requests.",
-            "backend",
-            {backend.label: backend.state == "up" for backend in backends},
-        ),
-        Gauge(
-            "backend_slots",
-            "Generations that the backend may run at once.",
-            "backend",
-            {backend.label: backend.slots for backend in backends},
-        ),
-        Gauge(
-            "backend_slots_in_use",
+        Gauge("queue_depth", "Waiting requests, on all nodes.", "model", depths),
+        of_backends("up", "1 if the backend is taking requests.", lambda it: it.state == "up"),
+        of_backends("slots", "Generations that the backend may run at once.", lambda it: it.slots),
+        of_backends(
+            "slots_in_use",
             "Generations that the backend is running, for all nodes.",
-            "backend",
-            {backend.label: survey.running.get(backend.id, 0) for backend in backends},
+            lambda it: survey.running.get(it.id, 0),
+        ),
+        of_backends(
+            "tokens_per_second",
+            "The speed of one reply, at the backend's usual load.",
+            lambda it: it.tokens_per_second or None,
+        ),
+        of_backends(
+            "prompt_tokens_per_second",
+            "The speed at which the backend reads a prompt that it has not cached.",
+            lambda it: it.standing.prompt_tokens_per_second or None,
+        ),
+        of_backends(
+            "cache_hit_rate",
+            "The share of recent prompt tokens that were cached.",
+            lambda it: it.standing.cache_hit_rate,
         ),
         Gauge("log_backlog_bytes", "Journaled rows that are not yet in SQL.", "", {"": backlog}),
     ]

@@ -1,0 +1,25 @@
+"""What the whole cluster knows of a backend, and what one process has to add to that."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    learned_slots: int | None = None
+    is_resting: bool = False
+    has_hung: bool = False  # and has not answered since
+    tokens_per_second: float = 0  # of one reply, at its usual load
+    prompt_tokens_per_second: float = 0
+    seconds_per_request: float = 0
+    cache_hit_rate: float | None = None
+    models: tuple[str, ...] = ()  # that it was last seen to serve
+    tokenizer_stalled_at: float = 0
+
+
+@dataclass(slots=True)
+class News:
+    """Until the next heartbeat passes it on."""
+
+    former_id: str = ""
+    has_returned: bool = False  # after being down, so its old failures say nothing
+    tokenizer_stalled: bool = False

@@ -1,0 +1,62 @@
+"""What a process tells the queue about backends, and hears back."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from llm_server.cluster.backend import Backend
+from llm_server.cluster.standing import News, Standing
+from llm_server.generation import Json
+
+# "answering" is of one that had hung. "blameless" takes back a failure that the request caused.
+Finding = Literal["failed", "hung", "answering", "blameless"]
+
+
+@dataclass(slots=True)
+class Declaration:
+    id: str
+    slots: int = 0  # 0 if this process cannot tell yet
+    learns: bool = False  # then `slots` is only where learning starts
+    models: tuple[str, ...] = ()
+    former_id: str = ""
+    has_returned: bool = False
+    tokenizer_stalled: bool = False
+
+    @classmethod
+    def of(cls, backend: Backend, news: News) -> "Declaration":
+        slots = backend.slots if backend.engine or backend.known_slots else 0
+        models = () if backend.problem else tuple(backend.models)
+        flags = (news.former_id, news.has_returned, news.tokenizer_stalled)
+        return cls(backend.id, slots, not backend.known_slots, models, *flags)
+
+
+class Observation(NamedTuple):
+    """A backend's tickets, over all processes."""
+
+    running: int
+    is_awaited: bool
+    silent: int  # they have had no token yet
+    overdue: int  # and should have had one
+    slots: int
+    notes: str
+
+
+def standing_of(record: Json, now: float) -> Standing:
+    """See lua/lib/backends.lua."""
+    speed = record.get("speed") or {}
+    # The engine's own count, where it keeps one, knows of evictions and of shared presets.
+    expected_hits = speed["cached"] / speed["read"] if speed.get("read") else None
+    return Standing(
+        learned_slots=record.get("learned"),
+        is_resting=now < record.get("rest_until", 0),
+        has_hung=bool(record.get("hung")),
+        tokens_per_second=_rate(speed.get("step")),
+        prompt_tokens_per_second=_rate(speed.get("prefill")),
+        seconds_per_request=speed.get("hold", 0),
+        cache_hit_rate=record.get("hit_rate", expected_hits),
+        models=tuple(record.get("models", ())),
+        tokenizer_stalled_at=record.get("tokenizer_stalled_at", 0),
+    )
+
+
+def _rate(seconds: float | None) -> float:
+    return 0 if seconds is None else 1 / max(seconds, 1e-6)

@@ -1,0 +1,66 @@
+-- backends.lua: what the whole cluster knows of each backend, and so which have room.
+--
+--   backends           hash    id -> its record (below)
+--   slots:<backend>    set     tickets running there
+--
+-- A record has
+--   slots, learned             how many may run; what was learned, where nothing says
+--   strikes, struck_at         failures in a row, while it is failing
+--   rest_until, trial, hung    it then rests, and after that runs one ticket, its trial, at a time
+--   speed                      see speeds.lua
+--   tried, tried_at, newcomer  when it last got a ticket, and last got a new conversation
+--   renamed, renamed_until     for a moment after a live edit, the id that it has now
+--   busy_since, hit_rate, models, declared_at, tokenizer_stalled_at
+
+local loaded_backends = {}
+
+-- `slots` stands in until a process has declared the backend.
+local function backend_of(id, slots)
+  local backend = loaded_backends[id]
+  if not backend then
+    local record = read_json('llm:backends', id) or {}
+    if record.renamed and now < record.renamed_until then return backend_of(record.renamed, slots) end
+    backend = { id = id, record = record, running = call('SCARD', 'llm:slots:' .. id) }
+    loaded_backends[id] = backend
+  end
+  backend.slots = backend.record.slots or slots or backend.slots
+  return backend
+end
+
+local function store(backend)
+  call('HSET', 'llm:backends', backend.id, cjson.encode(backend.record))
+end
+
+local function clear_strikes(record)
+  record.strikes, record.struck_at, record.rest_until, record.trial, record.hung = nil
+end
+
+-- Where every backend is failing they are all used, so that no request can close a model.
+local function room_on(backend, last_resort)
+  local record, free = backend.record, max(backend.slots - backend.running, 0)
+  if not record.strikes or (last_resort and not record.hung) then return free end
+  if now < record.rest_until and not last_resort then return 0 end
+  local on_trial = record.trial and call('SISMEMBER', 'llm:slots:' .. backend.id, record.trial) == 1
+  return on_trial and 0 or min(free, 1)
+end
+
+-- The backends that a ticket or a lane names. `all` are those in use and `open` those with room,
+-- trials included. The counts are of `all`.
+local function pool_of(named)
+  local pool = { all = {}, open = {}, slots = 0, running = 0, last_resort = true }
+  local backends = {}
+  for at, pair in ipairs(named) do
+    backends[at] = backend_of(pair[1], pair[2])
+    if not backends[at].record.strikes then pool.last_resort = false end
+  end
+  for _, backend in ipairs(backends) do
+    if room_on(backend, pool.last_resort) > 0 then pool.open[#pool.open + 1] = backend end
+    if pool.last_resort or not backend.record.strikes then
+      pool.all[#pool.all + 1] = backend
+      pool.slots = pool.slots + backend.slots
+      pool.running = pool.running + min(backend.running, backend.slots)
+    end
+  end
+  return pool
+end
+

@@ -1,0 +1,44 @@
+-- common.lua: the files in lib/ stand before every script, this one first. Each begins with the
+-- keys that it keeps, all of which start with "llm:".
+--
+--   tickets            hash    id -> ticket, as ticket.py describes it
+--   leases             zset    owner, scored by when its lease ends
+--   owned:<owner>      hash    ticket id -> its backend, or "" while it waits
+--   inbox:<owner>      list    grants, pauses, questions and answers for that process
+--   held:<holder>      set     tickets that count against one address or key
+--   paused             string  nothing is granted until a beat after this time
+--   pausing            string  exists just after replies were asked to pause
+--   default            string  the model for requests that name none
+--   throttle:<name>    string  uses in the current window
+
+local call = redis.call
+local min, max = math.min, math.max
+
+local FRONT = '0000000000000000' -- the arrival of a ticket that has waited its turn once already
+
+local time = call('TIME')
+local now = time[1] + time[2] / 1e6
+local now_stamp = string.format('%010d%06d', time[1], time[2])
+
+local function read_json(key, field)
+  local stored = call('HGET', key, field)
+  return stored and cjson.decode(stored)
+end
+
+local function load(id)
+  return read_json('llm:tickets', id)
+end
+
+local function save(ticket)
+  call('HSET', 'llm:tickets', ticket.id, cjson.encode(ticket))
+end
+
+local function tell(owner, message)
+  call('RPUSH', 'llm:inbox:' .. owner, cjson.encode(message))
+end
+
+-- A running average, which the first value sets.
+local function blend(average, value, weight)
+  return average and average + weight * (value - average) or value
+end
+

@@ -1,0 +1,114 @@
+-- granting.lua: who gets a free slot. It looks only LOOK tickets down each lane, so its cost does
+-- not grow with the queue.
+
+local LOOK = 16
+local JUMP_SECONDS = 2 -- for which a ticket may be passed by others that are cached where it is not
+
+-- How far one client may get ahead of another by passing it.
+local function is_within_lead(entry, passed)
+  return entry.service - passed.service <= 2 * max(entry.ticket.cost, passed.ticket.cost)
+end
+
+local function note_passed(ticket)
+  if ticket.passed_at then return end
+  ticket.passed_at = now
+  save(ticket)
+end
+
+local function is_backlogged(ticket)
+  local flow = flow_of(ticket)
+  return call('ZLEXCOUNT', 'llm:line:' .. ticket.lane, '[' .. flow, '(' .. flow .. '~') > 1
+end
+
+local function weigh(entry, pool, awaiting, unseen)
+  entry.ticket = entry.ticket or load(entry.id)
+  local open, held_back = open_to(entry.ticket, pool)
+  entry.choice = #open > 0 and choose(entry.ticket, pool, open, awaiting, unseen)
+  return held_back and not entry.choice
+end
+
+local function is_at_home(entry)
+  return entry.choice.backend.id == entry.ticket.home
+end
+
+-- The entry at `at` would run cold. One a little further on may be cached on that very backend.
+local function warmer_than(line, at, pool)
+  local first = line[at]
+  local ticket, backend = first.ticket, first.choice.backend
+  local is_due = ticket.arrival == FRONT or now - (ticket.passed_at or now) >= min(JUMP_SECONDS, ticket.patience)
+  if #ticket.backends == 1 or is_due or is_at_home(first) then return end
+  for later = at + 1, #line do
+    local entry = line[later]
+    if entry.priority > first.priority then return end
+    entry.ticket = entry.ticket or load(entry.id)
+    if entry.ticket.home == backend.id and is_within_lead(entry, first)
+      and running_of(entry.ticket) <= running_of(ticket) then
+      weigh(entry, pool, {}, 0)
+      if entry.choice and not entry.choice.awaited and is_at_home(entry) then
+        note_passed(ticket)
+        return entry
+      end
+    end
+  end
+end
+
+-- The entry of this lane that should start now, if any; and the priority of one that headroom holds
+-- back, since the slots that it may not take are not kept for a worse one.
+local function pick(lane, pool)
+  local line = (#lane.backends == 1 and turns_of or line_of)(lane, LOOK)
+  local awaiting, backlogged, bar = {}, nil, nil
+  for at, entry in ipairs(line) do
+    if bar and entry.priority > bar then break end
+    -- The last one seen speaks for the rest: a long line makes even a slow backend worth using.
+    local is_last = at >= LOOK or at == #line or line[at + 1].priority > entry.priority
+    local unseen = is_last and #lane.backends > 1 and max(waiting_in(lane.name, entry.priority) - at, 0) or 0
+    if weigh(entry, pool, awaiting, unseen) then bar = entry.priority end
+    local awaited = entry.choice and entry.choice.awaited
+    if awaited then
+      awaiting[awaited] = (awaiting[awaited] or 0) + 1
+      note_passed(entry.ticket)
+      backlogged = backlogged or is_backlogged(entry.ticket) and entry
+    elseif entry.choice then
+      -- A client with a backlog may not be choosy until it falls behind its share.
+      local is_behind = backlogged and backlogged.priority == entry.priority
+        and backlogged.ticket.client ~= entry.ticket.client and not is_within_lead(entry, backlogged)
+      return is_behind and backlogged or warmer_than(line, at, pool) or entry, bar
+    end
+  end
+  return nil, bar
+end
+
+local function next_entry(lanes)
+  local picked, bars = {}, {}
+  for _, lane in ipairs(lanes) do
+    local pool = pool_of(lane.backends)
+    if #pool.open > 0 then
+      local entry, bar = pick(lane, pool)
+      picked[#picked + 1] = entry
+      for _, backend in ipairs(bar and pool.open or {}) do bars[backend] = min(bars[backend] or bar, bar) end
+    end
+  end
+  local best
+  for _, entry in ipairs(picked) do
+    local is_barred = entry.priority > (bars[entry.choice.backend] or entry.priority)
+    if not is_barred and (not best or comes_before(entry, best)) then best = entry end
+  end
+  return best
+end
+
+-- After this, a ticket waits beside a free slot only if it is better off waiting, or for headroom.
+-- The ticket `asking` hears of its grant from the script's answer.
+local function grant_free_slots(asking)
+  local lanes = read_lanes()
+  if #lanes == 0 or call('EXISTS', 'llm:paused') == 1 then return end
+  for entry in next_entry, lanes do
+    local ticket = entry.ticket
+    local share = read_share(ticket)
+    call('ZREM', 'llm:line:' .. ticket.lane, entry_of(ticket))
+    note_placement(ticket, entry.choice)
+    start(ticket, entry.choice.backend, share)
+    take_turn(ticket, share)
+    if ticket.id ~= asking then tell(ticket.owner, { grant = ticket.id, backend = ticket.backend }) end
+  end
+end
+

@@ -1,0 +1,118 @@
+-- placement.lua: where a ticket should run, and whether that is worth waiting for.
+--
+--   placements         string  how many tickets have had a choice of backends
+
+local NOISE_SECONDS, NOISE_SHARE = 0.025, 0.2 -- costs this close count as equal
+local FUTURE_TURNS = 3 -- over which a chat's move to a faster backend may pay for itself
+
+local function is_near(cost, best, slack)
+  return cost <= best + slack * (NOISE_SECONDS + NOISE_SHARE * best)
+end
+
+-- Seconds to read the prompt and to write the reply, with the delay that each brings to the
+-- backend's other replies. Without that, every chat would find it best to leave a busy home, and
+-- all would then be cold.
+local function seconds_on(ticket, backend, pool)
+  local speed, others = speed_of(backend, pool), min(backend.running, backend.slots - 1)
+  local reading = speed.prefill * (ticket.prompt - warm_on(ticket, backend)) * (1 + others)
+  local writing = speed.latency + ticket.reply * (speed.base + speed.slope * (1 + 2 * others))
+  return reading, writing
+end
+
+local function costs_of(ticket, pool)
+  local costs, at_home = {}, nil
+  for _, backend in ipairs(pool.all) do
+    if backend.id == ticket.home then at_home = select(2, seconds_on(ticket, backend, pool)) end
+  end
+  for _, backend in ipairs(pool.all) do
+    local reading, writing = seconds_on(ticket, backend, pool)
+    if at_home and not is_near(at_home, writing, 2) then
+      reading = max(reading - FUTURE_TURNS * (at_home - writing), 0)
+    end
+    local record = backend.record
+    -- Hope for an unmeasured backend lasts only as long as its first reply does not disprove it.
+    local so_far = not record.speed and backend.running > 0 and now - (record.busy_since or now) or 0
+    costs[backend] = max(reading + writing, so_far)
+  end
+  return costs
+end
+
+-- Among those that are about the cheapest: the ticket's home, else the least loaded.
+local function best_of(ticket, open, costs)
+  local cheapest, best = math.huge, nil
+  for _, backend in ipairs(open) do cheapest = min(cheapest, costs[backend]) end
+  for _, backend in ipairs(open) do
+    if backend.id == ticket.home and is_near(costs[backend], cheapest, 2) then return backend end
+    backend.load = backend.running / backend.slots
+    if is_near(costs[backend], cheapest, 1) and (not best or backend.load < best.load
+      or (backend.load == best.load and (backend.record.newcomer or 0) < (best.record.newcomer or 0))) then
+      best = backend
+    end
+  end
+  return best
+end
+
+-- An idle backend is tried now and then, so that its figures stay true. It waits the longer, the
+-- more the try would cost, and longer for a chat that has a home.
+local function due_for_a_try(ticket, open, costs, best)
+  local placements
+  for _, backend in ipairs(open) do
+    local record, rarity = backend.record, ticket.home and 2 or 1
+    local pause = max(5 * rarity, 30 * (costs[backend] - costs[best]))
+    if backend ~= best and backend.running == 0 and now - (record.tried_at or now) > pause then
+      placements = placements or tonumber(call('GET', 'llm:placements')) or 0
+      if placements - (record.tried or 0) >= 20 * rarity then return backend end
+    end
+  end
+end
+
+-- A full backend that is worth waiting for. `awaiting` counts the tickets ahead that wait for each,
+-- and `unseen` those that wait further down the line than anyone looks.
+local function worth_waiting_for(ticket, pool, costs, offered, awaiting, unseen)
+  local best, least
+  for _, backend in ipairs(pool.all) do
+    if backend.running >= backend.slots and backend.record.speed then
+      local ahead = (awaiting[backend] or 0) + unseen * backend.slots / pool.slots
+      local wait = (ahead + 1) * speed_of(backend, pool).hold / backend.slots
+      local total = wait + costs[backend]
+      -- It gives up once it has lost what it stood to gain, or the estimate has proved far wrong.
+      local patience = min(costs[offered] - costs[backend], 2 + 4 * wait, ticket.patience)
+      if now - (ticket.passed_at or now) < patience and not is_near(costs[offered], total, 0.5)
+        and (not least or total < least) then
+        best, least = backend, total
+      end
+    end
+  end
+  return best
+end
+
+-- Returns { backend: the best of `open`, awaited: a better one that is full, exploring }.
+local function choose(ticket, pool, open, awaiting, unseen)
+  if #ticket.backends == 1 then return { backend = open[1] } end
+  for _, backend in ipairs(open) do
+    if backend.record.strikes and not pool.last_resort then return { backend = backend } end
+  end
+  local costs = costs_of(ticket, pool)
+  local best = best_of(ticket, open, costs)
+  local stale = ticket.replaces == '' and due_for_a_try(ticket, open, costs, best)
+  if stale then return { backend = stale, exploring = true } end
+  local can_wait = best.record.speed and ticket.arrival ~= FRONT
+  return { backend = best, awaited = can_wait and worth_waiting_for(ticket, pool, costs, best, awaiting, unseen) }
+end
+
+local function note_placement(ticket, choice)
+  local backend, record = choice.backend, choice.backend.record
+  if ticket.marks[1] then
+    -- What it should find cached, where that is known. A mere try leaves its home where it was.
+    ticket.cached = not (ticket.slid and ticket.home == backend.id) and warm_on(ticket, backend) or nil
+    if not (choice.exploring and ticket.home) then remember_home(ticket, backend) end
+  end
+  ticket.exploring = choice.exploring
+  if #ticket.backends == 1 and not record.strikes then return end
+  record.trial = record.strikes and ticket.id
+  record.tried, record.tried_at = call('INCR', 'llm:placements'), now
+  if ticket.home ~= backend.id then record.newcomer = record.tried end
+  if backend.running == 0 then record.busy_since = now end
+  store(backend)
+end
+

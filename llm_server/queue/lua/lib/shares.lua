@@ -1,0 +1,126 @@
+-- shares.lua: whose turn it is. A lane holds the waiting tickets that can use the same backends for
+-- the same model. Its sorted sets are ordered by member, so every field is padded.
+--
+--   lanes              hash    lane -> its model and backends, while anything waits in it
+--   line:<lane>        zset    "priority client arrival id cost" for each ticket
+--   turns:<lane>       zset    "priority service arrival id" for each client's oldest ticket
+--   turn-of:<lane>     hash    "priority client " -> its member of turns
+--   share:<model>:<priority>:<client>
+--                      hash    used: tokens it was served; pending: estimates for what is running
+--   clocks             hash    "model:priority" -> the service at which a newcomer starts
+
+local SHARE_SECONDS = 600
+
+local function flow_of(ticket)
+  return string.format('%06d %s ', ticket.priority, ticket.client)
+end
+
+local function entry_of(ticket)
+  return string.format('%s%s %s %d', flow_of(ticket), ticket.arrival, ticket.id, ticket.cost)
+end
+
+local function read_share(ticket)
+  local class = ticket.model .. ':' .. ticket.priority
+  local key = 'llm:share:' .. class .. ':' .. ticket.client
+  local clock = tonumber(call('HGET', 'llm:clocks', class)) or 0
+  local stored = call('HMGET', key, 'used', 'pending')
+  local used, pending = tonumber(stored[1]) or clock, tonumber(stored[2]) or 0
+  return { key = key, class = class, clock = clock, used = used, pending = pending }
+end
+
+local function write_share(share)
+  call('HSET', share.key, 'used', share.used, 'pending', share.pending)
+  call('EXPIRE', share.key, SHARE_SECONDS)
+end
+
+-- Idle time banks no credit: a client with nothing waiting catches up with the clock.
+local function catch_up(share)
+  share.used = max(share.used, share.clock - share.pending)
+end
+
+-- Gives the client's oldest waiting ticket in this lane the turn that its service has earned.
+local function take_turn(ticket, share)
+  local lane, flow = ticket.lane, flow_of(ticket)
+  local previous = call('HGET', 'llm:turn-of:' .. lane, flow)
+  if previous then call('ZREM', 'llm:turns:' .. lane, previous) end
+  local oldest = call('ZRANGEBYLEX', 'llm:line:' .. lane, '[' .. flow, '(' .. flow .. '~', 'LIMIT', 0, 1)[1]
+  if oldest then
+    local arrival, id = string.match(oldest, '(%d+) (%S+) %d+$')
+    local service = arrival == FRONT and 0 or max(share.used + share.pending, 0)
+    local turn = string.format('%06d %016.0f %s %s', ticket.priority, service, arrival, id)
+    call('ZADD', 'llm:turns:' .. lane, 0, turn)
+    call('HSET', 'llm:turn-of:' .. lane, flow, turn)
+  elseif previous then
+    call('HDEL', 'llm:turn-of:' .. lane, flow)
+    if call('EXISTS', 'llm:line:' .. lane) == 0 then call('HDEL', 'llm:lanes', lane) end
+  end
+end
+
+local function has_turn(ticket)
+  return call('HEXISTS', 'llm:turn-of:' .. ticket.lane, flow_of(ticket)) == 1
+end
+
+local function waiting_in(lane, priority)
+  local worse = priority < 999999 and string.format('(%06d', priority + 1) or '+'
+  return call('ZLEXCOUNT', 'llm:line:' .. lane, '-', worse)
+end
+
+local function read_lanes()
+  local stored, lanes = call('HGETALL', 'llm:lanes'), {}
+  for at = 1, #stored, 2 do
+    local lane = cjson.decode(stored[at + 1])
+    lane.name = stored[at]
+    lanes[#lanes + 1] = lane
+  end
+  return lanes
+end
+
+local function is_awaited(model)
+  for _, lane in ipairs(read_lanes()) do
+    if lane.model == model then return true end
+  end
+end
+
+local function comes_before(one, other)
+  if one.priority ~= other.priority then return one.priority < other.priority end
+  -- Service is not comparable between models, so those that share a backend go by arrival.
+  if one.model == other.model and one.service ~= other.service then return one.service < other.service end
+  if one.arrival ~= other.arrival then return one.arrival < other.arrival end
+  return one.id < other.id
+end
+
+-- The first `count` turns of a lane, each as { model, priority, service, arrival, id }.
+local function turns_of(lane, count)
+  local turns = call('ZRANGE', 'llm:turns:' .. lane.name, 0, count - 1)
+  for at, turn in ipairs(turns) do
+    local priority, service, arrival, id = string.match(turn, '(%d+) (%d+) (%d+) (%S+)')
+    turns[at] = {
+      model = lane.model, priority = tonumber(priority), service = tonumber(service), arrival = arrival, id = id,
+    }
+  end
+  return turns
+end
+
+-- The same, but where few clients wait, their further tickets follow in the order they would have.
+local function line_of(lane, count)
+  local line = turns_of(lane, count)
+  local clients = #line
+  if clients == 0 or clients == count then return line end
+  for at = 1, clients do
+    local head = line[at]
+    head.ticket = load(head.id)
+    local flow, service = flow_of(head.ticket), head.service
+    local entries = call('ZRANGEBYLEX', 'llm:line:' .. lane.name, '[' .. flow, '(' .. flow .. '~',
+      'LIMIT', 0, math.ceil(count / clients))
+    for rank, entry in ipairs(entries) do
+      local arrival, id, cost = string.match(entry, '(%d+) (%S+) (%d+)$')
+      if rank > 1 then
+        line[#line + 1] = { model = lane.model, priority = head.priority, service = service, arrival = arrival, id = id }
+      end
+      service = service + cost
+    end
+  end
+  table.sort(line, comes_before)
+  return line
+end
+

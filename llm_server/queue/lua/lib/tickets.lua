@@ -1,0 +1,103 @@
+-- tickets.lua: the life of a ticket. Beside the fields in ticket.py, it gets
+--
+--   home, warm, slid           from homes.lua
+--   since, passed_at           when it began to wait, and when a slot first went past it
+--   seat, started_at, load     its backend's present id, and how many ran there at its start
+--   cached, exploring          for measuring that backend
+
+local function register(ticket)
+  save(ticket)
+  call('HSET', 'llm:owned:' .. ticket.owner, ticket.id, ticket.backend)
+  call('SADD', 'llm:held:' .. ticket.holder, ticket.id)
+end
+
+local function enqueue(ticket)
+  local share, is_first = read_share(ticket), not has_turn(ticket)
+  if is_first then catch_up(share) end
+  if is_first and running_of(ticket) == 0 then note_active(ticket, SHARE_SECONDS) else note_backlogged(ticket) end
+  write_share(share)
+  ticket.since = ticket.since or now
+  register(ticket)
+  call('ZADD', 'llm:line:' .. ticket.lane, 0, entry_of(ticket))
+  call('HSETNX', 'llm:lanes', ticket.lane, cjson.encode({ model = ticket.model, backends = ticket.backends }))
+  take_turn(ticket, share)
+end
+
+-- Returns how many its client now has running.
+local function start(ticket, backend, share)
+  -- The clock follows settled service only, since an estimate may be far too high.
+  if share.used > share.clock then call('HSET', 'llm:clocks', share.class, share.used) end
+  share.pending = share.pending + ticket.cost
+  write_share(share)
+  for _, pair in ipairs(ticket.backends) do -- its owner may know the backend by another id
+    if ticket.backend == '' and backend_of(pair[1]) == backend then ticket.backend = pair[1] end
+  end
+  backend.running = backend.running + 1
+  ticket.seat, ticket.started_at, ticket.load = backend.id, now, backend.running
+  ticket.marks, ticket.endings = {}, {}
+  register(ticket)
+  call('SADD', 'llm:slots:' .. backend.id, ticket.id)
+  return count_running(ticket, 1)
+end
+
+-- Removes a ticket, waiting or running, whose true cost was `spent`.
+local function forget(ticket, spent)
+  local share = read_share(ticket)
+  local waiting_clients = call('ZCARD', 'llm:turns:' .. ticket.lane)
+  local running
+  if ticket.backend == '' then
+    call('ZREM', 'llm:line:' .. ticket.lane, entry_of(ticket))
+    running = running_of(ticket)
+  else
+    local seat = ticket.seat or ticket.backend -- the first release's tickets have none
+    local loaded = loaded_backends[seat]
+    if call('SREM', 'llm:slots:' .. seat, ticket.id) == 1 and loaded then loaded.running = loaded.running - 1 end
+    running = ticket.seat and count_running(ticket, -1) or 0
+    share.used, share.pending = share.used + spent, max(share.pending - ticket.cost, 0)
+    -- Service that kept nobody waiting is not held against a client.
+    if share.pending + waiting_clients == 0 and not is_awaited(ticket.model) then call('DEL', share.key) else write_share(share) end
+  end
+  call('HDEL', 'llm:tickets', ticket.id)
+  call('HDEL', 'llm:owned:' .. ticket.owner, ticket.id)
+  call('SREM', 'llm:held:' .. ticket.holder, ticket.id)
+
+  if waiting_clients > 0 then
+    take_turn(ticket, share)
+    -- Move the clock by about one client's part of this service. Left still, it would let an endless
+    -- stream of newcomers pass everyone who has ever been served.
+    local clients = waiting_clients + 1
+    for _, pair in ipairs(ticket.backends) do clients = clients + backend_of(pair[1], pair[2]).slots end
+    call('HSET', 'llm:clocks', share.class, share.clock + spent / clients)
+  end
+  if running <= 0 and (waiting_clients == 0 or not has_turn(ticket)) then note_active(ticket, ACTIVE_SECONDS) end
+end
+
+local function forget_owner(owner)
+  for _, id in ipairs(call('HKEYS', 'llm:owned:' .. owner)) do
+    local ticket = load(id)
+    if ticket then forget(ticket, ticket.backend == '' and 0 or ticket.cost) end
+  end
+  for _, owed in ipairs(call('SMEMBERS', 'llm:owes:' .. owner)) do
+    discharge(owner, string.match(owed, '(%S+) (%S+)'))
+  end
+  call('DEL', 'llm:owned:' .. owner, 'llm:inbox:' .. owner)
+  call('ZREM', 'llm:leases', owner)
+end
+
+local function running_on(backend)
+  if not backend.tickets then
+    backend.tickets = {}
+    for _, id in ipairs(call('SMEMBERS', 'llm:slots:' .. backend.id)) do
+      backend.tickets[#backend.tickets + 1] = load(id) or nil
+    end
+  end
+  return backend.tickets
+end
+
+-- Its owner may find that it can no longer be paused, so each is asked only once.
+local function ask_to_pause(ticket, only_unstarted)
+  ticket.pausable = false
+  save(ticket)
+  tell(ticket.owner, { pause = ticket.id, only_unstarted = only_unstarted })
+end
+

@@ -1,0 +1,123 @@
+"""Where one request may run. That narrows as backends fail it or turn it down."""
+
+import logging
+import time
+from dataclasses import replace
+
+from llm_server.cluster.backend import Backend, NoAnswer
+from llm_server.cluster.model import Model
+from llm_server.cluster.offers import Needs
+from llm_server.errors import (
+    BackendError,
+    ContextTooLong,
+    GenerationFailed,
+    InvalidRequest,
+    ServerError,
+)
+from llm_server.queue.backends import Finding
+from llm_server.queue.ticket import Capacity
+from llm_server.text.reply import Reply
+from llm_server.wire.failures import LacksFeature, Unreachable
+from llm_server.workers.preparation import Plan
+from llm_server.workers.workshop import Workshop
+
+log = logging.getLogger(__name__)
+
+_OUTAGE_PROBES = 3  # for this many of `probe_interval`, and a second, requests keep their place
+_MOST_BREAKS = 3  # a request may be what crashes engines, and must not get to try them all
+
+
+class Route:
+    def __init__(self, shop: Workshop, model: Model, plan: Plan, reply: Reply) -> None:
+        self._shop = shop
+        self._model = model
+        self._plan = plan
+        self._reply = reply
+        self._failures: list[tuple[Backend, BackendError]] = []
+        self._ruled_out: set[Backend] = set()
+
+    @property
+    def model(self) -> Model:
+        """As it is now."""
+        return self._shop.cluster.models.get(self._model.name) or replace(self._model, backends=())
+
+    def candidates(self) -> Capacity:
+        """Failing ones too: the queue knows which, and uses them only as it must."""
+        return [(backend.id, backend.slots) for backend in self._suited() if backend.is_working]
+
+    def awaits_a_return(self) -> bool:
+        """Whether a backend that could serve it has gone down only a moment ago."""
+        since = time.monotonic() - 1 - _OUTAGE_PROBES * self._shop.config.settings.probe_interval
+        return any(it.lost_at > since and it.problem and not it.drained for it in self._suited())
+
+    def dead_end(self) -> ServerError:
+        if not self._failures:
+            return self.model.unavailable(self._needs())
+        what = "The reply was cut off" if self._reply.first_token else "The generation failed"
+        waits = [failure.retry_after for _, failure in self._failures if failure.retry_after]
+        message = f"{what}: the backend {self._failures[-1][1]}."
+        return GenerationFailed(message, retry_after=min(waits, default=1))
+
+    def can_move(self, backend: Backend, refused: InvalidRequest) -> bool:
+        """Whether another backend has what this one has turned out to lack."""
+        model, others = self.model, set(self._suited()) - {backend}
+        if isinstance(refused, LacksFeature):
+            backend.note_lack(refused.feature)
+            better = {it for it in others if refused.feature not in model.offer_of(it).lacks}
+        elif isinstance(refused, ContextTooLong):
+            size = model.offer_of(backend).context or 0
+            better = {it for it in others if (model.offer_of(it).context or 0) > size}
+        else:
+            return False
+        if not any(it.is_working for it in better):
+            return False
+        self._ruled_out |= {backend} | (others - better)
+        return True
+
+    def fail_over(self, backend: Backend, failure: BackendError, has_queued: bool) -> None:
+        """Returns if the request is to be tried again."""
+        shop, reply = self._shop, self._reply
+        backend.note_failure(failure)
+        finding: Finding = "hung" if isinstance(failure, NoAnswer) else "failed"
+        shop.dispatcher.judge(backend.id, finding, failure.retry_after or 0)
+        shop.cluster.update()
+        # One that waited its turn, and never reached the engine, may wait for its return too.
+        may_return = has_queued and isinstance(failure, Unreachable) and not self._failures
+        if not may_return:
+            self._ruled_out.add(backend)
+        self._failures.append((backend, failure))
+        breaks = sum(not (it.status or isinstance(it, Unreachable)) for _, it in self._failures)
+        is_resumable = reply.first_token is None or reply.can_continue
+        if breaks >= _MOST_BREAKS or not is_resumable or not (may_return or self.candidates()):
+            self._blame_the_request()
+            raise self.dead_end()
+        shop.metrics.count_failover(self._model.name)
+
+    def _blame_the_request(self) -> None:
+        """If it failed wherever it went, it was probably the cause."""
+        suspects = [
+            backend
+            for backend, failure in self._failures
+            if (failure.status or 500) >= 500 and not isinstance(failure, NoAnswer | Unreachable)
+        ]
+        if len(suspects) > 1:
+            log.warning(
+                "A request failed on %d backends, and is taken to be the cause.", len(suspects)
+            )
+            for backend in suspects:
+                backend.resting = False
+                self._shop.dispatcher.judge(backend.id, "blameless")
+
+    def _needs(self) -> Needs:
+        needs, tokens = self._plan.needs, self._reply.tokens
+        grown = self._plan.prompt_tokens + tokens + 1
+        return (
+            needs._replace(context=max(needs.context, grown)) if tokens and needs.context else needs
+        )
+
+    def _suited(self) -> list[Backend]:
+        reply = self._reply
+        suited = [it for it in self.model.suited(self._needs()) if it not in self._ruled_out]
+        if reply.first_token is None:
+            return suited
+        return [it for it in suited if it.engine and it.engine.can_continue(reply.generation)]
