@@ -50,6 +50,16 @@ def ending_marks(client: str, generation: Generation) -> list[str]:
     return [f"{crc32(ending, seed):x}" for ending in endings]
 
 
+def ladder(generation: Generation) -> str:
+    """Checksums of the prompt's start at 8 to 16 even steps, three digits each, after two for the
+    size of a step. As far as two prompts' ladders agree, the one is cached for the other."""
+    text = memoryview("".join(generation.texts()).encode())
+    scale = (len(text) // 16).bit_length()
+    step, checksum = 1 << scale, 0
+    rungs = [checksum := crc32(text[at : at + step], checksum) for at in range(0, len(text), step)]
+    return f"{scale:02x}" + "".join([f"{rung & 0xFFF:03x}" for rung in rungs])
+
+
 def _seed(client: str, generation: Generation) -> int:
     return crc32(f"{client} {generation.model}".encode())
 

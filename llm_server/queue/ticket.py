@@ -29,6 +29,7 @@ class Ticket:
     prompt: int = 0  # tokens
     reply: int = 0  # tokens, as far as can be told
     endings: list[str] = field(default_factory=list)
+    ladder: str = ""
     patience: float = 30  # the most seconds for which it may pass up a free slot
     pausable: bool = False
     paused: bool = False  # the ticket that it replaces was, so this one does not go to the front

@@ -3,7 +3,7 @@
 import time
 
 from llm_server.accounts.limits import holder_of, limits_of, refusal
-from llm_server.cluster.placement import conversation_marks, ending_marks
+from llm_server.cluster.placement import conversation_marks, ending_marks, ladder
 from llm_server.errors import Unavailable
 from llm_server.queue.ticket import Capacity, Release, Ticket, cost_of
 from llm_server.text.fitting import DEFAULT_REPLY_TOKENS
@@ -100,4 +100,5 @@ class Queueing:
         if len(route.model.backends) > 1:
             ticket.marks = conversation_marks(caller.client, generation)
             ticket.endings = ending_marks(caller.client, generation)
+            ticket.ladder = ladder(generation)
         return ticket

@@ -19,16 +19,21 @@ local function seconds_on(ticket, backend, pool)
   return reading, writing
 end
 
+-- What each later turn would take there, whatever the load happens to be now.
+local function usual_seconds(ticket, backend, pool)
+  local speed = speed_of(backend, pool)
+  return speed.latency + ticket.reply * speed.step
+end
+
 local function costs_of(ticket, pool)
-  local costs, at_home = {}, nil
+  local costs, at_home = {}, 0
   for _, backend in ipairs(pool.all) do
-    if backend.id == ticket.home then at_home = select(2, seconds_on(ticket, backend, pool)) end
+    if backend.id == ticket.home then at_home = usual_seconds(ticket, backend, pool) end
   end
   for _, backend in ipairs(pool.all) do
     local reading, writing = seconds_on(ticket, backend, pool)
-    if at_home and not is_near(at_home, writing, 2) then
-      reading = max(reading - FUTURE_TURNS * (at_home - writing), 0)
-    end
+    local usual = usual_seconds(ticket, backend, pool)
+    if not is_near(at_home, usual, 2) then reading = max(reading - FUTURE_TURNS * (at_home - usual), 0) end
     local record = backend.record
     -- Hope for an unmeasured backend lasts only as long as its first reply does not disprove it.
     local so_far = not record.speed and backend.running > 0 and now - (record.busy_since or now) or 0

@@ -74,6 +74,7 @@ local function speed_of(backend, pool)
     backend.speed = {
       base = base,
       slope = slope,
+      step = speed.step or base,
       latency = speed.latency or base,
       prefill = max(speed.prefill or base / TOKENS_READ_PER_STEP, FASTEST_PREFILL),
       hold = speed.hold or UNMEASURED.hold,

@@ -34,7 +34,7 @@ local function start(ticket, backend, share)
   end
   backend.running = backend.running + 1
   ticket.seat, ticket.started_at, ticket.load = backend.id, now, backend.running
-  ticket.marks, ticket.endings = {}, {}
+  ticket.marks, ticket.endings, ticket.ladder = {}, {}, ''
   register(ticket)
   call('SADD', 'llm:slots:' .. backend.id, ticket.id)
   return count_running(ticket, 1)
