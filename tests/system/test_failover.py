@@ -55,7 +55,7 @@ def test_a_poisonous_request_cannot_take_the_cluster_out(make_server, make_engin
         assert generate(server, prompt="poison").status == 503
         assert generate(server).status == 200
 
-    assert sum(engine.prompts.count("poison") for engine in engines) == 12
+    assert sum(engine.prompts.count("poison") for engine in engines) == 18
     wait_until(lambda: server.stats()["models"]["test-model"]["slots"] == 48, timeout=1.5)
     server.wait_idle()
 

@@ -117,11 +117,13 @@ def test_two_callers_may_use_one_genkey(server, other_node, engine):
 
 def test_an_abort_with_no_genkey_succeeds_and_stops_nothing(server, engine):
     gate = engine.hold(after=1)
-    calls = [begin(server), begin(server, genkey="KCPP1")]
+    calls = [begin(server, ip="192.0.2.1"), begin(server, genkey="KCPP1")]
     gate.wait(2)
 
     for body in (None, {}, {"genkey": ""}, {"genkey": None}):
-        assert server.post("/api/extra/abort", body).json() == {"success": True, "done": False}
+        for ip in (None, "192.0.2.1"):
+            answer = server.post("/api/extra/abort", body, ip=ip).json()
+            assert answer == {"success": True, "done": False}
 
     gate.release()
     assert [call.finish().text for call in calls] == [words(5)] * 2
