@@ -14,6 +14,7 @@
 ##   context_size: In tokens. Default: what the engine reports.
 ##   model: Serve only this of the engine's models; for an engine that lists none, its name.
 ##   serve_as: The public name of its model, whatever the engine calls it. One name makes one pool.
+##   swaps_models: The engine holds one model at a time. Default: true for those known to.
 ##   stream_url: oobabooga's websocket. Default: port 5005 beside port 5000, else the same port.
 ##   do_sample: For `transformers serve`: switch sampling on, without which it ignores temperature.
 #cluster:
@@ -24,6 +25,7 @@
 #default_model: org/model
 
 ## Settings for each model, under its `serve_as` or the name that its engine reports.
+##   kind: `chat`, `embedding` or `rerank`. Default: found out, else by the model's name.
 ##   aliases: Other names for the model, in a URL or a request.
 ##   defaults: Sampler values for requests that name none.
 ##   forced: Sampler values that replace the request's.

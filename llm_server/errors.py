@@ -87,6 +87,11 @@ class TooLarge(ServerError):
     code = "request_too_large"
 
 
+class UnsupportedEncoding(ServerError):
+    status = 415
+    code = "unsupported_encoding"
+
+
 class TooManyRequests(ServerError):
     status = 429
     code = "rate_limit_exceeded"

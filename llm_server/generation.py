@@ -6,7 +6,11 @@ from typing import Any, Literal
 
 Json = dict[str, Any]
 # What some engines cannot do. `choices` is several replies, or a prompt that is not one text.
-Feature = Literal["tools", "images", "choices", "schema", "grammar"]
+Feature = Literal["tools", "images", "choices", "schema", "grammar", "beams", "echo"]
+Kind = Literal["chat", "embedding", "rerank"]  # of a model
+
+UNSTATED = "unstated"  # the finish reason of a reply that ended properly but named none
+ECHO_ONLY = "echo_only"  # an option: the prompt is to be echoed, and nothing added
 
 _SCHEMA_OPTIONS = ("response_format", "structured_outputs", "json_schema")
 
@@ -27,6 +31,7 @@ class Generation:
     options: Json = field(default_factory=dict)  # OpenAI fields that pass through as they are
     context_limit: int = 0  # the client's own, if it wants less than the model's
     trim: bool = False  # whether to cut a prompt that is too long instead of refusing it
+    pinned: int = 0  # characters at the start of `memory` that are the admin's, and never cut
 
     @property
     def choices(self) -> int:
@@ -40,6 +45,8 @@ class Generation:
             "choices": self.n > 1 or self.batch,
             "schema": not self.options.keys().isdisjoint(_SCHEMA_OPTIONS),
             "grammar": "grammar" in self.samplers,
+            "beams": self.samplers.get("num_beams", 1) > 1 or "use_beam_search" in self.options,
+            "echo": "echo" in self.options,
         }
         return frozenset([feature for feature, is_used in uses.items() if is_used])
 

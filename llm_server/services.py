@@ -61,7 +61,7 @@ class Services:
         self._dispatcher = Dispatcher(self.queue, quotas)
         self._heartbeat = Heartbeat(self._dispatcher, quotas, self.cluster)
         self._log_writer = LogWriter(config, self.journal, quotas)
-        self._health = HealthChecker(self.cluster)
+        self._health = HealthChecker(self.cluster, self.queue)
         self.cluster.on_change = self._dispatcher.beat_wanted.set
 
         self.jobs = Jobs(

@@ -4,23 +4,26 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
 
 import gevent
 
-from llm_server.cluster.offers import Offer
+from llm_server.cluster.offers import Offer, offers_of, spellings
 from llm_server.cluster.standing import News, Standing
 from llm_server.config.schema import BackendSettings
 from llm_server.errors import MALFORMED, BackendError, InvalidRequest
 from llm_server.generation import Feature
 from llm_server.llm.base import DEFAULT_SLOTS, EngineInfo, LLMBackend
-from llm_server.llm.detection import connect
+from llm_server.llm.detection import BACKENDS, connect
+from llm_server.llm.openai import MANY_MODELS
 from llm_server.wire.failures import Unreachable
 from llm_server.wire.transport import Transport
 
 log = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 4
+_MOST_NAMED = 12
 
 
 class NoAnswer(BackendError):
@@ -54,20 +57,20 @@ class Backend:
         self.last_error: str | None = None
         self.resting = False
         self.drained = False
-        self.is_checked = False
+        self.probed_at = -math.inf  # when the last probe that has ended began
+        self.probe_failure: BackendError | None = None  # of that probe
         self.lost_at = -math.inf  # when it went down, after being up
-        self.missed_probe = False
         self.tokenizer_stalled = False
         self.standing = Standing()
         self.news = News()
         self.offers: dict[str, Offer] = {}  # by public name; kept while the engine is down
-        self._info = EngineInfo({})
+        self.info = EngineInfo({})
         self._refused: frozenset[Feature] = frozenset()
         self._make_offers()
 
     @property
     def known_slots(self) -> int | None:
-        return self.settings.concurrent_gens or self._info.slots
+        return self.settings.concurrent_gens or self.info.slots
 
     @property
     def slots(self) -> int:
@@ -81,6 +84,25 @@ class Backend:
     @property
     def tokens_per_second(self) -> float:
         return self.standing.tokens_per_second
+
+    @property
+    def swaps_models(self) -> bool:
+        told = self.settings.swaps_models
+        return self.info.swaps_models if told is None else told
+
+    @property
+    def loaded(self) -> list[str] | None:
+        """The public names of what it holds, where it tells."""
+        loaded = self.info.loaded
+        return (
+            None
+            if loaded is None
+            else [k for k, it in self.offers.items() if it.engine_model in loaded]
+        )
+
+    @property
+    def is_checked(self) -> bool:
+        return self.probed_at > -math.inf
 
     @property
     def is_working(self) -> bool:
@@ -97,6 +119,12 @@ class Backend:
     def context_size(self, model: str) -> int | None:
         return self.offers[model].context if model in self.offers else self.settings.context_size
 
+    def may_have_to_load(self, model: str) -> bool:
+        if (loaded := self.loaded) is None:
+            return self.swaps_models
+        has_moved_on = self.swaps_models and self.standing.current_model != model
+        return model not in loaded or has_moved_on
+
     def remember(self, models: Iterable[str]) -> None:
         """What it served when last seen, by whichever process."""
         if not self.offers:
@@ -109,6 +137,7 @@ class Backend:
         self.remember(standing.models)
 
     def probe(self) -> None:
+        began = time.monotonic()
         try:
             with answered_within(_PROBE_SECONDS):
                 # After an outage another kind of engine may be listening there.
@@ -117,14 +146,25 @@ class Backend:
                 info = engine.probe()
             self._check_models(info)
         except (BackendError, InvalidRequest) as error:
-            if self.missed_probe or self.problem or isinstance(error, Unreachable):
-                self._mark_down(error if isinstance(error, BackendError) else _refused_probe(error))
-            self.missed_probe = True  # a busy engine, or a proxy before it, may miss one
+            failure = error if isinstance(error, BackendError) else _refused_probe(error)
+            # A busy engine, or a proxy before it, may miss one. One that limits us is still there.
+            is_sure = self.probe_failure or isinstance(error, Unreachable)
+            if self.problem or (is_sure and failure.status != 429):
+                self._mark_down(failure)
+            self.probe_failure = failure.with_traceback(None)
         else:
             self._mark_up(engine, info)
-        self.is_checked = True
+        self.probed_at = began
+
+    def adopt_probe(self, info: EngineInfo) -> None:
+        """What another process has found out about a hosted API."""
+        self.transport.api_root = info.api_root
+        self._mark_up(self.engine or BACKENDS["openai"](self.settings, self.transport), info)
+        self.probed_at = time.monotonic()
 
     def note_failure(self, error: BackendError) -> None:
+        if error.status == 404 and (advice := self._advice_on_model()):
+            error.detail = f"{error.detail.rstrip('.')}. {advice}"
         log.warning("%s %s.", self._name, error.in_full())
         if isinstance(error, Unreachable):
             self._mark_down(error)
@@ -149,26 +189,15 @@ class Backend:
             return
         if not info.contexts:
             raise BackendError("lists no model")
-        if settings.serve_as and len(info.contexts) > 1 and settings.serve_as not in info.contexts:
-            listed = ", ".join(list(info.contexts)[:20])
+        if settings.serve_as and len(info.contexts) > 1 and not _lists(info, settings.serve_as):
+            listed = _some(info.contexts)
             raise BackendError(
                 "lists several models, so serve_as needs `model` to name one", listed
             )
 
     def _make_offers(self) -> None:
-        settings, contexts = self.settings, self._info.contexts
-        lacks = (
-            self._info.lacks | self._refused | (self.engine.lacks if self.engine else frozenset())
-        )
-        names = [settings.model] if settings.model else list(contexts)
-        if settings.serve_as and len(names) != 1:
-            names = [settings.serve_as]
-        self.offers = {
-            settings.serve_as or name: Offer(
-                name, settings.context_size or contexts.get(name), lacks
-            )
-            for name in names
-        }
+        lacks = self._refused | (self.engine.lacks if self.engine else frozenset())
+        self.offers = offers_of(self.settings, self.info, lacks)
 
     def _mark_up(self, engine: LLMBackend, info: EngineInfo) -> None:
         was_down = self.problem is not None
@@ -176,13 +205,29 @@ class Backend:
             self.last_error = None
         elif was_down:
             self.news.has_returned, self._refused = True, frozenset()
-        self.engine, self._info, self.problem, self.missed_probe = engine, info, None, False
+        self.engine, self.info, self.problem, self.probe_failure = engine, info, None, None
         self._make_offers()
         if was_down:
-            served = ", ".join(self.models)
+            served = _some(self.models)
             log.info(
                 "%s is up: %s on %s, %d at a time.", self._name, served, engine.mode, self.slots
             )
+            if advice := self._advice_on_model():
+                log.warning("%s may refuse every request. %s.", self._name, advice)
+            if len(self.offers) >= MANY_MODELS:
+                advice = "Set `model` to publish only one"
+                log.warning(
+                    "%s publishes %d models to everyone. %s.", self._name, len(self.offers), advice
+                )
+
+    def _advice_on_model(self) -> str:
+        model, listed = self.settings.model, self.info.contexts
+        if not model or not listed or _lists(self.info, model):
+            return ""
+        return (
+            f"It does not list the model {model}, only {_some(listed)}. "
+            f"To publish one of those as {model}, use serve_as in place of model"
+        )
 
     def _mark_down(self, error: BackendError) -> None:
         if not self.problem:
@@ -194,6 +239,14 @@ class Backend:
     @property
     def _name(self) -> str:
         return f"{self.label} at {self.settings.address}"
+
+
+def _lists(info: EngineInfo, model: str) -> bool:
+    return any(name in info.contexts for name in spellings(model))
+
+
+def _some(models: Collection[str]) -> str:
+    return ", ".join(islice(models, _MOST_NAMED)) + (", ..." if len(models) > _MOST_NAMED else "")
 
 
 def _refused_probe(error: InvalidRequest) -> BackendError:

@@ -8,6 +8,7 @@ import gevent
 from llm_server.cluster.backend import Backend
 from llm_server.cluster.memory import Memory, Remembered
 from llm_server.cluster.model import RECHECK_SECONDS, Model, why_not
+from llm_server.cluster.offers import spellings
 from llm_server.cluster.standing import Standing
 from llm_server.config.schema import BackendSettings, ModelSettings, Settings
 from llm_server.errors import NotFound, ServerError, Unavailable
@@ -66,7 +67,7 @@ class Cluster:
 
     def adopt_default(self, name: str) -> None:
         """Another process may have chosen first."""
-        if self._is_served(name):
+        if self._can_be_default(name):
             self.chosen_default = name
             self._keep_default()
 
@@ -81,31 +82,36 @@ class Cluster:
         # get an error, not another model.
         away = list(self.models) if any(not backend.models for backend in backends) else []
         served = [name for backend in backends for name in backend.models]
+        configured = self.settings.models
+        # The config may spell a name with `:latest` where the engine does not, or the other way.
+        unseen = [name for name in configured if {*served, *away}.isdisjoint(spellings(name))]
         self.models = {
             name: Model(
                 name,
-                self.settings.models.get(name) or ModelSettings(),
-                tuple(backend for backend in backends if name in backend.models),
+                next(filter(None, map(configured.get, spellings(name))), ModelSettings()),
+                tuple(backend for backend in backends if name in backend.offers),
             )
-            for name in (*served, *away, *self.settings.models)
+            for name in (*served, *away, *unseen)
         }
-        self._by_name = {
+        exact = {
             _bare(name): model
             for model in self.models.values()
             for name in (model.name, *model.settings.aliases)
         }
+        self._by_name = {spellings(name)[1]: model for name, model in exact.items()} | exact
         if backends and all(backend.models for backend in backends):
             self._warn_of_unserved_names(served)
         self._keep_default()
         self.on_change()
 
-    def _is_served(self, name: str) -> bool:
-        return name in self.models and bool(self.models[name].backends)
+    def _can_be_default(self, name: str) -> bool:
+        model = self.models.get(name)
+        return bool(model and model.backends and model.kind == "chat")
 
     def _keep_default(self) -> None:
         """Members rely on it, so it stays while any backend of the config has it, up or not."""
         backends = self.backends.values()
-        if not self._is_served(self.chosen_default) and all(it.is_checked for it in backends):
+        if not self._can_be_default(self.chosen_default) and all(it.is_checked for it in backends):
             served = [model for model in self.models.values() if model.backends]
             self.chosen_default = _most_slots(served).name if served else self.chosen_default
         models = {backend.id: backend.models for backend in backends}
@@ -153,7 +159,7 @@ class Cluster:
 
 
 def _most_slots(models: Collection[Model]) -> Model:
-    return max(models, key=lambda model: model.slots)
+    return max(models, key=lambda model: (model.kind == "chat", model.slots))
 
 
 def _bare(name: str) -> str:

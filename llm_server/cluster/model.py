@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from llm_server.cluster.backend import Backend
 from llm_server.cluster.offers import Needs, Offer
 from llm_server.config.schema import ModelSettings
 from llm_server.errors import Unavailable
-from llm_server.generation import Feature
+from llm_server.generation import Feature, Kind
+from llm_server.llm.kinds import kind_by_name
 
 # How soon a backend that is down is checked again, and so when a refused client should return.
 RECHECK_SECONDS = 1
@@ -35,6 +37,14 @@ class Model:
     def context_size(self) -> int | None:
         """The largest that a request could have now."""
         return max(self.contexts(), default=None)
+
+    @cached_property
+    def kind(self) -> Kind:
+        offers = [self.offer_of(backend) for backend in self.backends]
+        told = self.settings.kind or next((offer.kind for offer in offers if offer.kind), None)
+        return told or kind_by_name(
+            " ".join([self.name, *(offer.engine_model for offer in offers)])
+        )
 
     def offer_of(self, backend: Backend) -> Offer:
         return backend.offers.get(self.name) or Offer(self.name)

@@ -2,7 +2,11 @@
 
 from typing import NamedTuple
 
-from llm_server.generation import Feature
+from llm_server.config.schema import BackendSettings
+from llm_server.generation import Feature, Kind
+from llm_server.llm.base import EngineInfo
+
+_LATEST = ":latest"
 
 
 class Needs(NamedTuple):
@@ -14,6 +18,7 @@ class Offer(NamedTuple):
     engine_model: str  # what the engine calls the model
     context: int | None = None
     lacks: frozenset[Feature] = frozenset()
+    kind: Kind | None = None  # where the engine tells
 
     def has(self, features: frozenset[Feature]) -> bool:
         return self.lacks.isdisjoint(features)
@@ -21,3 +26,24 @@ class Offer(NamedTuple):
     def holds(self, tokens: int) -> bool:
         """A context of unknown size is left to judge for itself."""
         return self.context is None or tokens <= self.context
+
+
+def spellings(name: str) -> tuple[str, str]:
+    """Itself and its twin: Ollama's tag `:latest` may be left out."""
+    return name, name.removesuffix(_LATEST) if name.endswith(_LATEST) else name + _LATEST
+
+
+def offers_of(
+    settings: BackendSettings, info: EngineInfo, lacks: frozenset[Feature]
+) -> dict[str, Offer]:
+    """By public name."""
+    named = settings.model or (settings.serve_as if len(info.contexts) != 1 else None)
+    offers = {}
+    for name in [named] if named else info.contexts:
+        listed = next((it for it in spellings(name) if it in info.contexts), name)
+        context = settings.context_size or info.contexts.get(listed)
+        its_lacks = lacks | info.lacks.get(listed, frozenset())
+        offers[settings.serve_as or name] = Offer(
+            listed, context, its_lacks, info.kinds.get(listed)
+        )
+    return offers

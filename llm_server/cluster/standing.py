@@ -13,6 +13,7 @@ class Standing:
     seconds_per_request: float = 0
     cache_hit_rate: float | None = None
     models: tuple[str, ...] = ()  # that it was last seen to serve
+    current_model: str = ""  # of one that swaps them
     tokenizer_stalled_at: float = 0
 
 

@@ -86,6 +86,7 @@ def _ask(model: Model, question: Callable[[LLMBackend, str], T | None]) -> T | N
     error = None
     if not backends:
         error = _failed("does not answer") if model.usable() else model.unavailable()
+    backends = [it for it in backends if not _would_load(it, model)]
     for backend in random.sample(backends, len(backends)):
         assert backend.engine, "a usable backend has been probed"
         try:
@@ -100,6 +101,12 @@ def _ask(model: Model, question: Callable[[LLMBackend, str], T | None]) -> T | N
     if error:
         raise error
     return None
+
+
+def _would_load(backend: Backend, model: Model) -> bool:
+    """An engine that tells what it has loaded takes care of this itself."""
+    is_at_hand = backend.info.loaded is not None or backend.standing.current_model == model.name
+    return backend.swaps_models and not is_at_hand
 
 
 def _failed(how: str) -> Unavailable:

@@ -38,6 +38,7 @@ MOVED_NAMES = {
         "Queued": "events",
         "Working": "events",
     },
+    "llm.openai": {"delta_of": "llm.chunks"},
     "text.fitting": {"fit": "compat.functions"},
     "cluster.backend": {"DEFAULT_SLOTS": "llm.base"},
     "workers.job": {"Interrupted": "workers.interruptions", "Shortcut": "compat.job"},

@@ -1,7 +1,9 @@
 """Makes Settings from the file, the environment and the command line, the last of which wins."""
 
 import difflib
+import logging
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,9 +17,13 @@ from llm_server.errors import SetupError
 from llm_server.generation import Json
 from llm_server.sampling import Samplers
 
+log = logging.getLogger(__name__)
+
 DEFAULT_FILE = Path("config/config.yml")
 ENV_PREFIX = "LLM_SERVER_"
 
+_VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
+_TAKES_VARIABLES = ("api_key", "password", "username", "_url", "cluster")
 _CHECKOUT = Path(__file__).parents[2]
 _BACKEND_KEYS = tuple(BackendSettings.model_fields)
 _ENV_PATHS: Mapping[str, KeyPath] = {
@@ -52,6 +58,7 @@ class ConfigSource:
         """Raises SetupError with one line for each mistake."""
         document = read_document(self.read() if content is None else content)
         draft = _Draft(document, self.path)
+        draft.fill_in_variables(os.environ)
         draft.add_environment(os.environ)
         draft.add_flags(self.flags)
         draft.gather_cluster(self.launched)
@@ -68,6 +75,28 @@ class _Draft:
         self._origins: dict[KeyPath, str] = {}
         self._moved: dict[KeyPath, KeyPath] = {}
         self._mistakes = [f"{self._place(line)}: {what}" for line, what in document.mistakes]
+
+    def fill_in_variables(self, environment: Mapping[str, str]) -> None:
+        """`${NAME}`, in secrets and URLs only: in a prompt it is more likely meant as text."""
+
+        def filled(value: Any, path: KeyPath) -> Any:
+            def variable(found: re.Match[str]) -> str:
+                if found[1] not in environment:
+                    where = self._origin(path)
+                    log.warning(
+                        "%s: the variable %s is not set, so it is used as typed.", where, found[1]
+                    )
+                return environment.get(found[1], found[0])
+
+            if isinstance(value, dict):
+                return {key: filled(inner, (*path, key)) for key, inner in value.items()}
+            if isinstance(value, list):
+                return [filled(inner, (*path, at)) for at, inner in enumerate(value)]
+            key = next((part for part in reversed(path) if isinstance(part, str)), "")
+            is_meant = isinstance(value, str) and key.endswith(_TAKES_VARIABLES)
+            return _VARIABLE.sub(variable, value) if is_meant else value
+
+        self._values = filled(self._values, ())
 
     def add_environment(self, environment: Mapping[str, str]) -> None:
         for name, text in sorted(environment.items()):

@@ -70,7 +70,7 @@ def _without_secrets(value: object, key: str = "") -> object:
     if isinstance(value, str) and key.endswith(("api_key", "password")):
         return f"({len(value)} characters)"
     return (
-        re.sub(r"//.*@", "//...@", value)
+        re.sub(r"\?.+", "?...", re.sub(r"//.*@", "//...@", value))
         if key.endswith("_url") and isinstance(value, str)
         else value
     )

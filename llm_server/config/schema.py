@@ -20,7 +20,7 @@ from pydantic import (
     model_validator,
 )
 
-from llm_server.generation import Json
+from llm_server.generation import Json, Kind
 from llm_server.llm.detection import BACKENDS
 from llm_server.sampling import Samplers
 
@@ -49,8 +49,8 @@ def _base_url(url: str) -> str:
     parts = urlsplit(url)
     login, at, host = parts.netloc.rpartition("@")
     host = host.lower().removesuffix(":443" if parts.scheme == "https" else ":80")
-    path = re.sub(r"/v1(/chat)?(/completions)?$", "", parts.path.rstrip("/"))
-    return urlunsplit((parts.scheme, login + at + host, path, "", ""))
+    path = re.sub(r"(/v1(/chat)?)?((/chat)?/completions)?$", "", parts.path.rstrip("/"), count=1)
+    return urlunsplit((parts.scheme, login + at + host, path, parts.query, ""))
 
 
 def _header_safe(secret: str) -> str:
@@ -136,6 +136,9 @@ class BackendSettings(Section):
     serve_as: str | None = setting(
         None, "The public name of its model, whatever the engine calls it. One name makes one pool."
     )
+    swaps_models: bool | None = setting(
+        None, "The engine holds one model at a time. Default: true for those known to."
+    )
     stream_url: Annotated[str, _url("ws", "wss")] | None = setting(
         None, "oobabooga's websocket. Default: port 5005 beside port 5000, else the same port."
     )
@@ -145,9 +148,9 @@ class BackendSettings(Section):
 
     @cached_property
     def address(self) -> str:
-        """The URL without any user name and password."""
+        """The URL without any user name, password and query, which may hold a key."""
         parts = urlsplit(self.backend_url)
-        return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+        return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl()
 
     @property
     def id(self) -> str:
@@ -163,6 +166,9 @@ class SamplerSettings(Samplers):
 
 
 class ModelSettings(Section):
+    kind: Annotated[Kind, _lowercase] | None = setting(
+        None, "`chat`, `embedding` or `rerank`. Default: found out, else by the model's name."
+    )
     aliases: Names = setting((), "Other names for the model, in a URL or a request.")
     defaults: SamplerSettings = setting({}, "Sampler values for requests that name none.")
     forced: SamplerSettings = setting({}, "Sampler values that replace the request's.")

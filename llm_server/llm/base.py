@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
-from llm_server.generation import Delta, Feature, Generation, Json
+from llm_server.generation import Delta, Feature, Generation, Json, Kind
+from llm_server.llm.refusals import Refusals
 from llm_server.sampling import Rules
 from llm_server.wire.endpoint import Endpoint
 
@@ -36,12 +37,22 @@ class EngineSettings(Endpoint, Protocol):
     @property
     def do_sample(self) -> bool: ...
 
+    @property
+    def swaps_models(self) -> bool | None: ...
+
 
 @dataclass(frozen=True)
 class EngineInfo:
     contexts: dict[str, int | None]  # each model's context size, where the engine tells
     slots: int | None = None  # where the engine tells; else they are learned
-    lacks: frozenset[Feature] = frozenset()  # beyond what its kind lacks
+    lacks: dict[str, frozenset[Feature]] = field(
+        default_factory=dict
+    )  # by model, beyond its kind's
+    kinds: dict[str, Kind] = field(default_factory=dict)  # of the models where that is known
+    swaps_models: bool = False
+    loaded: tuple[str, ...] | None = None  # where it loads models on demand, and tells
+    is_hosted: bool = False  # then each probe counts against a limit
+    api_root: str = "/v1"
 
 
 @dataclass(frozen=True)
@@ -61,6 +72,8 @@ class LLMBackend(ABC):
     rules: ClassVar[Rules]
     default_slots: ClassVar[int] = DEFAULT_SLOTS  # from which learning starts
     lacks: ClassVar[frozenset[Feature]] = frozenset()  # what we cannot ask about counts as present
+    owned_by: ClassVar[str | None] = None  # in its model list, if not its mode; "" if nothing tells
+    refusals: ClassVar[Refusals] = Refusals()
 
     def __init__(self, settings: EngineSettings, transport: "Transport") -> None:
         self.settings = settings
@@ -68,7 +81,7 @@ class LLMBackend(ABC):
 
     def recognises(self, listed: list[Json] | None) -> bool:
         """Whether this kind of engine is behind the URL, given its `/v1/models` if it has that.
-        One whose models are `owned_by` its mode need not say so."""
+        One that `owned_by` gives away need not say so."""
         return False
 
     @abstractmethod

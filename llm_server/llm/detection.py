@@ -6,8 +6,8 @@ Detection, the values of the `mode` setting and the sampler table in the docs al
 from typing import TYPE_CHECKING
 
 from llm_server.errors import BackendError
-from llm_server.generation import Json
 from llm_server.llm.base import EngineSettings, LLMBackend
+from llm_server.llm.listing import listed_models
 from llm_server.llm.llamacpp import LlamaCppBackend
 from llm_server.llm.oobabooga import OobaboogaBackend
 from llm_server.llm.openai import OpenAIBackend
@@ -29,21 +29,18 @@ BACKENDS: dict[str, type[LLMBackend]] = {
 def connect(settings: EngineSettings, transport: "Transport") -> LLMBackend:
     if settings.mode:
         return BACKENDS[settings.mode](settings, transport)
-    listed = _listed_models(transport)
-    owners = {model.get("owned_by") for model in listed or ()} - {"openai"}  # which many claim
+    listed = listed_models(settings.address, transport)
+    # Many call themselves "openai". The owner goes first, since engines copy each other's routes.
+    owners = {str(model.get("owned_by")).lower() for model in listed or ()} - {"openai"}
     for mode, kind in BACKENDS.items():
-        engine = kind(settings, transport)
-        if mode in owners or engine.recognises(listed):
+        if (mode if kind.owned_by is None else kind.owned_by) in owners:
+            return kind(settings, transport)
+    for kind in BACKENDS.values():
+        if (engine := kind(settings, transport)).recognises(listed):
             return engine
-    if listed is None:
-        raise BackendError("is no kind of engine that this server knows, or has no model loaded")
+    if listed is None and not settings.model:
+        raise BackendError(
+            "is no kind of engine that this server knows, or has no model loaded",
+            "if it speaks OpenAI's API but lists no models, set `model`",
+        )
     return BACKENDS["openai"](settings, transport)
-
-
-def _listed_models(transport: "Transport") -> list[Json] | None:
-    try:
-        return list(transport.call("/v1/models")["data"])
-    except BackendError as error:
-        if error.status != 404:
-            raise
-    return None

@@ -44,7 +44,7 @@ RULES: Rules = {
 class LlamaCppBackend(OpenAIBackend):
     mode = "llamacpp"
     rules = RULES
-    lacks = frozenset()
+    lacks = frozenset({"beams", "echo"})
     max_stop_strings = math.inf
     options = OpenAIBackend.options - {"echo", "suffix"} | {
         "chat_template_kwargs",
@@ -60,7 +60,9 @@ class LlamaCppBackend(OpenAIBackend):
         context = int(properties["default_generation_settings"]["n_ctx"]) or None
         models = super().probe().contexts
         slots = int(properties["total_slots"])
-        return EngineInfo(dict.fromkeys(models, context), slots, _lacking(properties))
+        return EngineInfo(
+            dict.fromkeys(models, context), slots, dict.fromkeys(models, _lacking(properties))
+        )
 
     def tokenize(self, model: str, text: str) -> list[int]:
         return list(self.transport.call("/tokenize", {"content": text})["tokens"])

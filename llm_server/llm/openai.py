@@ -1,13 +1,30 @@
 """Any server that speaks OpenAI's API. Only standard fields are sent: some refuse all others."""
 
-from typing import Any, ClassVar
+import re
+from contextlib import closing
+from typing import TYPE_CHECKING, ClassVar
 
-from llm_server.generation import Delta, Feature, Generation, Json
-from llm_server.llm.base import Deltas, EngineInfo, LLMBackend
+from llm_server.errors import BackendError, InvalidRequest
+from llm_server.generation import Delta, Feature, Generation, Json, Kind
+from llm_server.llm.base import Deltas, EngineInfo, EngineSettings, LLMBackend
+from llm_server.llm.chunks import read_chunks
+from llm_server.llm.kinds import kind_by_trial
+from llm_server.llm.listing import context_sizes, listed_models
 from llm_server.sampling import ANY, INT64, Rule, Rules, translate
-from llm_server.wire.framing import sse_events
+from llm_server.wire.failures import EngineRefusal
 
-_EXTRA_DELTA_FIELDS = ("tool_calls", "reasoning", "reasoning_content", "refusal")
+if TYPE_CHECKING:
+    from llm_server.wire.transport import Transport
+
+MANY_MODELS = 24
+
+# Fields that a request does not need, each with the words of an engine that refuses it.
+_DISPENSABLE = {
+    "stream_options": r"stream_options|include_usage|continuous_usage_stats",
+    "generation_config": r"generation_config",
+    "stop": r"""['"`]stop['"`]|parameter:? stop\b""",  # we stop the reply ourselves
+    "max_tokens": r"max_completion_tokens",  # which it then gets instead
+}
 
 RULES: Rules = {
     "temperature": Rule(0, 2),
@@ -22,7 +39,7 @@ RULES: Rules = {
 class OpenAIBackend(LLMBackend):
     mode = "openai"
     rules = RULES
-    lacks: ClassVar[frozenset[Feature]] = frozenset({"grammar"})
+    lacks: ClassVar[frozenset[Feature]] = frozenset({"grammar", "beams"})
     max_stop_strings: ClassVar[float] = 4
     stream_options: ClassVar[Json] = {"include_usage": True}
     options: ClassVar[frozenset[str]] = frozenset(
@@ -30,9 +47,45 @@ class OpenAIBackend(LLMBackend):
         | {"logprobs", "top_logprobs", "echo", "suffix"}
     )
 
+    def __init__(self, settings: EngineSettings, transport: "Transport") -> None:
+        super().__init__(settings, transport)
+        self._left_out: dict[str, frozenset[str]] = {}  # by model
+        self._kinds: dict[str, Kind | None] = {}
+        self._is_hosted: bool | None = None
+
     def probe(self) -> EngineInfo:
-        listed = self.transport.call("/v1/models")["data"]
-        return EngineInfo({str(model["id"]): _context_size(model) for model in listed})
+        listed = self.list_models()
+        if self._is_hosted is None:
+            self._is_hosted = self.mode == "openai" and self._seems_hosted(listed)
+        return EngineInfo(
+            context_sizes(listed),
+            swaps_models=any(model.get("owned_by") == "llama-swap" for model in listed),
+            is_hosted=self._is_hosted,
+            api_root=self.transport.api_root,
+        )
+
+    def list_models(self) -> list[Json]:
+        listed = listed_models(self.settings.address, self.transport)
+        if listed is None and not self.settings.model:
+            raise BackendError("has no list of models, so `model` must name one")
+        return listed or []
+
+    def _seems_hosted(self, listed: list[Json]) -> bool:
+        """An engine of one's own has a health route, as a rule, and few models."""
+        if self.settings.api_key or len(listed) >= MANY_MODELS:
+            return True
+        try:
+            self.transport.read("/health")
+        except (BackendError, InvalidRequest):
+            return True
+        return False
+
+    def kinds_of(self, models: list[str], if_both: Kind) -> dict[str, Kind]:
+        """Each is asked once. An engine that would have to load it is not asked."""
+        for model in () if self.settings.swaps_models else models:
+            if model not in self._kinds:
+                self._kinds[model] = kind_by_trial(self.transport, model, if_both)
+        return {model: kind for model in models if (kind := self._kinds.get(model))}
 
     def enforces(self, stop: tuple[str, ...]) -> bool:
         # All or none: an engine that stopped at one could leave us the first half of another.
@@ -42,20 +95,37 @@ class OpenAIBackend(LLMBackend):
         return generation.messages is None or "continue_final_message" in self.options
 
     def generate(self, generation: Generation) -> Deltas:
-        with self.transport.stream(self.route(generation), self.request_body(generation)) as chunks:
-            for event in sse_events(chunks):
-                if error := event.get("error"):
-                    code = error.get("code") if isinstance(error, dict) else None
-                    raise self.transport.failure(code if isinstance(code, int) else 500, error)
-                usage = event.get("usage")
-                if choices := event.get("choices"):
-                    for choice in choices:
-                        yield delta_of(choice, usage)
-                elif usage:
-                    yield Delta("", usage=usage)
+        """Before any text, a request is sent again without a field that stood in its way. If that
+        works, the field is left out from then on."""
+        left_out = known = self._left_out.get(generation.model, frozenset())
+        has_begun = False
+        while True:
+            body = _without(self.request_body(generation), left_out)
+            try:
+                with (
+                    self.transport.stream(self.route(generation), body) as chunks,
+                    closing(
+                        read_chunks(chunks, generation.choices, self.transport.failure)
+                    ) as deltas,
+                ):
+                    for delta in deltas:
+                        if not has_begun and (has_begun := bool(delta.text or delta.extra)):
+                            if "stop" in body and _is_reasoning(delta):  # which it would cut short
+                                left_out, has_begun = left_out | {"stop"}, False
+                                break
+                            if left_out != known:
+                                self._left_out[generation.model] = left_out
+                        yield delta
+                    else:
+                        return
+            except (BackendError, InvalidRequest) as error:
+                if has_begun or not (refused := _named_in(error, body)):
+                    raise self.refusals.sort(error) from None
+                left_out |= {refused}
 
     def route(self, generation: Generation) -> str:
-        return "/v1/completions" if generation.messages is None else "/v1/chat/completions"
+        route = "/completions" if generation.messages is None else "/chat/completions"
+        return self.transport.api_root + route
 
     def request_body(self, generation: Generation) -> Json:
         body = translate(generation.samplers, self.rules)
@@ -79,26 +149,25 @@ class OpenAIBackend(LLMBackend):
         return body
 
 
-def delta_of(choice: Json, usage: Json | None) -> Delta:
-    extra = None
-    if (message := choice.get("delta") or choice.get("message")) is None:
-        text = choice.get("text")
-    else:
-        text = message.get("content")
-        if len(message) > 1 or text is None:
-            extra = {name: message[name] for name in _EXTRA_DELTA_FIELDS if message.get(name)}
-    reason = choice.get("finish_reason")
-    return Delta(
-        text or "",
-        choice.get("index") or 0,
-        extra,
-        choice.get("logprobs"),
-        reason,
-        usage,
-        reason and choice.get("stop_reason"),  # vLLM's; it may also be a token's id
-    )
+def _without(body: Json, fields: frozenset[str]) -> Json:
+    if "max_tokens" in fields and "messages" in body:
+        body["max_completion_tokens"] = body["max_tokens"]
+    elif "max_tokens" in fields:
+        fields -= {"max_tokens"}
+    return {name: value for name, value in body.items() if name not in fields} if fields else body
 
 
-def _context_size(model: Any) -> int | None:
-    size = model.get("max_model_len") or model.get("context_length")
-    return int(size) if size else None
+def _named_in(error: Exception, body: Json) -> str | None:
+    if isinstance(error, EngineRefusal):
+        for name, words in _DISPENSABLE.items():
+            if (
+                name in body
+                and re.search(words, str(error))
+                and (name != "max_tokens" or "messages" in body)
+            ):
+                return name
+    return None
+
+
+def _is_reasoning(delta: Delta) -> bool:
+    return any(name.startswith("reasoning") for name in delta.extra or ())

@@ -15,7 +15,7 @@ Pieces = Generator[str, None, None]
 
 
 class PromptOnlyBackend(LLMBackend):
-    lacks = frozenset({"tools", "images", "choices", "schema"})
+    lacks = frozenset({"tools", "images", "choices", "schema", "echo"})
 
     @abstractmethod
     def pieces(self, body: Json, max_tokens: int) -> Pieces:

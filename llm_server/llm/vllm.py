@@ -4,12 +4,14 @@ from dataclasses import replace
 from itertools import accumulate, islice
 from typing import ClassVar
 
-from llm_server.generation import Feature, Generation, Json
+from llm_server.generation import Generation, Json
 from llm_server.llm.base import Deltas, EngineInfo, Load
+from llm_server.llm.chunks import delta_of
 from llm_server.llm.gauges import read_gauges
-from llm_server.llm.openai import OpenAIBackend, delta_of
+from llm_server.llm.openai import OpenAIBackend
+from llm_server.llm.refusals import Refusals
 from llm_server.sampling import ANY, COUNT, FRACTION, Rule, Rules
-from llm_server.wire.failures import EngineRefusal, LacksFeature
+from llm_server.wire.failures import EngineRefusal
 
 _TEMPLATE_OPTIONS = frozenset(
     {"tools", "chat_template_kwargs", "continue_final_message", "add_generation_prompt"}
@@ -21,12 +23,12 @@ _SOMETIMES_REFUSED = {
     "speculative decoding": {"logit_bias", "min_p"},
 }
 # It cannot be asked about these, and says so only when a request needs one.
-_LACKING: dict[str, Feature] = {
-    "requires --enable-auto-tool-choice": "tools",
-    "requires --tool-call-parser": "tools",
-    "is not a multimodal model": "images",
-    "At most 0 image(s)": "images",
-}
+_REFUSALS = Refusals(
+    lacking={
+        "requires --(enable-auto-tool-choice|tool-call-parser)": "tools",
+        r"is not a multimodal model|At most 0 image\(s\)": "images",
+    }
+)
 _GAUGES = (
     *("vllm:num_requests_running", "vllm:num_requests_waiting"),
     *("vllm:prefix_cache_queries_total", "vllm:prefix_cache_hits_total"),
@@ -59,6 +61,7 @@ class VLLMBackend(OpenAIBackend):
     mode = "vllm"
     rules = RULES
     lacks = frozenset()
+    refusals = _REFUSALS
     # With usage on every chunk, a reply that is cut short is still counted exactly.
     stream_options: ClassVar[Json] = {"include_usage": True, "continuous_usage_stats": True}
     options = (
@@ -68,8 +71,9 @@ class VLLMBackend(OpenAIBackend):
     )
 
     def probe(self) -> EngineInfo:
-        self.transport.call("/health")  # the model list outlives a dead engine core
-        return super().probe()
+        self.transport.call_if_there("/health")  # the model list outlives a dead engine core
+        info = super().probe()
+        return replace(info, kinds=self.kinds_of(list(info.contexts), if_both="embedding"))
 
     def load(self) -> Load | None:
         running, waiting, queries, hits = read_gauges(self.transport.read("/metrics"), _GAUGES)
@@ -77,31 +81,30 @@ class VLLMBackend(OpenAIBackend):
             return None
         return Load(int(running), int(waiting), queries or 0, hits or 0)
 
-    def tokenize(self, model: str, text: str) -> list[int]:
+    def tokenize(self, model: str, text: str) -> list[int] | None:
         return self._tokens({"model": model, "prompt": text, "add_special_tokens": False})
 
-    def count_prompt(self, generation: Generation) -> int:
+    def count_prompt(self, generation: Generation) -> int | None:
         if generation.messages is None:
             body: Json = {"prompt": generation.memory + generation.prompt}
         else:
             body = {k: v for k, v in generation.options.items() if k in _TEMPLATE_OPTIONS}
             body["messages"] = generation.messages
-        return len(self._tokens({"model": generation.model, **body}))
+        tokens = self._tokens({"model": generation.model, **body})
+        return None if tokens is None else len(tokens)
 
-    def _tokens(self, body: Json) -> list[int]:
-        return list(self.transport.call("/tokenize", body)["tokens"])
+    def _tokens(self, body: Json) -> list[int] | None:
+        answer = self.transport.call_if_there("/tokenize", body)
+        return None if answer is None else list(answer["tokens"])
 
     def generate(self, generation: Generation) -> Deltas:
         samplers = generation.samplers
         try:
-            if samplers.get("num_beams", 1) > 1:
+            if samplers.get("num_beams", 1) > 1 or "use_beam_search" in generation.options:
                 yield from self._beam_search(generation)
             else:
                 yield from super().generate(generation)
         except EngineRefusal as refusal:
-            for words, feature in _LACKING.items():
-                if words in str(refusal):
-                    raise LacksFeature(str(refusal), feature) from None
             found = (names for words, names in _SOMETIMES_REFUSED.items() if words in str(refusal))
             refused = next(found, set())
             if refused.isdisjoint(samplers):
@@ -111,7 +114,7 @@ class VLLMBackend(OpenAIBackend):
 
     def _beam_search(self, generation: Generation) -> Deltas:
         """vLLM cannot stream beams, and returns them all, best first."""
-        beams = max(generation.samplers["num_beams"], generation.n)
+        beams = max(generation.samplers.get("num_beams", 1), generation.n)
         body = self.request_body(generation) | {"use_beam_search": True, "n": beams}
         del body["stream"], body["stream_options"]
         answer = self.transport.call(self.route(generation), body)

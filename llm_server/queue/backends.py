@@ -1,5 +1,6 @@
 """What a process tells the queue about backends, and hears back."""
 
+import time
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -20,13 +21,20 @@ class Declaration:
     former_id: str = ""
     has_returned: bool = False
     tokenizer_stalled: bool = False
+    swaps: bool | None = None  # None if this process cannot tell yet
+    loaded: list[str] | None = None
+    probed_ago: float = 0
 
     @classmethod
     def of(cls, backend: Backend, news: News) -> "Declaration":
         slots = backend.slots if backend.engine or backend.known_slots else 0
         models = () if backend.problem else tuple(backend.models)
         flags = (news.former_id, news.has_returned, news.tokenizer_stalled)
-        return cls(backend.id, slots, not backend.known_slots, models, *flags)
+        declaration = cls(backend.id, slots, not backend.known_slots, models, *flags)
+        if not backend.problem:
+            declaration.swaps, declaration.loaded = backend.swaps_models, backend.loaded
+            declaration.probed_ago = time.monotonic() - backend.probed_at
+        return declaration
 
 
 class Observation(NamedTuple):
@@ -54,6 +62,7 @@ def standing_of(record: Json, now: float) -> Standing:
         seconds_per_request=speed.get("hold", 0),
         cache_hit_rate=record.get("hit_rate", expected_hits),
         models=tuple(record.get("models", ())),
+        current_model=record.get("current", ""),
         tokenizer_stalled_at=record.get("tokenizer_stalled_at", 0),
     )
 

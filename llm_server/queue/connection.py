@@ -21,7 +21,7 @@ _MAX_CONNECTIONS = 16
 # Each may use those before it.
 _LIBRARY = (
     *("common", "backends", "speeds", "homes", "shares"),
-    *("headroom", "placement", "quotas", "tickets", "granting"),
+    *("swapping", "headroom", "placement", "quotas", "tickets", "granting"),
 )
 
 

@@ -1,5 +1,6 @@
 """One process's side of the queue. Each method is one round trip, described in its Lua script."""
 
+import math
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -114,6 +115,14 @@ class PriorityQueue:
         popped = self._redis.execute("BLPOP", f"llm:inbox:{self.owner}", int(TIMEOUT_SECONDS / 2))
         message: Json | None = popped and orjson.loads(popped[1])
         return message
+
+    def share(self, name: str, value: bytes, seconds: float) -> None:
+        """Leave something for the other processes to read, for a while."""
+        self._redis.execute("SET", f"llm:shared:{name}", value, "PX", math.ceil(1000 * seconds))
+
+    def shared(self, name: str) -> str | None:
+        value: str | None = self._redis.execute("GET", f"llm:shared:{name}")
+        return value
 
     def throttle(self, name: str, limit: int, window: int) -> int:
         """Count one use. Returns 0 if it is within the limit, else the seconds to wait."""

@@ -20,6 +20,7 @@ REFUSALS: Mapping[int, str] = {
     404: "The model is unknown.",
     408: "The request's body did not arrive in time.",
     413: "The request is too large.",
+    415: "The request is compressed.",
     429: "A limit was reached. See `Retry-After`.",
     503: "The server cannot do this now: a backend, the queue or the database is away or full.",
 }

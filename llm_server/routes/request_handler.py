@@ -161,4 +161,7 @@ class RequestHandler(ABC):
         if names and model not in allowed:
             message = f"This key may not use the model {model.name}, only {', '.join(names)}."
             raise Forbidden(message, code="model_not_allowed")
+        if model.kind != "chat":
+            message = f"The model {model.name} cannot write text: its kind is {model.kind}."
+            raise InvalidRequest(message, code="wrong_model_kind", field="model")
         return model

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.metadata
+import json
 import logging
 import os
 import shutil
@@ -13,13 +14,23 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from llm_server.errors import SetupError
+from llm_server.errors import MALFORMED, SetupError
 from llm_server.generation import Json
 from llm_server.runtime.companion import Companion
 
 log = logging.getLogger(__name__)
 
 _LONGEST_PAUSE_SECONDS = 60
+# For the engine's Python, which has the hub's library.
+_PRINT_CONFIG = """
+import os, sys
+path = os.path.join(sys.argv[1], "config.json")
+if not os.path.exists(path):
+    from huggingface_hub import hf_hub_download
+    model, _, revision = sys.argv[1].partition("@")
+    path = hf_hub_download(model, "config.json", revision=revision or None)
+sys.stdout.buffer.write(open(path, "rb").read())
+"""
 _QUIET = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -54,6 +65,7 @@ class LaunchedEngine(Companion):
         self._pause = 0.0
         self._restart_at: float | None = None
         program = _install("vllm", "vllm") if plan.on_gpu else _install("cpu", "transformers")
+        self._python = program.with_name("python")
         command = [
             str(program),
             "serve",
@@ -72,6 +84,22 @@ class LaunchedEngine(Companion):
             plan.model,
             program.name,
         )
+
+    def context_size(self) -> int | None:
+        """vLLM tells its own. For transformers it stands in the model's config."""
+        if self._plan.on_gpu:
+            return None
+        command = [str(self._python), "-c", _PRINT_CONFIG, self._plan.model]
+        try:
+            output = subprocess.check_output(
+                command, env=os.environ | _QUIET, stderr=subprocess.DEVNULL, timeout=60
+            )
+            config = json.loads(output)
+            config = config.get("text_config", config)
+            return int(config.get("max_position_embeddings") or config["n_positions"])
+        except (OSError, subprocess.SubprocessError, *MALFORMED):
+            log.warning("The context size of %s is unknown. Set context_size.", self._plan.model)
+            return None
 
     def look_after(self) -> None:
         if self.is_running:

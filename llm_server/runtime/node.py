@@ -52,6 +52,8 @@ def serve(source: ConfigSource, model: str | None = None) -> None:
             companions.append(engine := LaunchedEngine(plan))
             stack.callback(engine.stop)
             engine.start()
+            if size := engine.context_size():
+                config = LiveConfig(replace(source, launched=plan.backend | {"context_size": size}))
         if not settings.cluster:
             log.warning(
                 "Waiting for a backend: give --backend or --model, or set one in the config."

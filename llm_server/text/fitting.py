@@ -39,7 +39,7 @@ def fitted(
     """
     longest = context * _MOST_CHARACTERS_PER_TOKEN
     if generation.trim and len(generation.prompt) + len(generation.memory) > longest:
-        prompt, memory = generation.prompt[-longest:], generation.memory[-longest:]
+        prompt, memory = generation.prompt[-longest:], _memory_keeping(generation, longest)
         generation = replace(generation, prompt=prompt, memory=memory)
     size = _size(generation)
     likely = _likely_tokens(generation, size)
@@ -107,11 +107,23 @@ def _trimmed(
         return _keep_most(
             lambda kept: _from_turn(generation, starts[-kept]), len(starts), tokens, budget, measure
         )
-    if generation.memory and measure(replace(generation, prompt="")) > budget * 0.9:
+    loose = len(generation.memory) - generation.pinned
+    if loose and (alone := measure(replace(generation, prompt=""))) > budget * 0.9:
         # Memory alone would crowd out the story, so it gives up its own start.
-        memory = replace(generation, memory="", prompt=generation.memory)
-        kept_memory, _ = _trimmed(memory, measure(memory), budget // 2, measure)
-        generation = replace(generation, memory=kept_memory.prompt)
+        whole = generation
+        fixed = (
+            measure(replace(whole, prompt="", memory=whole.memory[: whole.pinned]))
+            if whole.pinned
+            else 0
+        )
+        memory, _ = _keep_most(
+            lambda kept: replace(whole, prompt="", memory=_memory_keeping(whole, kept)),
+            loose,
+            alone,
+            (budget + fixed) // 2,
+            measure,
+        )
+        generation = replace(generation, memory=memory.memory)
         tokens = measure(generation)
     prompt = generation.prompt
     return _keep_most(
@@ -121,6 +133,11 @@ def _trimmed(
         budget,
         measure,
     )
+
+
+def _memory_keeping(generation: Generation, characters: int) -> str:
+    memory, pinned = generation.memory, generation.pinned
+    return memory[:pinned] + memory[pinned:][-characters:]
 
 
 def _keep_most(
@@ -150,7 +167,8 @@ def _keep_most(
 
 
 def _turn_starts(generation: Generation) -> list[int]:
-    """A turn opens with a user's message, so a tool call always stays with its result."""
+    """A turn opens with a user's message, so a tool call always stays with its result. The last
+    turn may be an agent's whole task, so it can also be cut after each round of results."""
     roles = [message["role"] for message in generation.messages or ()]
     starts = []
     following = ""
@@ -160,10 +178,17 @@ def _turn_starts(generation: Generation) -> list[int]:
         elif roles[at] in ("tool", "assistant"):
             following = roles[at]
     first_spoken = next((at for at, role in enumerate(roles) if role != "system"), 0)
-    return sorted({first_spoken, *starts})
+    last_turn = range(max(starts, default=first_spoken) + 1, len(roles))
+    rounds = (at for at in last_turn if roles[at - 1 : at + 1] == ["tool", "assistant"])
+    return sorted({first_spoken, *starts, *rounds})
 
 
 def _from_turn(generation: Generation, start: int) -> Generation:
     messages = generation.messages or []
-    kept = [message for message in messages[:start] if message["role"] == "system"]
+    roles = [message["role"] for message in messages]
+    is_mid_task = start > 0 and roles[start - 1 : start + 1] == ["tool", "assistant"]
+    task = (
+        max((at for at in range(start) if roles[at] == "user"), default=-1) if is_mid_task else -1
+    )
+    kept = [messages[at] for at in range(start) if roles[at] == "system" or at == task]
     return replace(generation, messages=kept + messages[start:])

@@ -31,7 +31,8 @@ def with_system_text(generation: Generation, text: str, *, last: bool = False) -
             f"{text}\n\n{prompt}" if isinstance(prompt, str) else prompt
             for prompt in generation.batch
         ]
-        return replace(generation, memory=f"{text}\n\n{generation.memory}", batch=batch)
+        memory, pinned = f"{text}\n\n{generation.memory}", len(text) + 2 + generation.pinned
+        return replace(generation, memory=memory, pinned=pinned, batch=batch)
     first, *rest = generation.messages
     if first["role"] != "system":
         return replace(generation, messages=[{"role": "system", "content": text}, first, *rest])
@@ -41,17 +42,13 @@ def with_system_text(generation: Generation, text: str, *, last: bool = False) -
 
 def is_continuable(generation: Generation) -> bool:
     """Whether an engine could take up its reply from the text so far."""
-    needs_whole = not generation.features().isdisjoint(("choices", "schema", "grammar"))
-    return not needs_whole and "echo" not in generation.options
+    return generation.features().isdisjoint(("choices", "schema", "grammar", "echo"))
 
 
 def is_pausable(generation: Generation) -> bool:
     """A continuation is sampled afresh, and may not fall in the middle of a tool call or a beam."""
-    samplers = generation.samplers
-    is_delicate = (
-        "tools" in generation.options or "seed" in samplers or samplers.get("num_beams", 1) > 1
-    )
-    return not is_delicate and is_continuable(generation)
+    is_seeded = "seed" in generation.samplers
+    return not is_seeded and generation.features() <= {"images"}
 
 
 def continued(generation: Generation, text: str) -> Generation:

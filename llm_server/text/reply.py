@@ -7,14 +7,19 @@ from typing import get_args
 import orjson
 
 from llm_server.errors import BackendError
-from llm_server.events import Choice, Finished, Piece, Reason, Usage
-from llm_server.generation import Delta, Generation, Json
+from llm_server.events import Choice, Finished, Piece, Reason, ToolCall, Usage
+from llm_server.generation import ECHO_ONLY, UNSTATED, Delta, Generation, Json
 from llm_server.text.assembler import Assembler
 from llm_server.text.fitting import estimate_tokens
 from llm_server.text.prompts import continued, is_continuable
 from llm_server.text.stop_strings import StopFilter
 
-_STANDARD_REASONS: dict[str | None, Reason] = {reason: reason for reason in get_args(Reason)}
+_REASONS: dict[str | None, Reason] = {
+    **{reason: reason for reason in get_args(Reason)},
+    "max_tokens": "length",
+    "model_length": "length",
+    "function_call": "tool_calls",
+}
 _FAILURE_REASONS = ("abort", "error")
 _DETAILS = ("prompt_tokens_details", "completion_tokens_details")
 # Far more than any true reply needs, but a bound on what a broken engine can make us hold.
@@ -137,8 +142,22 @@ class Reply:
         return self.so_far()
 
     def so_far(self) -> Finished:
-        choices = [_choice(index, draft) for index, draft in sorted(self._drafts.items())]
+        choices = [self._choice(index, draft) for index, draft in sorted(self._drafts.items())]
         return Finished(choices or [Choice(0, [], "stop")], self._usage())
+
+    def _choice(self, index: int, draft: _Draft) -> Choice:
+        parts = draft.parts.parts()
+        if not (reason := _REASONS.get(draft.finish_reason)):  # it gave none, or a word of its own
+            is_spent = self.tokens >= self.generation.max_tokens * self.generation.choices > 0
+            calls = any(isinstance(part, ToolCall) for part in parts)
+            reason = (
+                "length"
+                if is_spent and draft.finish_reason == UNSTATED
+                else "tool_calls"
+                if calls
+                else "stop"
+            )
+        return Choice(index, parts, reason, draft.stop_string, draft.parts.logprobs or None)
 
     def end_at_length(self) -> bool:
         """If no tokens are left to ask for, the reply is whole, even if its engine died there."""
@@ -168,6 +187,8 @@ class Reply:
     @property
     def tokens(self) -> int:
         """By the engine's report; for a leg that was cut short without one, by its chunks."""
+        if ECHO_ONLY in self.generation.options:
+            return 0
         return self._earlier_tokens + (
             _count(self._leg_usage, "completion_tokens") or self._leg_tokens
         )
@@ -193,9 +214,3 @@ def _count(usage: object, name: str) -> int:
     """0 if it is missing or makes no sense."""
     count = usage.get(name) if isinstance(usage, dict) else None
     return count if isinstance(count, int) and 0 < count < 2**30 else 0
-
-
-def _choice(index: int, draft: _Draft) -> Choice:
-    reason = _STANDARD_REASONS.get(draft.finish_reason, "stop")
-    parts = draft.parts
-    return Choice(index, parts.parts(), reason, draft.stop_string, parts.logprobs or None)

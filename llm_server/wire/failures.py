@@ -8,10 +8,20 @@ from llm_server.secrecy import REDACTED
 
 _MAX_REASON = 1000
 _URL = re.compile(r"\b(?:https?|wss?)://[^\s'\"]+|\b\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?\b")
+# Any engine may stand behind mode `openai`, so these hold the words of all.
 _TOO_LONG = re.compile(
     r"maximum context length|exceeds the available context|model takes at most"
     r"|longer than the maximum model length|max_tokens must be at least 1, got (0|-)"
+    r"|longer than the model's context length|context_length_exceeded|prompt is too long"
+    r"|exceeds the (maximum allowed length|context (length|window))"
+    r"|prompt is longer than the context|greater than max_seq_len",
+    re.IGNORECASE,
 )
+_REPLY_TOO_LONG = re.compile(
+    r"max_(completion_)?tokens\W*(=\d+ cannot be greater|is too large|must be less than)"
+    r"|Requested token count exceeds"
+)
+_REQUESTS_FAULT = ("invalid_request_error", "BadRequestError", "BadRequest", "validation_error")
 _NO_TEMPLATE = re.compile(
     r"must provide a chat template|chat_template is not set|(no|not (have|define) a) chat template",
     re.IGNORECASE,
@@ -39,6 +49,10 @@ class LacksFeature(EngineRefusal):
         self.feature = feature
 
 
+class ReplyTooLong(ContextTooLong):
+    """The prompt may fit, but not with as long a reply as was asked for."""
+
+
 class NoChatTemplate(EngineRefusal):
     def __init__(self) -> None:
         super().__init__("This model has no chat template.")
@@ -52,16 +66,35 @@ def failure(status: int, body: object, secrets: tuple[str, ...]) -> Exception:
     reason = _URL.sub(REDACTED, reason)[:_MAX_REASON]
     if status in (401, 403):
         return BackendError("refused this server's api_key", reason, status)
-    if status not in (400, 413, 422):
+    if status in (400, 413, 422, 500):
+        if _REPLY_TOO_LONG.search(said):
+            return ReplyTooLong(reason)
+        if _TOO_LONG.search(f"{said} {_field(body, 'code')}"):
+            return ContextTooLong(reason)
+    if status not in (400, 413, 422) and not (
+        status == 500 and _field(body, "type") in _REQUESTS_FAULT
+    ):
         return BackendError(f"answered with status {status}", reason, status)
-    if _TOO_LONG.search(said):
-        return ContextTooLong(reason)
     if _NO_TEMPLATE.search(said):
         return NoChatTemplate()
     return EngineRefusal(f"The engine refused the request: {reason}")
 
 
+def status_in(event: object) -> int:
+    """Of an error inside a stream, which may be a number, digits, words or absent."""
+    stated = (str(_field(event, name)) for name in ("code", "status", "status_code"))
+    return next((int(it) for it in stated if re.fullmatch(r"[45]\d\d", it, re.ASCII)), 500)
+
+
+def _field(body: object, name: str) -> object:
+    while isinstance(body, dict) and isinstance(body.get("error"), dict):
+        body = body["error"]
+    return body.get(name) if isinstance(body, dict) else None
+
+
 def _reason(body: object) -> str:
+    if isinstance(body, list) and len(body) == 1:
+        body = body[0]
     while isinstance(body, dict):
         inner = body.get("error") or body.get("message") or body.get("detail")
         if inner is None:

@@ -1,5 +1,6 @@
 """Cuts a stream of bytes into records, wherever the network happened to split it."""
 
+import codecs
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,6 +9,9 @@ import orjson
 from llm_server.errors import BackendError
 
 MAX_RECORD_BYTES = 16 << 20
+DONE = object()
+
+_MOST_SPREAD_BYTES = 1 << 14  # of an event in several lines, which is parsed again at each
 
 
 def lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -28,14 +32,60 @@ def lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def sse_events(chunks: Iterable[bytes]) -> Iterator[Any]:
-    """The JSON of each `data:` line. Comments and the closing `[DONE]` say nothing new."""
+    """The JSON of each event before the closing `[DONE]`."""
+    return (event for event in sse_stream(chunks) if event is not DONE)
+
+
+def sse_stream(chunks: Iterable[bytes]) -> Iterator[Any]:
+    """The JSON of each event, and DONE for `[DONE]`. One may take several lines, and an engine
+    that was asked to stream may answer with one bare object instead."""
+    unfinished = bytearray()
+    is_bare = False
     for line in lines(chunks):
-        if line.startswith(b"data:"):
+        if not line.startswith(b"data:"):
+            line = line.removeprefix(codecs.BOM_UTF8)
+            is_bare = is_bare or line.startswith(b"{")
+            if is_bare:
+                _gather(unfinished, line)
+            if is_bare or not line.startswith(b"data:"):
+                continue
+        if not unfinished:
             try:
                 yield orjson.loads(line[5:])
+                continue
             except orjson.JSONDecodeError:
-                if line[5:].strip() not in (b"[DONE]", b""):
-                    raise BackendError("sent a broken event") from None
+                pass
+        if (data := line[5:].strip()) == b"[DONE]" and not unfinished:
+            yield DONE
+        elif data:
+            _gather(unfinished, data)
+            if event := _if_whole(unfinished, data):
+                unfinished.clear()
+                yield event
+    if is_bare:
+        yield from (parse(bytes(unfinished)), DONE)
+    elif unfinished:
+        raise BackendError("sent a broken event")
+
+
+def _gather(unfinished: bytearray, line: bytes) -> None:
+    unfinished += line
+    if len(unfinished) > MAX_RECORD_BYTES:
+        raise BackendError("sent an event with no end")
+
+
+def _if_whole(unfinished: bytearray, last_line: bytes) -> Any:
+    """Going on past a broken event would leave a gap in the text."""
+    if (
+        len(unfinished) > _MOST_SPREAD_BYTES
+        or not unfinished.startswith(b"{")
+        or last_line == b"[DONE]"
+    ):
+        raise BackendError("sent a broken event")
+    try:
+        return orjson.loads(unfinished)
+    except orjson.JSONDecodeError:
+        return None
 
 
 def json_records(chunks: Iterable[bytes]) -> Iterator[Any]:

@@ -5,12 +5,13 @@ of the server's CPU.
 """
 
 import ssl
+import zlib
 from collections.abc import Iterator
 from urllib.parse import SplitResult
 
 import gevent
 
-from llm_server.deadlines import readable
+from llm_server.deadlines import let_others_run, readable
 from llm_server.errors import BackendError
 from llm_server.wire.answers import AnswerParser
 from llm_server.wire.dialling import Dial, dial
@@ -47,7 +48,9 @@ class StreamingConnection:
             if not (received := self._receive()):
                 raise _broken_off()
             first = answer.feed(received)
-        return answer.status, self._body(first)
+        body = self._body(first)
+        is_packed = answer.headers.get(b"content-encoding", b"").lower() in (b"gzip", b"deflate")
+        return answer.status, _unpacked(body) if is_packed else body
 
     def _body(self, first: bytes) -> Iterator[bytes]:
         answer = self.answer
@@ -72,6 +75,20 @@ class StreamingConnection:
     def close(self) -> None:
         self._readable.close()
         self._socket.close()
+
+
+def _unpacked(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """A little at a time, since a few bytes can stand for a great many."""
+    unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)  # either header
+    try:
+        for chunk in chunks:
+            yield unpacker.decompress(chunk, _READ_BYTES)
+            while unpacker.unconsumed_tail:
+                let_others_run()
+                yield unpacker.decompress(unpacker.unconsumed_tail, _READ_BYTES)
+        yield unpacker.flush()
+    except zlib.error:
+        raise BackendError("sent a badly compressed answer") from None
 
 
 def _broken_off() -> BackendError:

@@ -9,8 +9,9 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from importlib.metadata import version
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import orjson
 import requests
@@ -27,6 +28,8 @@ from llm_server.wire.framing import MAX_RECORD_BYTES, parse
 from llm_server.wire.streaming import StreamingConnection
 from llm_server.wire.websocket import converse
 
+_USER_AGENT = f"llm-server/{version('llm-server')}"
+_ABSENT = (404, 405, 501)
 _IDLE_SECONDS = 30  # a firewall may forget an older connection without telling either end
 _STALE_SECONDS = 1  # a reused connection that fails later than this had reached the engine
 
@@ -34,18 +37,33 @@ _STALE_SECONDS = 1  # a reused connection that fails later than this had reached
 class Transport:
     def __init__(self, settings: Endpoint, connect_timeout: float, dial: Dial = dial) -> None:
         self.connect_timeout = connect_timeout
+        self.api_root = (
+            "/v1"  # before OpenAI's routes; empty where the URL has a version of its own
+        )
         self._dial = dial
         self._url = urlsplit(settings.address)
         self._calls = Calls(lambda: dial(self._url, self.connect_timeout))
         self._idle: deque[tuple[float, StreamingConnection]] = deque()
-        self._headers = {"Host": host_header(self._url), "Content-Type": "application/json"}
+        self._headers = {
+            "Host": host_header(self._url),
+            "Content-Type": "application/json",
+            "User-Agent": _USER_AGENT,
+        }
         login = urlsplit(settings.backend_url)
         if settings.api_key:
             self._headers["Authorization"] = f"Bearer {settings.api_key}"
         elif login.username:
             basic = unquote(f"{login.username}:{login.password or ''}").encode()
             self._headers["Authorization"] = f"Basic {base64.b64encode(basic).decode()}"
-        secrets = (settings.api_key, login.password, self._url.netloc, self._url.hostname)
+        self._query = quote(login.query, "=&%+/:,")
+        in_query = (value for _, value in parse_qsl(login.query) if len(value) >= 16)
+        secrets = (
+            settings.api_key,
+            login.password,
+            self._url.netloc,
+            self._url.hostname,
+            *in_query,
+        )
         self._secrets = tuple(filter(None, secrets))
         self._request_start = f"POST {quote(self._url.path, '/%')}".encode()
         self._request_headers = "".join(f"{k}: {v}\r\n" for k, v in self._headers.items()).encode()
@@ -55,9 +73,20 @@ class Transport:
         content = self.read(path, body)
         return parse(content) if content.strip() else None
 
+    def call_if_there(self, path: str, body: Json | None = None) -> Any:
+        """The same, but None too if the engine, or a gateway before it, has no such route."""
+        try:
+            return self.call(path, body)
+        except BackendError as error:
+            if error.status not in _ABSENT:
+                raise
+        return None
+
     def read(self, path: str, body: Json | None = None) -> bytes:
         method, data = ("GET", None) if body is None else ("POST", orjson.dumps(body))
-        request = requests.Request(method, self._url.geturl() + path, self._headers, data=data)
+        request = requests.Request(
+            method, self._url.geturl() + self._target(path), self._headers, data=data
+        )
         response = self._calls.ask(request.prepare())
         try:
             with response:
@@ -73,7 +102,13 @@ class Transport:
         """POST `body`. Leaving before the end closes the connection, which stops an engine."""
         content = orjson.dumps(body)
         request = b"%b%b HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n%b" % (
-            (self._request_start, path.encode(), self._request_headers, len(content), content)
+            (
+                self._request_start,
+                self._target(path).encode(),
+                self._request_headers,
+                len(content),
+                content,
+            )
         )
         began = time.monotonic()
         while self._idle and self._idle[0][0] < began - _IDLE_SECONDS:
@@ -98,6 +133,9 @@ class Transport:
                 self._idle.append((time.monotonic(), connection))
             else:
                 connection.close()
+
+    def _target(self, path: str) -> str:
+        return f"{path}{'&' if '?' in path else '?'}{self._query}" if self._query else path
 
     def _connect(self) -> StreamingConnection:
         return StreamingConnection(self._url, self.connect_timeout, self._dial)

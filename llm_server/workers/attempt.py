@@ -16,12 +16,16 @@ from llm_server.errors import (
     InvalidRequest,
 )
 from llm_server.generation import Generation
-from llm_server.text.fitting import shortened
+from llm_server.llm.echo import echoing
+from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, shortened
 from llm_server.text.prompts import flattened
 from llm_server.text.reply import Reply
-from llm_server.wire.failures import NoChatTemplate
+from llm_server.wire.failures import NoChatTemplate, ReplyTooLong
 from llm_server.workers.interruptions import Interruptible, Paused
 from llm_server.workers.mailbox import Mailbox
+
+_LOADING_SECONDS = 600
+_USAGE_SECONDS = 1  # for the report that follows a reply's end
 
 
 class Attempt:
@@ -90,8 +94,17 @@ class Attempt:
         generation = self._for_engine(reply.next_leg())
         reply.expect_stops(from_engine=engine.enforces(generation.stop))
         patience, silence = settings.first_token_timeout, settings.silence_timeout
+        if "tools" in generation.options:  # engines say nothing while they gather a call
+            silence = max(silence, patience)
+        if self.backend.may_have_to_load(reply.generation.model):
+            patience += _LOADING_SECONDS
+        stream = (
+            echoing(engine, generation)
+            if "echo" in generation.options
+            else engine.generate(generation)
+        )
         try:
-            with waits, closing(engine.generate(generation)) as deltas:
+            with waits, closing(stream) as deltas:
                 waits.deadline = time.monotonic() + patience
                 for delta in deltas:
                     self.status = 200
@@ -99,6 +112,9 @@ class Attempt:
                         now = time.monotonic()
                         waits.deadline = now + silence
                         self.first_token = self.first_token or now
+                    if delta.finish_reason and reply.is_complete:  # it may never close the stream
+                        silence = min(silence, _USAGE_SECONDS)
+                        waits.deadline = time.monotonic() + silence
                     if mailbox and reply.news:
                         mailbox.put(reply.news)
                     if reply.overrun:
@@ -115,7 +131,7 @@ class Attempt:
 
     def _for_engine(self, generation: Generation) -> Generation:
         """Under the engine's name for the model, and no longer than this context has room for."""
-        name, context, _ = self._offer
+        name, context = self._offer.engine_model, self._offer.context
         room = context and context - (0 if generation.batch else self.prompt_tokens)
         length = min(generation.max_tokens, room) if room and room > 0 else generation.max_tokens
         if (name, length) == (generation.model, generation.max_tokens):
@@ -130,6 +146,14 @@ class Attempt:
             return flattened(generation)
         if self._reply.first_token is not None:
             raise GenerationFailed(f"The reply was cut off. {refused}", retry_after=1)
+        # Where the context is unknown, the room that we left for the reply may be what is too much.
+        may_be_reply = isinstance(refused, ReplyTooLong) or (
+            isinstance(refused, ContextTooLong) and not self._offer.context
+        )
+        if may_be_reply and generation.max_tokens > DEFAULT_REPLY_TOKENS:
+            return replace(
+                generation, max_tokens=max(generation.max_tokens // 2, DEFAULT_REPLY_TOKENS)
+            )
         trimmable = isinstance(refused, ContextTooLong) and generation.trim
         if trimmable and (shorter := shortened(generation)):
             return shorter

@@ -164,7 +164,6 @@ def test_only_allowed_fields_reach_the_engine(server, engine, api):
     smuggled = {
         "priority": -100,
         "best_of": 3,
-        "use_beam_search": True,
         "chat_template": "{{ 1 }}",
         "logits_processors": ["x"],
         "prompt_logprobs": 20,

@@ -38,6 +38,8 @@ for _, declared in ipairs(cjson.decode(ARGV[1])) do
     record.slots = record.learned or declared.slots
   end
   if #declared.models > 0 then record.models = declared.models end
+  if declared.swaps ~= cjson.null then record.swaps = declared.swaps or nil end
+  if record.swaps and declared.loaded ~= cjson.null then note_loaded(backend, declared.loaded, now - declared.probed_ago) end
   if declared.has_returned then clear_strikes(record) end
   if declared.tokenizer_stalled then record.tokenizer_stalled_at = now end
   record.declared_at, record.renamed, record.renamed_until = now, nil, nil

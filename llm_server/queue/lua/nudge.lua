@@ -19,7 +19,9 @@ end
 local function longest_running(pool, waiter, service)
   local found
   for _, backend in ipairs(pool.all) do
-    for _, running in ipairs(running_on(backend)) do
+    -- A slot is no use on an engine that must first be emptied to load another model.
+    local is_of_use = has_loaded(backend, waiter.model) and takes_model(backend, waiter.model, pool)
+    for _, running in ipairs(is_of_use and running_on(backend) or {}) do
       if running.pausable and (not found or running.started_at < found.started_at)
         and (running.priority > waiter.priority
           or (running.priority == waiter.priority and is_far_ahead(running, waiter, service))) then

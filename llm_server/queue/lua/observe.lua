@@ -25,8 +25,6 @@ for at = 1, #stored, 2 do
   end
 end
 for _, lane in ipairs(read_lanes()) do
-  for _, pair in ipairs(lane.backends) do
-    if backend_of(pair[1]) == backend then awaited = 1 end
-  end
+  if serves(lane, backend) and has_loaded(backend, lane.model) then awaited = 1 end
 end
 return { backend.running, awaited, silent, overdue, backend.slots or 0, call('GET', 'llm:notes:' .. backend.id) or '' }

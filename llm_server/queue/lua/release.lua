@@ -9,6 +9,7 @@ if ARGV[4] ~= '' and ticket.seat then
   measure(backend, ticket, cjson.decode(ARGV[4]))
   -- A reply that began before the failure does not show that the backend takes new ones.
   if ticket.started_at > (backend.record.struck_at or now) then clear_strikes(backend.record) end
+  if backend.record.swaps then backend.record.used_at = now end
   store(backend)
 end
 forget(ticket, spent)

@@ -106,7 +106,7 @@ def _throttle() -> None:
 
 
 def _counting(reply: object) -> Operation:
-    refusals = (400, 404, 408, 413, 429, 503)
+    refusals = (400, 404, 408, 413, 415, 429, 503)
     return Operation({JSON: reply}, refusals, CountFields, example={"prompt": "Once upon a time"})
 
 

@@ -11,11 +11,12 @@ from gunicorn.http.errors import ParseException
 from pydantic import BaseModel, ValidationError
 
 from llm_server.config.schema import Settings
-from llm_server.errors import InvalidRequest, RequestTimeout, TooLarge
+from llm_server.errors import InvalidRequest, RequestTimeout, TooLarge, UnsupportedEncoding
 from llm_server.generation import Json
 
 Fields = TypeVar("Fields", bound=BaseModel)
 
+_COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd", "compress")  # some clients say "utf-8"
 _UNION_TAGS = ("str", "int", "float", "bool", "[key]")
 _REASONS = {"missing": "is required", "extra_forbidden": "is unknown"}
 _SUBJECT = re.compile(r"^(Value error, |\w+ (?=should))")  # with which pydantic's messages begin
@@ -34,6 +35,12 @@ def read_body(environ: WSGIEnvironment, settings: Settings) -> bytes:
     limit = settings.max_request_bytes
     if int(environ.get("CONTENT_LENGTH") or 0) > limit:
         raise too_large(limit)
+    encoding = environ.get("HTTP_CONTENT_ENCODING", "").strip().lower()
+    if encoding.partition(",")[0] in _COMPRESSIONS:
+        message = (
+            f"The request is compressed with {encoding[:32]}. Send it with no Content-Encoding."
+        )
+        raise UnsupportedEncoding(message)
     try:
         with gevent.Timeout(settings.request_timeout, TimeoutError):
             content: bytes = environ["wsgi.input"].read(limit + 1)

@@ -5,6 +5,7 @@ Model names contain slashes, and `openai/gpt-oss-20b` is one, so Flask's router 
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import chain
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
@@ -14,6 +15,7 @@ from llm_server.cluster.model import Model
 PREFIX = "llm_server.prefix"  # what stood before the route, without any key
 PATH_KEY = "llm_server.key"
 
+_BEFORE_ENDPOINT = "llm_server.before_endpoint"  # the same, if a whole endpoint was the base URL
 _FILLER = ("api", "openai", "v1")
 _MOST_FILLER = 3
 _LONGEST_ROUTE = 4  # segments
@@ -35,7 +37,8 @@ class PrefixedRoutes:
         if environ["REQUEST_METHOD"] == "OPTIONS":
             return _preflight(environ, start_response)
         prefix, environ["PATH_INFO"] = self._split(segments)
-        environ[PREFIX] = prefix.encode("latin-1").decode(errors="replace")
+        environ[PREFIX] = prefix = prefix.encode("latin-1").decode(errors="replace")
+        environ[_BEFORE_ENDPOINT] = self._before_endpoint(prefix)
 
         def with_cors(
             status: str, headers: list[tuple[str, str]], *error: Any
@@ -43,6 +46,13 @@ class PrefixedRoutes:
             return start_response(status, [*headers, *_CORS], *error)
 
         return self._app(environ, with_cors)
+
+    def _before_endpoint(self, prefix: str) -> str:
+        segments = prefix.removesuffix("/v1").removesuffix("/api").split("/")
+        for at in range(max(len(segments) - _LONGEST_ROUTE, 0), len(segments)):
+            if "/" + "/".join(segments[at:]) in self._routes:
+                return "/".join(segments[:at])
+        return prefix
 
     def _split(self, segments: list[str]) -> tuple[str, str]:
         for at in range(max(len(segments) - _LONGEST_ROUTE, 0), len(segments)):
@@ -70,7 +80,8 @@ def _preflight(environ: WSGIEnvironment, start_response: StartResponse) -> Itera
 
 def model_in_url(environ: WSGIEnvironment, cluster: Cluster) -> Model | None:
     """None if the URL names no model. Raises if it names one that is unknown."""
-    for name in _readings(environ.get(PREFIX, "")):
+    prefix: str = environ.get(PREFIX, "")
+    for name in chain(_readings(prefix), _readings(environ.get(_BEFORE_ENDPOINT, prefix))):
         if not name:
             return None
         if model := cluster.find(name):

@@ -99,7 +99,7 @@ def reply_length() -> Response:
 
 
 def _by_genkey(reply: object) -> Operation:
-    refusals, example = (400, 401, 408, 413, 503), {"genkey": "KCPP1234"}
+    refusals, example = (400, 401, 408, 413, 415, 503), {"genkey": "KCPP1234"}
     return Operation({JSON: reply}, refusals, GenkeyFields, example=example, needs_body=False)
 
 

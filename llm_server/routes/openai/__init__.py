@@ -38,7 +38,9 @@ def models() -> Response:
         listed = [addressed_model(request.environ, cluster)]
     elif cluster.can_serve:
         default = cluster.default()
-        listed = sorted(cluster.models.values(), key=lambda model: model is not default)
+        listed = sorted(
+            cluster.models.values(), key=lambda it: (it is not default, it.kind != "chat")
+        )
     else:
         raise cluster.unavailable()
     data = [

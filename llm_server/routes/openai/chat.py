@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from llm_server.config.schema import Settings
+from llm_server.errors import InvalidRequest
 from llm_server.events import Choice
 from llm_server.generation import Generation, Json
 from llm_server.routes.http.body import validated
@@ -21,6 +22,7 @@ _UNSAFE_TEMPLATE_ARGUMENTS = ("chat_template", "tokenize")
 class ChatFields(OpenAIFields):
     messages: Annotated[list[Message], Field(min_length=1), FAIL_FAST]
     tools: Annotated[list[Json], FAIL_FAST] | None = None
+    functions: Annotated[list[Json], FAIL_FAST] | None = None
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     logprobs: bool | Whole = False
@@ -34,6 +36,9 @@ class ChatFields(OpenAIFields):
 
     def generation(self, settings: Settings) -> Generation:
         at_most(settings.max_messages, len(self.messages), "messages", "messages")
+        if self.functions and not self.tools:
+            message = "The field functions is OpenAI's old form, which engines lack. Use tools."
+            raise InvalidRequest(message, field="functions")
         generation = super().generation(settings)
         generation.messages = [for_engine(message, settings) for message in self.messages]
         options = generation.options

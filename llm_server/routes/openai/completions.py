@@ -7,7 +7,7 @@ from pydantic import Field
 from llm_server.config.schema import Settings
 from llm_server.errors import InvalidRequest
 from llm_server.events import Choice
-from llm_server.generation import Generation, Json
+from llm_server.generation import ECHO_ONLY, Generation, Json
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.fields import at_most
 from llm_server.routes.openai.handler import MOST_LOGPROBS, OpenAIFields, OpenAIHandler
@@ -38,6 +38,8 @@ class CompletionFields(OpenAIFields):
         if self.echo:
             at_most(_MOST_STOPS_WITH_ECHO, len(generation.stop), "stop strings with echo", "stop")
             generation.options["echo"] = True
+            if self.max_tokens == 0:
+                generation.options[ECHO_ONLY] = True
         if self.logprobs is not False and self.logprobs >= 0:
             generation.options["logprobs"] = min(int(self.logprobs), MOST_LOGPROBS)
         return generation

@@ -5,7 +5,7 @@ import re
 from abc import abstractmethod
 from functools import cached_property
 from http.client import responses
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import orjson
 from flask import Response
@@ -19,7 +19,7 @@ from llm_server.routes.http.context import error_body, error_response
 from llm_server.routes.http.fields import GenerationFields, at_most
 from llm_server.routes.http.sse import ServerSentEvents
 from llm_server.routes.request_handler import RequestHandler
-from llm_server.sampling import Whole, Wholes, named
+from llm_server.sampling import FAIL_FAST, FEW, Whole, Wholes, named
 from llm_server.text.messages import change_of, usage_fields
 
 MOST_LOGPROBS = 20
@@ -36,6 +36,9 @@ class OpenAIFields(GenerationFields):
     stream_options: StreamOptions | None = None
     n: Whole = Field(1, ge=1)
     best_of: Whole = 1
+    use_beam_search: bool = False
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], FAIL_FAST, FEW] | None = None
     response_format: Json | None = None
     structured_outputs: Json | None = None
     json_schema: Json | None = named("json_schema", "guided_json")
@@ -47,6 +50,12 @@ class OpenAIFields(GenerationFields):
         generation = super().generation(settings)
         generation.n, generation.trim = self.n, settings.openai_silent_trim
         generation.options = self.given("structured_outputs", "json_schema", "allowed_token_ids")
+        if self.use_beam_search:  # vLLM's: as many beams as replies, or as `best_of`
+            generation.samplers.setdefault("num_beams", max(self.n, self.best_of))
+            generation.options["use_beam_search"] = True
+        if guided := self.given("guided_regex", "guided_choice"):  # vLLM's older names
+            forms = {name.removeprefix("guided_"): value for name, value in guided.items()}
+            generation.options.setdefault("structured_outputs", forms)
         if self.response_format and self.response_format != {"type": "text"}:
             generation.options["response_format"] = self.response_format
         return generation

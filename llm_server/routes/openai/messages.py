@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, NotRequired, cast
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
 from llm_server.config.schema import Settings
@@ -39,7 +39,9 @@ class Part(TypedDict):
 
 
 class Message(TypedDict):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    role: Annotated[
+        str, Field(min_length=1, max_length=64)
+    ]  # a template may know more than the usual
     content: NotRequired[str | Annotated[list[Part], FAIL_FAST] | None]
     name: NotRequired[str | None]
     tool_calls: NotRequired[Annotated[list[Json], FAIL_FAST] | None]

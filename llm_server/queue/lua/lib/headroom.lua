@@ -63,7 +63,7 @@ local function open_to(ticket, pool)
     local is_trial = backend.record.strikes and not pool.last_resort
     if backend == kept then
       held_back = true
-    elseif not (is_trial and ticket.replaces ~= '') then
+    elseif not (is_trial and ticket.replaces ~= '') and takes_model(backend, ticket.model, pool) then
       open[#open + 1] = backend
     end
   end

@@ -37,7 +37,7 @@ local function costs_of(ticket, pool)
     local record = backend.record
     -- Hope for an unmeasured backend lasts only as long as its first reply does not disprove it.
     local so_far = not record.speed and backend.running > 0 and now - (record.busy_since or now) or 0
-    costs[backend] = max(reading + writing, so_far)
+    costs[backend] = max(reading + writing, so_far) + (has_loaded(backend, ticket.model) and 0 or LOAD_SECONDS)
   end
   return costs
 end
@@ -113,7 +113,8 @@ local function note_placement(ticket, choice)
     if not (choice.exploring and ticket.home) then remember_home(ticket, backend) end
   end
   ticket.exploring = choice.exploring
-  if #ticket.backends == 1 and not record.strikes then return end
+  if record.swaps then note_model(ticket, backend) end
+  if #ticket.backends == 1 and not record.strikes and not record.swaps then return end
   record.trial = record.strikes and ticket.id
   record.tried, record.tried_at = call('INCR', 'llm:placements'), now
   if ticket.home ~= backend.id then record.newcomer = record.tried end

@@ -26,7 +26,9 @@ local function measure(backend, ticket, leg)
 
   local cached = leg.cached >= 0 and leg.cached or ticket.cached and min(ticket.cached, leg.prompt)
   local uncached = leg.prompt - (cached or 0)
-  if uncached < LONG_PROMPT then
+  if ticket.loads then -- the time went to loading the model
+    cached = nil
+  elseif uncached < LONG_PROMPT then
     speed.latency = lower_blend(speed.latency, leg.first_token, ticket.exploring)
   elseif cached then
     local seconds = max(leg.first_token - (speed.latency or 0), 0)

@@ -3,7 +3,7 @@
 --   home, warm, slid           from homes.lua
 --   since, passed_at           when it began to wait, and when a slot first went past it
 --   seat, started_at, load     its backend's present id, and how many ran there at its start
---   cached, exploring          for measuring that backend
+--   cached, exploring, loads   for measuring that backend
 
 local function register(ticket)
   save(ticket)

@@ -1,0 +1,89 @@
+"""Reads a stream of OpenAI's chunks, as engines really send them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from llm_server.deadlines import give_up_after
+from llm_server.generation import UNSTATED, Delta, Json
+from llm_server.llm.base import Deltas
+from llm_server.wire.failures import status_in
+from llm_server.wire.framing import DONE, sse_stream
+
+_EXTRA_FIELDS = ("tool_calls", "reasoning", "reasoning_content", "refusal")
+_THINKING = ("thinking", "reasoning")
+_LAST_BYTES_SECONDS = 0.05
+
+
+def read_chunks(
+    chunks: Iterator[bytes], choices: int, failure: Callable[[int, object], Exception]
+) -> Deltas:
+    unfinished: dict[int, bool] = {}
+    for event in sse_stream(chunks):
+        if event is DONE:
+            yield from (
+                Delta("", at, finish_reason=UNSTATED) for at, it in unfinished.items() if it
+            )
+            with give_up_after(_LAST_BYTES_SECONDS):  # so that the connection can be used again
+                for _ in chunks:
+                    pass
+            return
+        if entries := event.get("choices"):
+            if event.get("error"):
+                raise failure(status_in(event), event)
+            for entry in entries:
+                delta = delta_of(entry, event.get("usage"))
+                if choices == 1:  # some count their chunks here
+                    delta.index = 0
+                if delta.text or delta.extra or delta.finish_reason:
+                    unfinished[delta.index] = not delta.finish_reason
+                yield delta
+        elif event.get("error") or event.get("object") == "error":
+            raise failure(status_in(event), event)
+        elif usage := event.get("usage"):
+            yield Delta("", usage=usage)
+
+
+def delta_of(choice: Json, usage: Json | None) -> Delta:
+    extra = None
+    if (message := choice.get("delta") or choice.get("message")) is None:
+        text = choice.get("text")
+    else:
+        text = message.get("content")
+        if len(message) > 1 or text.__class__ is not str:
+            text, extra = _taken_apart(message)
+    index, reason = choice.get("index") or 0, choice.get("finish_reason")
+    delta = Delta(text or "", int(index), extra, choice.get("logprobs"), None, usage)
+    if reason and reason != "null":
+        delta.finish_reason = str(reason).lower()
+        # vLLM's name, and SGLang's. Either may also be a token's id.
+        delta.stop_string = choice.get("stop_reason") or choice.get("matched_stop")
+    return delta
+
+
+def _taken_apart(message: Json) -> tuple[Any, Json]:
+    """Its text, and all else, with reasoning under one of its two usual names wherever it stood."""
+    extra = {name: message[name] for name in _EXTRA_FIELDS if message.get(name)}
+    text = message.get("content")
+    thought = _text_in(message.get("thinking") or message.get("reasoning_details"))
+    if isinstance(text, list):
+        thought += _text_in([it for it in text if _is_thinking(it)])
+        text = _text_in([it for it in text if not _is_thinking(it)])
+    for name in extra.keys() & {"reasoning", "reasoning_content"}:
+        extra[name], thought = _text_in(extra[name]), ""
+    if thought:
+        extra["reasoning_content"] = thought
+    if call := message.get("function_call"):
+        extra.setdefault("tool_calls", [{"index": 0, "function": call}])
+    return text, extra
+
+
+def _is_thinking(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") in _THINKING
+
+
+def _text_in(value: Any) -> str:
+    if isinstance(value, list):
+        return "".join(map(_text_in, value))
+    if isinstance(value, dict):
+        return _text_in(next(filter(None, map(value.get, ("text", *_THINKING, "summary"))), ""))
+    return "" + (value or "")

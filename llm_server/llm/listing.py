@@ -1,0 +1,42 @@
+"""An engine's list of models in OpenAI's form, wherever it keeps it and however it shapes it."""
+
+import re
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from llm_server.generation import Json
+
+if TYPE_CHECKING:
+    from llm_server.wire.transport import Transport
+
+_VERSION = re.compile(r"/v\d+[a-z]*\d*(/|$)")
+_CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "max_context_length")
+
+
+def listed_models(address: str, transport: "Transport") -> list[Json] | None:
+    """None if it has no list. Also sets the transport's `api_root`."""
+    roots = ("", "/v1") if _VERSION.search(urlsplit(address).path) else ("/v1", "")
+    for root in roots:
+        if (answer := transport.call_if_there(f"{root}/models")) is not None:
+            transport.api_root = root
+            return [_entry(it) for it in _entries(answer) or ()]
+    transport.api_root = roots[0]
+    return None
+
+
+def context_sizes(listed: list[Json]) -> dict[str, int | None]:
+    """An adapter has the context of the model that it adapts."""
+    own = {
+        it["id"]: next(map(int, filter(None, map(it.get, _CONTEXT_FIELDS))), None) for it in listed
+    }
+    return {it["id"]: own[it["id"]] or own.get(it.get("parent")) for it in listed}
+
+
+def _entries(answer: Any) -> Any:
+    return answer if isinstance(answer, list) else answer["data" if "data" in answer else "models"]
+
+
+def _entry(entry: Any) -> Json:
+    if isinstance(entry, str):
+        return {"id": entry}
+    return {**entry, "id": str(entry.get("id") or entry["name"])}

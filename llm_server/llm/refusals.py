@@ -1,0 +1,51 @@
+"""Whose fault a failure is, where an engine's status says otherwise than its words."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from llm_server.errors import BackendError
+from llm_server.generation import Feature
+from llm_server.wire.failures import EngineRefusal, LacksFeature
+
+_TELLING_CHARACTERS = 300  # further on, an engine may be quoting the request
+_REQUESTS = r"\bflagged\b|content (management )?(policy|filter)"
+_ENGINES = (
+    r"model .{0,100}(not found|does not exist|is not loaded)|invalid model"
+    r"|no models? (is |are )?loaded|credit balance|API key not valid"
+)
+
+
+@dataclass(frozen=True)
+class Refusals:
+    """An engine's own words, as regular expressions."""
+
+    requests: str = _REQUESTS  # the request's fault, though the status blames the engine
+    lacking: Mapping[str, Feature] = field(default_factory=dict)
+
+    def sort(self, error: Exception) -> Exception:
+        if isinstance(error, EngineRefusal):
+            words = str(error)
+        elif isinstance(error, BackendError) and error.status in (403, 500, 501):
+            words = error.detail
+        else:
+            return error
+        message = (
+            words
+            if isinstance(error, EngineRefusal)
+            else f"The engine refused the request: {words}"
+        )
+        for pattern, feature in self.lacking.items():
+            if _says(pattern, words):
+                return LacksFeature(message, feature)
+        if isinstance(error, EngineRefusal):
+            return (
+                BackendError("cannot serve the model", words, 404)
+                if _says(_ENGINES, words)
+                else error
+            )
+        return EngineRefusal(message) if _says(f"{self.requests}|{_REQUESTS}", words) else error
+
+
+def _says(pattern: str, words: str) -> bool:
+    return bool(re.search(pattern, words[:_TELLING_CHARACTERS], re.IGNORECASE))
