@@ -5,14 +5,21 @@ import pytest
 
 from tests.support.engine import Engine, Moderation
 from tests.support.engine.process import EngineProcess
-from tests.support.real_engines import START_SECONDS, RealEngine, require_llama
+from tests.support.real_engines import START_SECONDS, RealEngine, require_llama, require_ollama
 from tests.support.server import Server
 from tests.support.services import MariaDB, Redis
 
 pytest_plugins = ["tests.support.databases"]
 
 # One test process runs all the tests of each, so that it starts only once.
-COSTLY_FIXTURES = ("real_llama", "real_vllm", "mariadb")
+COSTLY_FIXTURES = (
+    "real_llama",
+    "real_llama_default",
+    "real_llama_router",
+    "real_ollama",
+    "real_vllm",
+    "mariadb",
+)
 # Groups and single tests that take 20 s or more. They start first, so that none runs on alone.
 LONGEST = (
     "real_vllm",
@@ -135,6 +142,24 @@ def mysql(mariadb):
 def real_llama(tmp_path_factory):
     require_llama()
     yield from _running(RealEngine("llamacpp", tmp_path_factory.mktemp("llama")))
+
+
+@pytest.fixture(scope="session")
+def real_llama_default(tmp_path_factory):
+    require_llama()
+    yield from _running(RealEngine("llamacpp-default", tmp_path_factory.mktemp("llama")))
+
+
+@pytest.fixture(scope="session")
+def real_llama_router(tmp_path_factory):
+    require_llama()
+    yield from _running(RealEngine("llamacpp-router", tmp_path_factory.mktemp("llama")))
+
+
+@pytest.fixture(scope="session")
+def real_ollama(tmp_path_factory):
+    require_ollama()
+    yield from _running(RealEngine("ollama", tmp_path_factory.mktemp("ollama")))
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import requests
@@ -12,25 +13,47 @@ from tests.support.processes import ProcessTree
 from tests.support.services import find_program, unavailable
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llm-server-engines"
-SCRIPTS = {"llamacpp": "start-llama.sh", "vllm": "start-vllm.sh"}
 START_SECONDS = 900  # with an install
 
 
-class RealEngine:
-    model = "smollm2"
-    context = 2048
+@dataclass(frozen=True)
+class Setup:
+    flavour: str
+    script: str
+    contexts: dict  # by model
+    ready_path: str = "/health"
 
-    def __init__(self, flavour, folder):
-        self.flavour = flavour
+
+SETUPS = {
+    "llamacpp": Setup("llamacpp", "start-llama.sh", {"smollm2": 2048}),
+    "llamacpp-default": Setup("llamacpp", "start-llama-default.sh", {"smollm2": 512}),
+    "llamacpp-router": Setup("llamacpp", "start-llama-router.sh", {"alpha": 512, "beta": 1024}),
+    # Its script makes beta last.
+    "ollama": Setup(
+        "ollama", "start-ollama.sh", {"alpha:135m": 512, "beta:latest": 4096}, "/v1/models/beta"
+    ),
+    "vllm": Setup("vllm", "start-vllm.sh", {"smollm2": 2048}),
+}
+
+
+class RealEngine:
+    """`contexts` has every model; `model` and `context` are the first one's."""
+
+    def __init__(self, setup, folder):
+        self._setup = SETUPS[setup]
+        self.flavour = self._setup.flavour
+        self.contexts = self._setup.contexts
+        self.model, self.context = next(iter(self.contexts.items()))
         self.port = free_port()
         self.url = f"http://{HOST}:{self.port}"
-        self._log_path = folder / f"{flavour}.log"
+        self._log_path = folder / f"{setup}.log"
         self._tree = None
 
     def start(self):
-        command = ["bash", Path(__file__).with_name(SCRIPTS[self.flavour]), self.port]
+        command = ["bash", Path(__file__).with_name(self._setup.script), self.port]
         CACHE.mkdir(parents=True, exist_ok=True)
-        with (CACHE / f"{self.flavour}.lock").open("w") as lock:
+        shares_with = "vllm" if self.flavour == "vllm" else "llamacpp"  # one GGUF for the rest
+        with (CACHE / f"{shares_with}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # two test processes must not install at once
             self._tree = ProcessTree(command, self._log_path)
             self._tree.wait_ready(self._is_healthy, START_SECONDS)
@@ -47,10 +70,18 @@ class RealEngine:
 
     def _is_healthy(self):
         with contextlib.suppress(requests.RequestException):
-            return requests.get(f"{self.url}/health", timeout=5).ok
+            return requests.get(self.url + self._setup.ready_path, timeout=5).ok
         return False
 
 
 def require_llama():
-    if not (CACHE / "llama.cpp-9222" / ".installed").exists() and not find_program("micromamba"):
-        unavailable("A real model needs llama.cpp, and micromamba is not there to install it.")
+    _require("llama.cpp", "9222")
+
+
+def require_ollama():
+    _require("ollama", "0.24.0")
+
+
+def _require(name, version):
+    if not (CACHE / f"{name}-{version}" / ".installed").exists() and not find_program("micromamba"):
+        unavailable(f"A real model needs {name}, and micromamba is not there to install it.")
