@@ -3,14 +3,26 @@
 import threading
 
 from tests.support.engine.faults import Fault
-from tests.support.engine.flavours import FLAVOURS
+from tests.support.engine.flavours import FLAVOURS, NEW_FLAVOURS
 from tests.support.engine.generation import FaultIsDue, Generation
+from tests.support.engine.memory import Memory
 from tests.support.engine.script import Gate, Pace, Reply, Rules
 from tests.support.engine.wire import Listener
 from tests.support.ports import HOST, free_port
 from tests.support.waiting import wait_until
 
-TOKENIZER_PATHS = {"/tokenize", "/detokenize", "/apply-template", "/api/v1/token-count"}
+TOKENIZER_PATHS = {
+    "/tokenize",
+    "/detokenize",
+    "/apply-template",
+    "/api/v1/token-count",
+    "/api/extra/tokencount",
+    "/api/extra/detokenize",
+    "/v1/tokenize",
+    "/v1/detokenize",
+    "/v1/token/encode",
+    "/v1/token/decode",
+}
 
 
 class Engine:
@@ -18,6 +30,8 @@ class Engine:
 
     `reply`, `pace`, `hold` and `fail` combine freely. Each holds for all requests, for the next
     `times`, or for those whose prompt contains `when`.
+
+    `quirks` holds the fields of the flavour's own `Quirks`.
     """
 
     def __init__(
@@ -37,6 +51,7 @@ class Engine:
         resets_reused_connections=False,
         separate_stream_port=False,
         port=None,
+        quirks=None,
     ):
         self.flavour = flavour
         self.model = model
@@ -57,7 +72,10 @@ class Engine:
         self.peak = 0
         self.resets = 0
 
-        self._dialect = FLAVOURS[flavour](self)
+        dialect = (FLAVOURS | NEW_FLAVOURS)[flavour]
+        self.quirks = dialect.Quirks(**(quirks or {}))
+        self.memory = Memory()
+        self._dialect = dialect(self)
         self._replies = Rules(Reply(length=length))
         self._paces = Rules(Pace(delay, first_delay))
         self._gates = Rules()
@@ -85,6 +103,7 @@ class Engine:
     def entry(self, **keys):
         """This engine as an entry of the config's `cluster`."""
         known = {"backend_url": self.url, "mode": self.flavour, "api_key": self.api_key}
+        known |= self._dialect.entry()
         return {key: value for key, value in (known | keys).items() if value is not None}
 
     def reply(self, *pieces, length=None, finish_reason=None, usage=None, times=None, when=None):
@@ -112,6 +131,16 @@ class Engine:
         for rules in (self._replies, self._paces, self._gates, self._faults):
             rules.clear()
         self.requests, self.generations, self.peak = [], [], 0
+        self.memory.loads.clear()
+
+    @property
+    def loads(self):
+        """The names of the models that it has loaded, in order."""
+        return list(self.memory.loads)
+
+    @property
+    def loaded(self):
+        return list(self.memory.loaded)
 
     @property
     def running(self):
@@ -132,7 +161,7 @@ class Engine:
 
     @property
     def tokenizer_calls(self):
-        return [request for request in self.requests if request.path in TOKENIZER_PATHS]
+        return [request for request in self.requests if request.route in TOKENIZER_PATHS]
 
     def wait_running(self, count, timeout=10.0):
         """Wait until exactly `count` generations run."""

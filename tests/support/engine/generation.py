@@ -1,6 +1,7 @@
 """One generation: makes the tokens that the script asks for, whatever the wire format."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tests.support.engine.script import WATCH_SECONDS
@@ -17,6 +18,7 @@ class Job:
     stream: bool
     stops: list = field(default_factory=list)
     keeps_stop_text: bool = False
+    check: Callable | None = None  # before each token, gives a fault that is due now, or None
 
 
 @dataclass
@@ -106,6 +108,9 @@ class Generation:
             self._gate.pass_through(self.connection.caller_left)
         self.pause(self._pace.delay if made else self._pace.first_delay)
         if self.fault and self.fault.after == made:
+            raise FaultIsDue
+        if self.job.check and (fault := self.job.check(self)):
+            self.fault = fault
             raise FaultIsDue
 
     def _choice(self, index):

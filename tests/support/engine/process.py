@@ -6,6 +6,7 @@ import sys
 
 import requests
 
+from tests.support.engine.flavours.hosted import Hosted
 from tests.support.ports import HOST, free_port, is_listening
 from tests.support.processes import ProcessTree
 from tests.support.waiting import wait_until
@@ -43,6 +44,8 @@ class EngineProcess:
         """This engine as an entry of the config's `cluster`."""
         api_key = self._options.get("api_key")
         known = {"backend_url": self.url, "mode": self.flavour, "api_key": api_key}
+        if self.flavour == "hosted":
+            known |= Hosted.Quirks(**self._options.get("quirks", {})).entry(self.url)
         return {key: value for key, value in (known | keys).items() if value is not None}
 
     def state(self):

@@ -9,6 +9,7 @@ import threading
 import time
 from dataclasses import dataclass, field
 from http.client import responses
+from urllib.parse import parse_qsl
 
 from tests.support.ports import HOST
 
@@ -34,6 +35,15 @@ class Request:
     status: int | None = None  # of our answer
 
     @property
+    def route(self):
+        """The path without its query."""
+        return self.path.partition("?")[0]
+
+    @property
+    def query(self):
+        return dict(parse_qsl(self.path.partition("?")[2]))
+
+    @property
     def body(self):
         """The parsed JSON, or None if there is none."""
         try:
@@ -53,6 +63,7 @@ class Connection:
         self.local_port = sock.getsockname()[1]
         self.request = None
         self.stream_type = "text/event-stream"
+        self.is_http_10 = False  # then a stream has no chunks, and ends with the connection
         self._socket = sock
         self._reader = sock.makefile("rb")
         self._streaming = False
@@ -105,23 +116,32 @@ class Connection:
 
     def head(self, status, headers):
         self.request.status = status
-        lines = [f"HTTP/1.1 {status} {responses.get(status, 'Unknown')}"]
+        version = "1.0" if self.is_http_10 else "1.1"
+        lines = [f"HTTP/{version} {status} {responses.get(status, 'Unknown')}"]
         lines += [f"{name}: {value}" for name, value in headers.items()]
         return "\r\n".join([*lines, "", ""]).encode()
+
+    @property
+    def is_streaming(self):
+        return self._streaming
 
     def start_stream(self):
         if not self._streaming:
             self._streaming = True
-            headers = {"Content-Type": self.stream_type, "Transfer-Encoding": "chunked"}
-            self.write(self.head(200, headers))
+            framing = {"Transfer-Encoding": "chunked"}
+            if self.is_http_10:
+                framing = {"Connection": "keep-alive"}  # as KoboldCpp says, before it closes
+            self.write(self.head(200, {"Content-Type": self.stream_type} | framing))
 
     def send_chunk(self, data):
         self.start_stream()
-        self.write(b"%x\r\n%b\r\n" % (len(data), data))
+        self.write(data if self.is_http_10 else b"%x\r\n%b\r\n" % (len(data), data))
 
     def end_stream(self):
         self.start_stream()
         self._streaming = False
+        if self.is_http_10:
+            raise HangUp
         self.write(b"0\r\n\r\n")
 
     def reset(self):
@@ -176,7 +196,8 @@ class Listener:
             with contextlib.suppress(OSError, HangUp):
                 while connection.wait_readable(IDLE_SECONDS) and not connection.caller_left():
                     self._handle(connection)
-                    if connection.request.headers.get("connection", "").lower() == "close":
+                    asked = connection.request.headers.get("connection", "").lower()
+                    if asked == "close" or connection.is_http_10:
                         break
         finally:
             self._connections.discard(connection)

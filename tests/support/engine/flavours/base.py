@@ -1,5 +1,7 @@
 """What every flavour shares: routing and refusing."""
 
+from dataclasses import dataclass
+
 from tests.support.engine.wire import HangUp
 
 
@@ -14,14 +16,25 @@ class Flavour:
 
     unfinished_event = b'data: {"choices":[{"index":0,"text":"'
 
+    @dataclass
+    class Quirks:
+        """The settings that only this flavour has."""
+
     def __init__(self, engine):
         self.engine = engine
         self.routes = {}  # by (method, path)
 
+    def entry(self):
+        """Where its entry in the config differs from the usual one."""
+        return {}
+
+    def path_of(self, request):
+        return request.path
+
     def handle(self, request, connection):
         try:
             self.check_access(request)
-            route = self.routes.get((request.method, request.path), self.no_route)
+            route = self.routes.get((request.method, self.path_of(request)), self.no_route)
             body = route(request, connection)
         except Refusal as refusal:
             connection.respond(refusal.status, refusal.body)

@@ -49,6 +49,9 @@ class Compatible(Flavour):
     def reported_model(self):
         return self.engine.model
 
+    def model_of(self, generation):
+        return self.reported_model()
+
     def complete(self, request, connection):
         job = self.parse(request)
         self.engine.generate(request, connection, job, self._stream if job.stream else self._block)
@@ -93,7 +96,7 @@ class Compatible(Flavour):
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex[:16]}",
             "object": chat_object if chat else "text_completion",
             "created": int(time.time()),
-            "model": self.reported_model(),
+            "model": self.model_of(generation),
         }
 
 
@@ -102,7 +105,7 @@ def sse(event):
 
 
 def is_chat(request):
-    return request.path == "/v1/chat/completions"
+    return request.route.endswith("/chat/completions")
 
 
 def stream_option(generation, name):
@@ -116,6 +119,11 @@ def raw_prompts(prompt):
     if prompt and isinstance(prompt[0], int):
         return [tokenizer.decode(prompt)]
     return [text for item in prompt for text in raw_prompts(item)]
+
+
+def has_image(messages):
+    lists = [message["content"] for message in messages if isinstance(message.get("content"), list)]
+    return any(part.get("type") == "image_url" for parts in lists for part in parts)
 
 
 def unknown_schema_type(body):

@@ -1,12 +1,16 @@
 """llama.cpp's llama-server, build 9222."""
 
 import json
-from dataclasses import replace
+import threading
+import weakref
+from dataclasses import dataclass, replace
 
 from tests.support.engine import tokenizer
+from tests.support.engine.faults import Fault, Status
 from tests.support.engine.flavours import compatible
 from tests.support.engine.flavours.base import as_list, given, has_lone_surrogate, is_number
-from tests.support.engine.flavours.compatible import Compatible, is_chat, stream_option
+from tests.support.engine.flavours.compatible import Compatible, is_chat, sse, stream_option
+from tests.support.engine.flavours.llamacpp_router import Router
 from tests.support.engine.generation import Job
 
 OPEN_PATHS = {"/health", "/v1/health", "/v1/models"}
@@ -14,16 +18,45 @@ ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
     404: "not_found_error",
+    501: "not_supported_error",
     503: "unavailable_error",
 }
+NO_IMAGES = (
+    "image input is not supported - hint: if this is unexpected, you may need to provide the mmproj"
+)
+NO_METRICS = "This server does not support metrics endpoint. Start it with `--metrics`"
+
+
+class PoolIsFull(Fault):
+    message = "Context size has been exceeded."
+
+    def strike(self, generation, flavour):
+        connection = generation.connection
+        if connection.is_streaming:
+            connection.send_chunk(sse(flavour.error_body(500, self.message)))
+            connection.end_stream()
+        else:
+            Status(500, message=self.message).strike(generation, flavour)
 
 
 class LlamaCpp(Compatible):
     stream_type = "text/event-stream"
     sends_headers_early = False
 
+    @dataclass
+    class Quirks:
+        shared_pool: bool = False  # as without -np: all slots together have `context` tokens
+        refuses_images: bool = False
+        has_metrics: bool = True
+        models: dict | None = None  # turns on router mode: each model's context by its name
+        models_max: int = 1
+        load_delay: float = 0.0
+
     def __init__(self, engine):
         super().__init__(engine)
+        self._router = Router(self) if engine.quirks.models else None
+        self._overflowed = weakref.WeakSet()
+        self._pool_lock = threading.Lock()
         self.routes |= {
             ("GET", "/v1/health"): self.routes["GET", "/health"],
             ("GET", "/props"): self.props,
@@ -34,9 +67,18 @@ class LlamaCpp(Compatible):
             ("POST", "/apply-template"): self.apply_template,
         }
 
+    def handle(self, request, connection):
+        if self._router and not request.path.startswith("/stand-in/"):
+            self._router.handle(request, connection)
+        else:
+            super().handle(request, connection)
+
+    def path_of(self, request):
+        return request.route
+
     def check_access(self, request):
         super().check_access(request)
-        if request.path not in OPEN_PATHS and not self.has_key(request):
+        if request.route not in OPEN_PATHS and not self.has_key(request):
             raise self.refusal(401, "Invalid API Key")
 
     def no_route(self, request, connection):
@@ -75,6 +117,8 @@ class LlamaCpp(Compatible):
         ]
 
     def metrics(self, request, connection):
+        if not self.engine.quirks.has_metrics:
+            raise self.refusal(501, NO_METRICS)
         running = len(self.engine.running)
         return f"llamacpp:requests_processing {running}\nllamacpp:requests_deferred 0\n"
 
@@ -107,7 +151,19 @@ class LlamaCpp(Compatible):
             max_tokens=self._reply_limit(max(sizes), body),
             stream=bool(body.get("stream")),
             stops=as_list(stop) if chat or isinstance(stop, list) else [],
+            check=self._check_pool,
         )
+
+    def _check_pool(self, generation):
+        """When the pool fills, every running reply fails, not only the last to come."""
+        if not self.engine.quirks.shared_pool:
+            return None
+        with self._pool_lock:
+            running = [other for other in self.engine.running if other not in self._overflowed]
+            held = sum(other.job.prompt_tokens + other.tokens for other in running)
+            if held > self.engine.context:
+                self._overflowed.update(running)
+            return PoolIsFull() if generation in self._overflowed else None
 
     def events(self, generation):
         chat = is_chat(generation.request)
@@ -165,6 +221,8 @@ class LlamaCpp(Compatible):
             message = "Cannot set both add_generation_prompt and continue_final_message to true."
             raise self.refusal(400, message)
         messages = body.get("messages", [])
+        if self.engine.quirks.refuses_images and compatible.has_image(messages):
+            raise self.refusal(500, NO_IMAGES)
         return self.chat_prompt(messages, continuing=bool(self._prefill(messages)))
 
     def _prefill(self, messages):

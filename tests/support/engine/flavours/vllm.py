@@ -1,6 +1,7 @@
 """vLLM 0.32's OpenAI-compatible server."""
 
 import itertools
+from dataclasses import dataclass, field
 
 from tests.support.engine import tokenizer
 from tests.support.engine.faults import ErrorEvent
@@ -38,6 +39,11 @@ EMPTY_MESSAGE = dict.fromkeys(("refusal", "annotations", "audio", "function_call
 
 
 class Vllm(Compatible):
+    @dataclass
+    class Quirks:
+        loras: list = field(default_factory=list)  # names, listed after their base model
+        embedding_model: str | None = None  # listed first, as a gateway before two engines may
+
     def __init__(self, engine):
         super().__init__(engine)
         self.routes |= {
@@ -69,7 +75,15 @@ class Vllm(Compatible):
             "max_model_len": self.engine.context,
             "permission": [],
         }
-        return {"object": "list", "data": [model]}
+        quirks = self.engine.quirks
+        adapter = {"parent": self.engine.model, "max_model_len": None}
+        listed = [model, *(model | adapter | {"id": name, "root": name} for name in quirks.loras)]
+        if name := quirks.embedding_model:
+            listed.insert(0, model | {"id": name, "root": name, "max_model_len": 512})
+        return {"object": "list", "data": listed}
+
+    def model_of(self, generation):
+        return generation.body.get("model") or self.engine.model
 
     def metrics(self, request, connection):
         labels = f'{{engine="0",model_name="{self.engine.model}"}}'
@@ -95,6 +109,8 @@ class Vllm(Compatible):
 
     def parse(self, request):
         body = self._read(request)
+        if (model := body.get("model")) and model == self.engine.quirks.embedding_model:
+            raise self.refusal(400, "The model does not support generation.")
         self._check_fields(body)
         chat = is_chat(request)
         prompts = [self._templated(body)] if chat else self._raw_prompts(body)
@@ -193,7 +209,8 @@ class Vllm(Compatible):
         if not isinstance(body := request.body, dict):
             raise self._invalid("0", "JSON decode error")
         body = given(body)
-        if (model := body.get("model")) and model != self.engine.model:
+        served = (self.engine.model, self.engine.quirks.embedding_model, *self.engine.quirks.loras)
+        if (model := body.get("model")) and model not in served:
             raise self.refusal(404, f"The model `{model}` does not exist.", param="model")
         return body
 
