@@ -8,7 +8,8 @@
 ##   backend_url: The engine's address, with or without `/v1`.
 ##   concurrent_gens: Generations at once, across all nodes. Default: the engine's slots, else
 ##     learned.
-##   mode: `vllm`, `llamacpp`, `openai`, `vllm-legacy` or `oobabooga`. Default: detected.
+##   mode: `vllm`, `llamacpp`, `ollama`, `sglang`, `tabbyapi`, `koboldcpp`, `openai`, `vllm-legacy`
+##     or `oobabooga`. Default: detected.
 ##   api_key: The key that the engine wants.
 ##   name: A public label. Nodes that reach one engine by different URLs must give it one name.
 ##   context_size: In tokens. Default: what the engine reports.

@@ -87,3 +87,15 @@ def _text_in(value: Any) -> str:
     if isinstance(value, dict):
         return _text_in(next(filter(None, map(value.get, ("text", *_THINKING, "summary"))), ""))
     return "" + (value or "")
+
+
+def completion_logprobs(entries: list[Json], offset: int) -> Json:
+    """For engines that give chat's shape on both routes."""
+    return {
+        "tokens": [entry["token"] for entry in entries],
+        "token_logprobs": [entry["logprob"] for entry in entries],
+        "top_logprobs": [
+            {top["token"]: top["logprob"] for top in entry["top_logprobs"]} for entry in entries
+        ],
+        "text_offset": [offset] * len(entries),
+    }

@@ -7,10 +7,14 @@ from typing import TYPE_CHECKING
 
 from llm_server.errors import BackendError
 from llm_server.llm.base import EngineSettings, LLMBackend
+from llm_server.llm.koboldcpp import KoboldCppBackend
 from llm_server.llm.listing import listed_models
 from llm_server.llm.llamacpp import LlamaCppBackend
+from llm_server.llm.ollama import OllamaBackend
 from llm_server.llm.oobabooga import OobaboogaBackend
 from llm_server.llm.openai import OpenAIBackend
+from llm_server.llm.sglang import SGLangBackend
+from llm_server.llm.tabbyapi import TabbyAPIBackend
 from llm_server.llm.vllm import VLLMBackend
 from llm_server.llm.vllm_legacy import LegacyVLLMBackend
 
@@ -20,6 +24,10 @@ if TYPE_CHECKING:
 BACKENDS: dict[str, type[LLMBackend]] = {
     "vllm": VLLMBackend,
     "llamacpp": LlamaCppBackend,
+    "ollama": OllamaBackend,
+    "sglang": SGLangBackend,
+    "tabbyapi": TabbyAPIBackend,
+    "koboldcpp": KoboldCppBackend,
     "openai": OpenAIBackend,
     "vllm-legacy": LegacyVLLMBackend,
     "oobabooga": OobaboogaBackend,
@@ -29,7 +37,7 @@ BACKENDS: dict[str, type[LLMBackend]] = {
 def connect(settings: EngineSettings, transport: "Transport") -> LLMBackend:
     if settings.mode:
         return BACKENDS[settings.mode](settings, transport)
-    listed = listed_models(settings.address, transport)
+    listed = listed_models(transport)
     # Many call themselves "openai". The owner goes first, since engines copy each other's routes.
     owners = {str(model.get("owned_by")).lower() for model in listed or ()} - {"openai"}
     for mode, kind in BACKENDS.items():

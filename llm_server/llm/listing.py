@@ -1,26 +1,21 @@
 """An engine's list of models in OpenAI's form, wherever it keeps it and however it shapes it."""
 
-import re
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
 from llm_server.generation import Json
 
 if TYPE_CHECKING:
     from llm_server.wire.transport import Transport
 
-_VERSION = re.compile(r"/v\d+[a-z]*\d*(/|$)")
 _CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "max_context_length")
 
 
-def listed_models(address: str, transport: "Transport") -> list[Json] | None:
-    """None if it has no list. Also sets the transport's `api_root`."""
-    roots = ("", "/v1") if _VERSION.search(urlsplit(address).path) else ("/v1", "")
-    for root in roots:
+def listed_models(transport: "Transport") -> list[Json] | None:
+    """None if it has no list. Where the list is found settles the transport's `api_root`."""
+    for root in (transport.api_root, transport.other_root):
         if (answer := transport.call_if_there(f"{root}/models")) is not None:
             transport.api_root = root
             return [_entry(it) for it in _entries(answer) or ()]
-    transport.api_root = roots[0]
     return None
 
 

@@ -1,14 +1,22 @@
 """llama.cpp's llama-server."""
 
 import math
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlencode
 
-from llm_server.errors import BackendError
-from llm_server.generation import Feature, Generation, Json
-from llm_server.llm.base import Deltas, EngineInfo
+from llm_server.generation import Feature, Generation, Json, Kind
+from llm_server.llm.base import Deltas, EngineInfo, EngineSettings
+from llm_server.llm.chunks import completion_logprobs
 from llm_server.llm.openai import OpenAIBackend
+from llm_server.llm.refusals import Refusals
 from llm_server.sampling import ANY, COUNT, FRACTION, INT32, Rule, Rules
 from llm_server.wire.failures import EngineRefusal, NoChatTemplate
+
+if TYPE_CHECKING:
+    from llm_server.wire.transport import Transport
 
 RULES: Rules = {
     "temperature": Rule(0),
@@ -41,7 +49,22 @@ RULES: Rules = {
 }
 
 
+_REFUSALS = Refusals(
+    # The template's way to refuse a chat is to raise.
+    requests=r"Jinja Exception|is not supported|Failed to (load|parse|decode)|json\.exception"
+    r"|Unsupported param|Invalid (url|tool|content)",
+    lacking={"image input is not supported": "images", "requires --jinja": "tools"},
+)
+_USUAL_SLOTS = 4
+_KINDS: dict[str, Kind] = {
+    **dict.fromkeys(("--rerank", "--reranking"), "rerank"),
+    **dict.fromkeys(("--embedding", "--embeddings"), "embedding"),
+}
+
+
 class LlamaCppBackend(OpenAIBackend):
+    """One model, or in router mode several, which it loads on demand."""
+
     mode = "llamacpp"
     rules = RULES
     lacks = frozenset({"beams", "echo"})
@@ -52,50 +75,119 @@ class LlamaCppBackend(OpenAIBackend):
         "add_generation_prompt",
         "json_schema",
     }
-    _has_template = True
+    refusals = _REFUSALS
+
+    def __init__(self, settings: EngineSettings, transport: "Transport") -> None:
+        super().__init__(settings, transport)
+        self._is_router = False
+        self._properties: dict[str, Json] = {}  # by model; kept while a router has it unloaded
 
     def probe(self) -> EngineInfo:
-        properties = self.transport.call("/props")  # unlike the model list, this checks the key
-        self._has_template = properties.get("chat_template") != ""
-        context = int(properties["default_generation_settings"]["n_ctx"]) or None
-        models = super().probe().contexts
-        slots = int(properties["total_slots"])
-        return EngineInfo(
-            dict.fromkeys(models, context), slots, dict.fromkeys(models, _lacking(properties))
+        own = self.transport.call_if_there("/props") or {}  # unlike the list, this checks the key
+        listed = self.list_models()
+        self._is_router = own.get("role") == "router"
+        if self._is_router:
+            return self._probe_router(listed, own.get("max_instances", 1))
+        names = [model["id"] for model in listed] or [self.settings.model or ""]
+        self._properties = dict.fromkeys(names, own)
+        info = self._info(listed)
+        return replace(
+            info,
+            slots=own.get("total_slots"),
+            kinds=self.kinds_of(list(info.contexts), if_both="rerank"),
         )
 
-    def tokenize(self, model: str, text: str) -> list[int]:
-        return list(self.transport.call("/tokenize", {"content": text})["tokens"])
+    def _probe_router(self, listed: list[Json], room: int) -> EngineInfo:
+        loaded = [it["id"] for it in listed if it.get("status", {}).get("value") == "loaded"]
+        for name in loaded:
+            query = urlencode({"model": name, "autoload": "false"})
+            with suppress(EngineRefusal):  # it has been unloaded since
+                self._properties[name] = self.transport.call(f"/props?{query}")
+        slots = (
+            self._properties.get(it["id"], {}).get("total_slots")
+            or _flag(it, "--parallel")
+            or _USUAL_SLOTS
+            for it in listed
+        )
+        return replace(
+            self._info(listed),
+            slots=min(slots, default=None),
+            kinds={
+                it["id"]: _KINDS[flag]
+                for it in listed
+                for flag in reversed(_KINDS)
+                if flag in _flags(it)
+            },
+            swaps_models=0 < room < len(listed),
+            loaded=tuple(loaded),
+        )
 
-    def count_prompt(self, generation: Generation) -> int:
+    def _info(self, listed: list[Json]) -> EngineInfo:
+        known = {it["id"]: self._properties.get(it["id"], {}) for it in listed}
+        return EngineInfo(
+            {it["id"]: _context_size(it, known[it["id"]]) for it in listed},
+            lacks={name: _lacking(properties) for name, properties in known.items()},
+        )
+
+    def tokenize(self, model: str, text: str) -> list[int] | None:
+        answer = self._ask("/tokenize", {"model": model, "content": text})
+        return answer and list(answer["tokens"])
+
+    def count_prompt(self, generation: Generation) -> int | None:
         prompt = generation.memory + generation.prompt
         if generation.messages is not None:
-            prompt = self.transport.call("/apply-template", self.request_body(generation))["prompt"]
-        body = {"content": prompt, "add_special": True}
-        return len(self.transport.call("/tokenize", body)["tokens"])
+            if not (answer := self._ask("/apply-template", self.request_body(generation))):
+                return None
+            prompt = answer["prompt"]
+        answer = self._ask(
+            "/tokenize", {"model": generation.model, "content": prompt, "add_special": True}
+        )
+        return answer and len(answer["tokens"])
+
+    def _ask(self, route: str, body: Json) -> Any:
+        """None if it cannot say. A router would load the model for this, ending others' replies."""
+        try:
+            return self.transport.call_if_there(route + "?autoload=false" * self._is_router, body)
+        except EngineRefusal as refusal:
+            if "not loaded" not in str(refusal):
+                raise
+        return None
 
     def request_body(self, generation: Generation) -> Json:
-        if generation.messages is not None and not self._has_template:
+        properties = self._properties.get(generation.model)
+        if properties is None and not self._is_router:  # it serves its one model under any name
+            properties = next(iter(self._properties.values()), None)
+        if generation.messages is not None and (properties or {}).get("chat_template") == "":
             raise NoChatTemplate
         return super().request_body(generation)
 
     def generate(self, generation: Generation) -> Deltas:
         completion_tokens = offset = 0
-        try:
-            with closing(super().generate(generation)) as deltas:
-                for delta in deltas:
-                    if delta.usage and generation.choices > 1:  # reported for each choice alone
-                        completion_tokens += delta.usage["completion_tokens"]
-                        delta.usage["completion_tokens"] = completion_tokens
-                    if delta.logprobs and generation.messages is None:
-                        delta.logprobs = _completion_logprobs(delta.logprobs["content"], offset)
-                        offset += len(delta.text)
-                    yield delta
-        except BackendError as error:
-            if error.status == 500 and "Jinja Exception" in error.detail:
-                # The template raised, which is its way to refuse the client's messages.
-                raise EngineRefusal(f"The chat template refused: {error.detail}") from None
-            raise
+        with closing(super().generate(generation)) as deltas:
+            for delta in deltas:
+                if delta.usage and generation.choices > 1:  # reported for each choice alone
+                    completion_tokens += delta.usage["completion_tokens"]
+                    delta.usage["completion_tokens"] = completion_tokens
+                if delta.logprobs and generation.messages is None:
+                    delta.logprobs = completion_logprobs(delta.logprobs["content"], offset)
+                    offset += len(delta.text)
+                yield delta
+
+
+def _context_size(model: Json, properties: Json) -> int | None:
+    """Of one slot. An unloaded model tells only by the flags that it will be started with."""
+    told = properties.get("default_generation_settings", {}).get("n_ctx")
+    flagged = _flag(model, "--ctx-size") // max(_flag(model, "--parallel"), 1)
+    return int(told or (model.get("meta") or {}).get("n_ctx") or flagged) or None
+
+
+def _flags(model: Json) -> list[str]:
+    return list(model.get("status", {}).get("args", ()))
+
+
+def _flag(model: Json, name: str) -> int:
+    value = dict(pairwise(_flags(model))).get(name, "")
+    return int(value) if value.isdecimal() else 0
 
 
 def _lacking(properties: Json) -> frozenset[Feature]:
@@ -104,15 +196,3 @@ def _lacking(properties: Json) -> frozenset[Feature]:
         "tools": properties.get("chat_template_caps", {}).get("supports_tools"),
     }
     return frozenset(feature for feature, answer in has.items() if answer is False)
-
-
-def _completion_logprobs(entries: list[Json], offset: int) -> Json:
-    """llama-server gives chat's shape on both routes."""
-    return {
-        "tokens": [entry["token"] for entry in entries],
-        "token_logprobs": [entry["logprob"] for entry in entries],
-        "top_logprobs": [
-            {top["token"]: top["logprob"] for top in entry["top_logprobs"]} for entry in entries
-        ],
-        "text_offset": [offset] * len(entries),
-    }

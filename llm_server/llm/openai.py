@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 MANY_MODELS = 24
 
+_SCHEMA_FIELDS = {"json_schema", "structured_outputs"}
 # Fields that a request does not need, each with the words of an engine that refuses it.
 _DISPENSABLE = {
     "stream_options": r"stream_options|include_usage|continuous_usage_stats",
@@ -51,6 +52,7 @@ class OpenAIBackend(LLMBackend):
         super().__init__(settings, transport)
         self._left_out: dict[str, frozenset[str]] = {}  # by model
         self._kinds: dict[str, Kind | None] = {}
+        self._has_sought_root = False
         self._is_hosted: bool | None = None
 
     def probe(self) -> EngineInfo:
@@ -65,10 +67,28 @@ class OpenAIBackend(LLMBackend):
         )
 
     def list_models(self) -> list[Json]:
-        listed = listed_models(self.settings.address, self.transport)
+        listed = listed_models(self.transport)
         if listed is None and not self.settings.model:
             raise BackendError("has no list of models, so `model` must name one")
+        if listed is None and not self._has_sought_root:
+            self._seek_root()
         return listed or []
+
+    def _seek_root(self) -> None:
+        """With no list to find, the chat route tells: it refuses an empty body, but not with 404."""
+        for root in (self.transport.api_root, self.transport.other_root):
+            try:
+                self.transport.call(f"{root}/chat/completions", {})
+            except BackendError as error:
+                if error.status in (None, 401, 403):
+                    raise
+                if error.status in (404, 405):
+                    continue
+            except InvalidRequest:
+                pass
+            self.transport.api_root = root
+            break
+        self._has_sought_root = True
 
     def _seems_hosted(self, listed: list[Json]) -> bool:
         """An engine of one's own has a health route, as a rule, and few models."""
@@ -146,7 +166,26 @@ class OpenAIBackend(LLMBackend):
             body["stop"] = generation.stop
         for name in generation.options.keys() & self.options:
             body[name] = generation.options[name]
-        return body
+        return body if self.options & _SCHEMA_FIELDS else _with_schema_as_format(body, generation)
+
+
+def _with_schema_as_format(body: Json, generation: Generation) -> Json:
+    """For engines that take a JSON schema only in OpenAI's way."""
+    if schema := schema_of(generation):
+        wrapped = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+        body.setdefault("response_format", wrapped)
+    return body
+
+
+def schema_of(generation: Generation) -> Json | None:
+    """In whichever of the three ways the client gave it."""
+    options = generation.options
+    wrapped = options.get("response_format", {}).get("json_schema")
+    schema = wrapped.get("schema") if isinstance(wrapped, dict) else None
+    found: Json | None = (
+        schema or options.get("json_schema") or options.get("structured_outputs", {}).get("json")
+    )
+    return found
 
 
 def _without(body: Json, fields: frozenset[str]) -> Json:

@@ -8,6 +8,7 @@ from llm_server import sampling
 from llm_server.errors import MALFORMED, BackendError
 from llm_server.generation import Delta, Generation, Json
 from llm_server.llm.base import Deltas, LLMBackend
+from llm_server.llm.refusals import ONE_AT_A_TIME
 from llm_server.text.fitting import estimate_tokens
 from llm_server.wire.failures import EngineRefusal, NoChatTemplate
 
@@ -35,7 +36,7 @@ class PromptOnlyBackend(LLMBackend):
         if generation.messages is not None:
             raise NoChatTemplate
         if generation.batch or generation.n > 1:
-            raise EngineRefusal("This model's engine makes one reply to one text prompt at a time.")
+            raise EngineRefusal(ONE_AT_A_TIME)
         body = sampling.translate(generation.samplers, self.rules)
         body["prompt"] = generation.memory + generation.prompt
         count = 0

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 
 from llm_server.errors import BackendError
 from llm_server.generation import Feature
-from llm_server.wire.failures import EngineRefusal, LacksFeature
+from llm_server.wire.failures import EngineRefusal, LacksFeature, Overfull
+
+ONE_AT_A_TIME = "This model's engine makes one reply to one text prompt at a time."
 
 _TELLING_CHARACTERS = 300  # further on, an engine may be quoting the request
 _REQUESTS = r"\bflagged\b|content (management )?(policy|filter)"
@@ -21,6 +23,7 @@ class Refusals:
     """An engine's own words, as regular expressions."""
 
     requests: str = _REQUESTS  # the request's fault, though the status blames the engine
+    overfull: str = r"Context size has been exceeded"  # llama.cpp's, under whichever mode
     lacking: Mapping[str, Feature] = field(default_factory=dict)
 
     def sort(self, error: Exception) -> Exception:
@@ -28,6 +31,8 @@ class Refusals:
             words = str(error)
         elif isinstance(error, BackendError) and error.status in (403, 500, 501):
             words = error.detail
+            if _says(self.overfull, words):
+                return Overfull("ran out of context for all its replies", words, error.status)
         else:
             return error
         message = (

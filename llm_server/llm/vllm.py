@@ -10,12 +10,10 @@ from llm_server.llm.chunks import delta_of
 from llm_server.llm.gauges import read_gauges
 from llm_server.llm.openai import OpenAIBackend
 from llm_server.llm.refusals import Refusals
+from llm_server.llm.vllm_like import VLLMLikeBackend
 from llm_server.sampling import ANY, COUNT, FRACTION, Rule, Rules
 from llm_server.wire.failures import EngineRefusal
 
-_TEMPLATE_OPTIONS = frozenset(
-    {"tools", "chat_template_kwargs", "continue_final_message", "add_generation_prompt"}
-)
 # Samplers that only some models or setups refuse, by the words of the refusal. An id outside the
 # vocabulary means that the preset was made for another model, so its other ids are wrong too.
 _SOMETIMES_REFUSED = {
@@ -57,18 +55,19 @@ RULES: Rules = {
 }
 
 
-class VLLMBackend(OpenAIBackend):
+class VLLMBackend(VLLMLikeBackend):
     mode = "vllm"
     rules = RULES
     lacks = frozenset()
     refusals = _REFUSALS
     # With usage on every chunk, a reply that is cut short is still counted exactly.
     stream_options: ClassVar[Json] = {"include_usage": True, "continuous_usage_stats": True}
-    options = (
-        OpenAIBackend.options
-        | _TEMPLATE_OPTIONS
-        | {"structured_outputs", "include_reasoning", "thinking_token_budget", "allowed_token_ids"}
-    )
+    options = VLLMLikeBackend.options | {
+        "structured_outputs",
+        "include_reasoning",
+        "thinking_token_budget",
+        "allowed_token_ids",
+    }
 
     def probe(self) -> EngineInfo:
         self.transport.call_if_there("/health")  # the model list outlives a dead engine core
@@ -80,22 +79,6 @@ class VLLMBackend(OpenAIBackend):
         if running is None or waiting is None:
             return None
         return Load(int(running), int(waiting), queries or 0, hits or 0)
-
-    def tokenize(self, model: str, text: str) -> list[int] | None:
-        return self._tokens({"model": model, "prompt": text, "add_special_tokens": False})
-
-    def count_prompt(self, generation: Generation) -> int | None:
-        if generation.messages is None:
-            body: Json = {"prompt": generation.memory + generation.prompt}
-        else:
-            body = {k: v for k, v in generation.options.items() if k in _TEMPLATE_OPTIONS}
-            body["messages"] = generation.messages
-        tokens = self._tokens({"model": generation.model, **body})
-        return None if tokens is None else len(tokens)
-
-    def _tokens(self, body: Json) -> list[int] | None:
-        answer = self.transport.call_if_there("/tokenize", body)
-        return None if answer is None else list(answer["tokens"])
 
     def generate(self, generation: Generation) -> Deltas:
         samplers = generation.samplers
@@ -126,10 +109,6 @@ class VLLMBackend(OpenAIBackend):
         body = super().request_body(generation)
         if body.pop("num_beams", 1) == 1:
             body.pop("length_penalty", None)
-        if body.get("top_k") == 0:
-            body["top_k"] = -1  # "off" in every release; 0 only in recent ones
-        if "min_tokens" in body:
-            body["min_tokens"] = min(body["min_tokens"], generation.max_tokens)
         if generation.n > 1 and body.get("temperature", 1) < 0.01:
             body["temperature"] = 0.01  # several greedy replies are refused
         if generation.messages is not None:

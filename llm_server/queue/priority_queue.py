@@ -20,7 +20,7 @@ GRACE_SECONDS = 2 * BEAT_SECONDS
 
 _SCRIPTS = (
     *("admit", "release", "nudge", "beat", "restore", "leave", "settle", "survey"),
-    *("declare", "judge", "observe", "learn", "post", "throttle"),
+    *("declare", "judge", "overfull", "observe", "learn", "post", "throttle"),
 )
 
 
@@ -67,6 +67,9 @@ class PriorityQueue:
 
     def judge(self, backend: str, finding: Finding, rest: float = 0) -> None:
         self._run("judge", backend, finding, rest)
+
+    def note_overfull(self, backend: str, model: str, context: int) -> None:
+        self._run("overfull", backend, model, context)
 
     def observe(self, backend: str, every: float, silent: int, overdue: int) -> Observation | None:
         """None if it is not this process's turn to sample the backend."""

@@ -28,6 +28,7 @@ class Ticket:
     backend: str = ""  # empty until granted
     prompt: int = 0  # tokens
     reply: int = 0  # tokens, as far as can be told
+    size: int = 0  # tokens of context that it may come to hold
     endings: list[str] = field(default_factory=list)
     ladder: str = ""
     patience: float = 30  # the most seconds for which it may pass up a free slot

@@ -20,7 +20,7 @@ _REASONS: dict[str | None, Reason] = {
     "model_length": "length",
     "function_call": "tool_calls",
 }
-_FAILURE_REASONS = ("abort", "error")
+_FAILURE_REASONS = ("abort", "error", "server_interrupted")
 _DETAILS = ("prompt_tokens_details", "completion_tokens_details")
 # Far more than any true reply needs, but a bound on what a broken engine can make us hold.
 _CHARACTERS_PER_TOKEN = 512

@@ -21,7 +21,13 @@ _REPLY_TOO_LONG = re.compile(
     r"max_(completion_)?tokens\W*(=\d+ cannot be greater|is too large|must be less than)"
     r"|Requested token count exceeds"
 )
-_REQUESTS_FAULT = ("invalid_request_error", "BadRequestError", "BadRequest", "validation_error")
+_REQUESTS_FAULT = (
+    "invalid_request_error",
+    "BadRequestError",
+    "BadRequest",
+    "validation_error",
+    "bad_input",
+)
 _NO_TEMPLATE = re.compile(
     r"must provide a chat template|chat_template is not set|(no|not (have|define) a) chat template",
     re.IGNORECASE,
@@ -30,6 +36,10 @@ _NO_TEMPLATE = re.compile(
 
 class Unreachable(BackendError):
     """No connection could be made, so no request can have been the cause."""
+
+
+class Overfull(BackendError):
+    """Its slots share one context, which the running replies have outgrown together."""
 
 
 class Unanswered(BackendError):
@@ -87,8 +97,10 @@ def status_in(event: object) -> int:
 
 
 def _field(body: object, name: str) -> object:
-    while isinstance(body, dict) and isinstance(body.get("error"), dict):
-        body = body["error"]
+    while isinstance(body, dict) and isinstance(
+        inner := body.get("error", body.get("detail")), dict
+    ):
+        body = inner
     return body.get(name) if isinstance(body, dict) else None
 
 
@@ -96,7 +108,7 @@ def _reason(body: object) -> str:
     if isinstance(body, list) and len(body) == 1:
         body = body[0]
     while isinstance(body, dict):
-        inner = body.get("error") or body.get("message") or body.get("detail")
+        inner = body.get("error") or body.get("message") or body.get("detail") or body.get("msg")
         if inner is None:
             break
         body = inner

@@ -6,6 +6,7 @@ hide.
 
 import base64
 import contextlib
+import re
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -29,6 +30,7 @@ from llm_server.wire.streaming import StreamingConnection
 from llm_server.wire.websocket import converse
 
 _USER_AGENT = f"llm-server/{version('llm-server')}"
+_VERSION = re.compile(r"/v\d+[a-z]*\d*(/|$)")
 _ABSENT = (404, 405, 501)
 _IDLE_SECONDS = 30  # a firewall may forget an older connection without telling either end
 _STALE_SECONDS = 1  # a reused connection that fails later than this had reached the engine
@@ -37,11 +39,10 @@ _STALE_SECONDS = 1  # a reused connection that fails later than this had reached
 class Transport:
     def __init__(self, settings: Endpoint, connect_timeout: float, dial: Dial = dial) -> None:
         self.connect_timeout = connect_timeout
-        self.api_root = (
-            "/v1"  # before OpenAI's routes; empty where the URL has a version of its own
-        )
         self._dial = dial
         self._url = urlsplit(settings.address)
+        # What stands before OpenAI's routes. A URL with a version of its own likely needs nothing.
+        self.api_root = "" if _VERSION.search(self._url.path) else "/v1"
         self._calls = Calls(lambda: dial(self._url, self.connect_timeout))
         self._idle: deque[tuple[float, StreamingConnection]] = deque()
         self._headers = {
@@ -67,6 +68,10 @@ class Transport:
         self._secrets = tuple(filter(None, secrets))
         self._request_start = f"POST {quote(self._url.path, '/%')}".encode()
         self._request_headers = "".join(f"{k}: {v}\r\n" for k, v in self._headers.items()).encode()
+
+    @property
+    def other_root(self) -> str:
+        return "" if self.api_root else "/v1"
 
     def call(self, path: str, body: Json | None = None) -> Any:
         """GET, or POST `body`, and return the JSON answer: None if it is empty."""

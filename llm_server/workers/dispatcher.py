@@ -141,6 +141,9 @@ class Dispatcher:
         """Tell the cluster. Without Redis nothing is granted, so there is nobody to tell."""
         self._try(lambda: self.queue.judge(backend, finding, rest))
 
+    def note_overfull(self, backend: str, model: str, context: int) -> None:
+        self._try(lambda: self.queue.note_overfull(backend, model, context))
+
     def nudge(self, preempt_after: float) -> None:
         """Patience runs out and pauses fall due with no event to mark it, so those who wait ask."""
         if any(not claim.decided.is_set() for claim in self.claims.values()):

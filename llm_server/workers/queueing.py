@@ -92,6 +92,7 @@ class Queueing:
             replaces=self._tickets[-1].id if self._tickets else "",
             prompt=plan.prompt_tokens,
             reply=reply,
+            size=route.size,
             patience=min(self._shop.config.settings.queue_timeout / 3, _MOST_PATIENCE_SECONDS),
             pausable=is_pausable(generation),
             paused=is_paused,

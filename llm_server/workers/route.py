@@ -17,7 +17,7 @@ from llm_server.errors import (
 from llm_server.queue.backends import Finding
 from llm_server.queue.ticket import Capacity
 from llm_server.text.reply import Reply
-from llm_server.wire.failures import LacksFeature, Unreachable
+from llm_server.wire.failures import LacksFeature, Overfull, Unreachable
 from llm_server.workers.preparation import Plan
 from llm_server.workers.workshop import Workshop
 
@@ -35,11 +35,19 @@ class Route:
         self._reply = reply
         self._failures: list[tuple[Backend, BackendError]] = []
         self._ruled_out: set[Backend] = set()
+        self._overfills = 0
 
     @property
     def model(self) -> Model:
         """As it is now."""
         return self._shop.cluster.models.get(self._model.name) or replace(self._model, backends=())
+
+    @property
+    def size(self) -> int:
+        """The tokens to set aside where replies share a context. After running out, the most."""
+        plan = self._plan
+        most = plan.prompt_tokens + plan.generation.max_tokens
+        return (most if self._overfills else self._needs().context) * plan.generation.n
 
     def candidates(self) -> Capacity:
         """Failing ones too: the queue knows which, and uses them only as it must."""
@@ -77,6 +85,8 @@ class Route:
     def fail_over(self, backend: Backend, failure: BackendError, has_queued: bool) -> None:
         """Returns if the request is to be tried again."""
         shop, reply = self._shop, self._reply
+        if isinstance(failure, Overfull) and self._make_room(backend):
+            return
         backend.note_failure(failure)
         finding: Finding = "hung" if isinstance(failure, NoAnswer) else "failed"
         shop.dispatcher.judge(backend.id, finding, failure.retry_after or 0)
@@ -92,6 +102,17 @@ class Route:
             self._blame_the_request()
             raise self.dead_end()
         shop.metrics.count_failover(self._model.name)
+
+    def _make_room(self, backend: Backend) -> bool:
+        """The engine is sound, but must be given less at once. Returns whether to try again."""
+        reply, context = self._reply, self.model.offer_of(backend).context
+        self._overfills += 1
+        if not context:
+            return False
+        log.info("The slots of %s share a context of %d tokens.", backend.label, context)
+        self._shop.dispatcher.note_overfull(backend.id, self._model.name, context)
+        is_resumable = reply.first_token is None or reply.can_continue
+        return is_resumable and self._overfills <= _MOST_BREAKS
 
     def _blame_the_request(self) -> None:
         """If it failed wherever it went, it was probably the cause."""

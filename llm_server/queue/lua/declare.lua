@@ -40,7 +40,10 @@ for _, declared in ipairs(cjson.decode(ARGV[1])) do
   if #declared.models > 0 then record.models = declared.models end
   if declared.swaps ~= cjson.null then record.swaps = declared.swaps or nil end
   if record.swaps and declared.loaded ~= cjson.null then note_loaded(backend, declared.loaded, now - declared.probed_ago) end
-  if declared.has_returned then clear_strikes(record) end
+  if declared.has_returned then -- perhaps with other flags
+    clear_strikes(record)
+    record.shared_context = nil
+  end
   if declared.tokenizer_stalled then record.tokenizer_stalled_at = now end
   record.declared_at, record.renamed, record.renamed_until = now, nil, nil
   if not record.tried_at then record.tried, record.tried_at = tonumber(call('GET', 'llm:placements')), now end

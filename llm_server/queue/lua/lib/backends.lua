@@ -7,6 +7,7 @@
 --   slots, learned             how many may run; what was learned, where nothing says
 --   strikes, struck_at         failures in a row, while it is failing
 --   rest_until, trial, hung    it then rests, and after that runs one ticket, its trial, at a time
+--   shared_context             model -> tokens that its replies must share, once they have overrun them
 --   speed                      see speeds.lua
 --   tried, tried_at, newcomer  when it last got a ticket, and last got a new conversation
 --   renamed, renamed_until     for a moment after a live edit, the id that it has now

@@ -48,6 +48,20 @@ local function is_held_back(ticket, pool, reserve, freed)
   return pool.slots - running <= 1 or extras + 2 > pool.slots - reserve
 end
 
+-- One that does not fit keeps those behind it out too, or small ones would pass it for ever.
+local function fits_beside_others(ticket, backend, pool)
+  local context = (backend.record.shared_context or {})[ticket.model]
+  if not context or backend.running == 0 then return true end
+  local held = ticket.size or 0
+  for _, id in ipairs(call('SMEMBERS', 'llm:slots:' .. backend.id)) do
+    local other = load(id)
+    if other and other.model == ticket.model then held = held + (other.size or 0) end
+  end
+  pool.closed = pool.closed or {}
+  pool.closed[backend] = pool.closed[backend] or held > context
+  return not pool.closed[backend]
+end
+
 -- The backends with room that this ticket may take, and whether headroom keeps it from any.
 local function open_to(ticket, pool)
   local fastest = #pool.all > 1 and fastest_of(pool)
@@ -63,7 +77,8 @@ local function open_to(ticket, pool)
     local is_trial = backend.record.strikes and not pool.last_resort
     if backend == kept then
       held_back = true
-    elseif not (is_trial and ticket.replaces ~= '') and takes_model(backend, ticket.model, pool) then
+    elseif not (is_trial and ticket.replaces ~= '') and takes_model(backend, ticket.model, pool)
+      and fits_beside_others(ticket, backend, pool) then
       open[#open + 1] = backend
     end
   end

@@ -1,0 +1,86 @@
+"""KoboldCpp. Its OpenAI routes take its own samplers' names too.
+
+It never refuses a long prompt but cuts its start, so a prompt must have been counted and fitted.
+"""
+
+import math
+from typing import Any
+
+from llm_server.generation import Generation, Json
+from llm_server.llm.base import EngineInfo
+from llm_server.llm.openai import OpenAIBackend
+from llm_server.llm.refusals import ONE_AT_A_TIME
+from llm_server.sampling import ANY, COUNT, FRACTION, INT32, Rule, Rules
+from llm_server.text.prompts import flattened
+from llm_server.wire.failures import LacksFeature
+
+RULES: Rules = {
+    "temperature": Rule(0),
+    "top_p": FRACTION,
+    "top_k": COUNT,
+    "min_p": FRACTION,
+    "top_a": FRACTION,
+    "typical_p": Rule(0, 1, "typical"),
+    "tfs": FRACTION,
+    "top_n_sigma": Rule(0, name="nsigma"),
+    "repetition_penalty": Rule(1),
+    "repetition_range": Rule(0, INT32, "rep_pen_range"),
+    "presence_penalty": ANY,
+    "frequency_penalty": ANY,
+    "mirostat": Rule(0, 2, "mirostat_mode"),
+    "mirostat_tau": Rule(0),
+    "mirostat_eta": Rule(0),
+    "dynatemp_range": Rule(0),
+    "dynatemp_exponent": Rule(0),
+    "xtc_probability": FRACTION,
+    "xtc_threshold": FRACTION,
+    "dry_multiplier": Rule(0),
+    "dry_base": Rule(1),
+    "dry_allowed_length": COUNT,
+    "dry_penalty_last_n": COUNT,
+    "dry_sequence_breakers": ANY,
+    "guidance_scale": Rule(0),
+    "negative_prompt": ANY,
+    "seed": Rule(0, INT32),
+    "ignore_eos": Rule(name="ban_eos_token"),
+    "logit_bias": ANY,
+    "banned_strings": ANY,
+    "grammar": ANY,
+}
+
+
+class KoboldCppBackend(OpenAIBackend):
+    mode = "koboldcpp"
+    rules = RULES
+    lacks = frozenset({"choices", "beams", "echo"})
+    max_stop_strings = math.inf
+    options = OpenAIBackend.options - {"echo", "suffix"}
+
+    def probe(self) -> EngineInfo:
+        names = [model["id"] for model in self.list_models()]
+        context = self.transport.call_if_there("/api/extra/true_max_context_length")
+        contexts = dict.fromkeys(names, context and int(context["value"]))
+        return EngineInfo(contexts, slots=1, swaps_models=len(names) > 1)
+
+    def tokenize(self, model: str, text: str) -> list[int] | None:
+        answer = self._count({"prompt": text, "special": False})
+        return answer and list(answer.get("ids") or [0] * int(answer["value"]))
+
+    def count_prompt(self, generation: Generation) -> int | None:
+        if generation.messages is not None:
+            answer = self._count(
+                {"messages": generation.messages, "tools": generation.options.get("tools", [])}
+            )
+            if answer and answer["value"] > 1:  # older releases take this for an empty prompt
+                return int(answer["value"])
+            generation = flattened(generation)
+        answer = self._count({"prompt": generation.memory + generation.prompt})
+        return answer and int(answer["value"])
+
+    def _count(self, body: Json) -> Any:
+        return self.transport.call_if_there("/api/extra/tokencount", body)
+
+    def request_body(self, generation: Generation) -> Json:
+        if generation.batch or generation.n > 1:
+            raise LacksFeature(ONE_AT_A_TIME, "choices")
+        return super().request_body(generation)

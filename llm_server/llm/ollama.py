@@ -1,0 +1,221 @@
+"""Ollama, on its native routes. Its OpenAI ones put a raw prompt through the chat template, and
+cut a long one in silence."""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from llm_server.errors import MALFORMED, BackendError, InvalidRequest
+from llm_server.generation import Delta, Feature, Generation, Json, Kind
+from llm_server.llm.base import Deltas, EngineInfo, EngineSettings, LLMBackend
+from llm_server.llm.chunks import completion_logprobs
+from llm_server.llm.ollama_messages import native_messages, offered_tools
+from llm_server.llm.openai import schema_of
+from llm_server.llm.refusals import ONE_AT_A_TIME, Refusals
+from llm_server.sampling import ANY, COUNT, FRACTION, INT32, Rule, Rules, translate
+from llm_server.wire.failures import LacksFeature, status_in
+from llm_server.wire.framing import json_records
+
+if TYPE_CHECKING:
+    from llm_server.wire.transport import Transport
+
+RULES: Rules = {
+    "temperature": Rule(0),
+    "top_p": FRACTION,
+    "top_k": COUNT,
+    "min_p": FRACTION,
+    "typical_p": FRACTION,
+    "repetition_penalty": Rule(0.01, name="repeat_penalty"),
+    "repetition_range": Rule(-1, INT32, "repeat_last_n"),
+    "presence_penalty": ANY,
+    "frequency_penalty": ANY,
+    "seed": Rule(0, INT32),
+}
+_REFUSALS = Refusals(
+    requests=r"must be of type|invalid format|invalid JSON schema|illegal base64|unknown format",
+    lacking={"does not support tools": "tools", "missing data required for image": "images"},
+)
+_SMALLEST_DEFAULT_CONTEXT = 4096  # the server's own default shows only once a model is loaded
+_SHOWING_SECONDS = 2  # in one probe; the other models are asked about in the next
+_OWN_CONTEXT = re.compile(r"^num_ctx\s+(\d+)", re.MULTILINE)
+_NEEDS: dict[Feature, str] = {"tools": "tools", "images": "vision"}
+
+
+@dataclass
+class _Model:
+    digest: object = None
+    abilities: list[str] | None = None  # None where it does not tell
+    trained_context: int | None = None
+    own_context: int | None = None  # from its Modelfile
+    loaded_context: int | None = None  # when it was last seen loaded
+
+    def can(self, ability: str) -> bool:
+        return self.abilities is None or ability in self.abilities
+
+
+class OllamaBackend(LLMBackend):
+    mode = "ollama"
+    rules = RULES
+    owned_by = ""
+    default_slots = 1
+    lacks = frozenset({"choices", "grammar", "beams", "echo"})
+    refusals = _REFUSALS
+
+    def __init__(self, settings: EngineSettings, transport: "Transport") -> None:
+        super().__init__(settings, transport)
+        self._models: dict[str, _Model] = {}
+        self._default_context = _SMALLEST_DEFAULT_CONTEXT
+
+    def recognises(self, listed: list[Json] | None) -> bool:
+        with suppress(BackendError, InvalidRequest, *MALFORMED):
+            call = self.transport.call
+            return "version" in call("/api/version") and "models" in call("/api/tags")
+        return False
+
+    def probe(self) -> EngineInfo:
+        listed = {str(it["name"]): it for it in self.transport.call("/api/tags")["models"] or ()}
+        models = self._describe(listed)
+        running = self.transport.call_if_there("/api/ps")
+        loaded = {
+            it["name"]: it.get("context_length") for it in (running or {}).get("models") or ()
+        }
+        for name in loaded.keys() & models.keys():
+            model = models[name]
+            model.loaded_context = loaded[name]
+            if loaded[name] and not model.own_context and loaded[name] != model.trained_context:
+                self._default_context = loaded[name]
+        return EngineInfo(
+            {name: self._context_size(model) for name, model in models.items()},
+            lacks={
+                name: frozenset(
+                    feature for feature, needed in _NEEDS.items() if not model.can(needed)
+                )
+                for name, model in models.items()
+            },
+            kinds={name: _kind(model) for name, model in models.items() if model.abilities},
+            swaps_models=True,
+            loaded=None if running is None else tuple(loaded),
+        )
+
+    def _describe(self, listed: dict[str, Json]) -> dict[str, _Model]:
+        """Showing a model loads nothing."""
+        known = {
+            name: it
+            for name, it in self._models.items()
+            if name in listed and it.digest == listed[name].get("digest")
+        }
+        deadline = time.monotonic() + _SHOWING_SECONDS
+        for name in listed.keys() - known.keys():
+            if time.monotonic() < deadline:
+                known[name] = _Model(listed[name].get("digest"))
+                with suppress(BackendError, InvalidRequest):  # one broken model is no outage
+                    _fill_in(known[name], self.transport.call("/api/show", {"model": name}))
+        self._models = known
+        return {name: known.get(name) or _Model() for name in listed}
+
+    def _context_size(self, model: _Model) -> int:
+        wanted = model.loaded_context or model.own_context or self._default_context
+        return int(min(wanted, model.trained_context or wanted))
+
+    def enforces(self, stop: tuple[str, ...]) -> bool:
+        return True
+
+    def generate(self, generation: Generation) -> Deltas:
+        if generation.batch or generation.n > 1:
+            raise LacksFeature(ONE_AT_A_TIME, "choices")
+        route = "/api/generate" if generation.messages is None else "/api/chat"
+        try:
+            with self.transport.stream(route, self._request_body(generation)) as chunks:
+                yield from self._deltas(chunks, is_chat=generation.messages is not None)
+        except (BackendError, InvalidRequest) as error:
+            raise self.refusals.sort(error) from None
+
+    def _deltas(self, chunks: Iterator[bytes], is_chat: bool) -> Deltas:
+        calls = offset = 0
+        for record in json_records(chunks):
+            if record.get("error"):
+                raise self.transport.failure(status_in(record), record)
+            message = record.get("message") or record
+            delta = Delta(message.get("content" if is_chat else "response") or "")
+            if thought := message.get("thinking"):
+                delta.extra = {"reasoning": thought}
+            if made := message.get("tool_calls"):  # each comes whole
+                numbered = [call | {"index": at} for at, call in enumerate(made, calls)]
+                delta.extra, calls = (
+                    (delta.extra or {}) | {"tool_calls": numbered},
+                    calls + len(made),
+                )
+            if scores := record.get("logprobs"):
+                scores = [{"top_logprobs": [], **score} for score in scores]
+                delta.logprobs = (
+                    {"content": scores} if is_chat else completion_logprobs(scores, offset)
+                )
+                offset += len(delta.text)
+            if record.get("done"):
+                is_cut = record.get("done_reason") == "length"
+                delta.finish_reason = "length" if is_cut else "tool_calls" if calls else "stop"
+                delta.usage = {
+                    "prompt_tokens": record.get("prompt_eval_count"),
+                    "completion_tokens": record.get("eval_count"),
+                }
+            yield delta
+
+    def _request_body(self, generation: Generation) -> Json:
+        model, asked = self._models.get(generation.model) or _Model(), generation.options
+        options = translate(generation.samplers, self.rules) | {
+            "num_predict": generation.max_tokens
+        }
+        if self.settings.context_size:  # otherwise its own stands: another would reload the model
+            options["num_ctx"] = self.settings.context_size
+        body: Json = {
+            "model": generation.model,
+            "options": options,
+            "stream": True,
+            "truncate": False,
+            "shift": False,
+        }
+        if generation.messages is None:
+            body |= {"prompt": generation.memory + generation.prompt, "raw": True}
+            # Not in a chat, where they would cut reasoning short and replace the template's own.
+            options |= {"stop": generation.stop} if generation.stop else {}
+        else:
+            if (
+                not model.can("vision") and "images" in generation.features()
+            ):  # it would ignore them
+                raise LacksFeature("This model cannot see images.", "images")
+            body["messages"] = native_messages(generation.messages)
+            body |= {"tools": tools} if (tools := offered_tools(asked)) else {}
+            if model.can("thinking") and (think := _think(generation)) is not None:
+                body["think"] = think
+        if schema := schema_of(generation):
+            body["format"] = schema
+        elif asked.get("response_format", {}).get("type") == "json_object":
+            body["format"] = "json"
+        if "logprobs" in asked:
+            body |= {"logprobs": True, "top_logprobs": asked.get("top_logprobs", asked["logprobs"])}
+        return body
+
+
+def _fill_in(model: _Model, shown: Json) -> None:
+    facts = shown.get("model_info") or {}
+    own = _OWN_CONTEXT.search(shown.get("parameters") or "")
+    model.abilities = shown.get("capabilities")
+    model.trained_context = facts.get(f"{facts.get('general.architecture')}.context_length")
+    model.own_context = int(own[1]) if own else None
+
+
+def _kind(model: _Model) -> Kind:
+    return "chat" if model.can("completion") else "embedding"
+
+
+def _think(generation: Generation) -> bool | str | None:
+    options = generation.options
+    if (effort := options.get("reasoning_effort")) in ("low", "medium", "high"):
+        return str(effort) if "gpt-oss" in generation.model else True  # only that one has levels
+    if effort:
+        return bool(effort != "none")
+    wish = options.get("chat_template_kwargs", {}).get("enable_thinking")
+    return None if wish is None else bool(wish)

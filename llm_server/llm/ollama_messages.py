@@ -1,0 +1,62 @@
+"""A chat in Ollama's own shape."""
+
+import contextlib
+
+import orjson
+
+from llm_server.generation import Json, message_text
+from llm_server.wire.failures import EngineRefusal
+
+
+def native_messages(messages: list[Json]) -> list[Json]:
+    names: dict[object, object] = {}  # of the tools that were called, by the call's id
+    native = []
+    for message in messages:
+        fields = {
+            "role": message["role"],
+            "content": message_text({"content": message.get("content")}),
+        }
+        if isinstance(parts := message.get("content"), list):
+            fields["images"] = [_image(part) for part in parts if part["type"] != "text"]
+        fields["thinking"] = message.get("reasoning") or message.get("reasoning_content")
+        fields["tool_calls"] = [_call(call) for call in message.get("tool_calls") or ()]
+        names |= {call["id"]: call["function"]["name"] for call in fields["tool_calls"]}
+        if call_id := message.get("tool_call_id"):
+            fields |= {
+                "tool_call_id": call_id,
+                "tool_name": names.get(call_id) or message.get("name"),
+            }
+        native.append({name: it for name, it in fields.items() if it or name == "content"})
+    return native
+
+
+def offered_tools(options: Json) -> list[Json]:
+    """It cannot be made to call a tool, so one that is demanded is the only one offered."""
+    tools, choice = options.get("tools", []), options.get("tool_choice")
+    if choice == "none":
+        return []
+    demanded = _function(choice).get("name")
+    return [tool for tool in tools if demanded in (None, _function(tool).get("name"))]
+
+
+def _function(holder: object) -> Json:
+    function = holder.get("function") if isinstance(holder, dict) else None
+    return function if isinstance(function, dict) else {}
+
+
+def _image(part: Json) -> str:
+    url = part["image_url"]["url"] if part["type"] == "image_url" else ""
+    if not url.startswith("data:"):
+        raise EngineRefusal("This model's engine takes no media but images, as data: URLs.")
+    return str(url.partition(",")[2])
+
+
+def _call(call: Json) -> Json:
+    """It wants arguments as an object. Broken ones, which a model may have made, are left out."""
+    arguments = _function(call).get("arguments")
+    if isinstance(arguments, str):
+        with contextlib.suppress(orjson.JSONDecodeError):
+            arguments = orjson.loads(arguments)
+    arguments = arguments if isinstance(arguments, dict) else {}
+    name = str(_function(call).get("name", ""))
+    return {"id": str(call.get("id", "")), "function": {"name": name, "arguments": arguments}}

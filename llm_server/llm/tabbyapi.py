@@ -1,0 +1,103 @@
+"""TabbyAPI, the server of ExLlama."""
+
+import math
+
+from llm_server.errors import BackendError
+from llm_server.generation import Feature, Generation, Json
+from llm_server.llm.base import EngineInfo
+from llm_server.llm.openai import OpenAIBackend
+from llm_server.sampling import ANY, COUNT, FRACTION, Rule, Rules
+from llm_server.wire.failures import LacksFeature, NoChatTemplate
+
+RULES: Rules = {
+    "temperature": Rule(0, 10),
+    "top_p": FRACTION,
+    "top_k": COUNT,
+    "min_p": FRACTION,
+    "top_a": FRACTION,
+    "typical_p": Rule(0.01, 1, "typical"),
+    "tfs": FRACTION,
+    "repetition_penalty": Rule(0.01),
+    "repetition_range": Rule(-1, COUNT.high),
+    "presence_penalty": Rule(0),
+    "frequency_penalty": Rule(0),
+    "mirostat": Rule(0, 2, "mirostat_mode"),
+    "mirostat_tau": Rule(0),
+    "mirostat_eta": Rule(0),
+    "xtc_probability": FRACTION,
+    "xtc_threshold": FRACTION,
+    "dry_multiplier": Rule(0),
+    "dry_base": Rule(1),
+    "dry_allowed_length": COUNT,
+    "dry_penalty_last_n": Rule(0, COUNT.high, "dry_range"),
+    "dry_sequence_breakers": ANY,
+    "min_tokens": COUNT,
+    "ignore_eos": Rule(name="ban_eos_token"),
+    "add_bos_token": ANY,
+    "logit_bias": ANY,
+    "banned_strings": ANY,
+    "grammar": Rule(name="grammar_string"),
+}
+_OPENING_TOKENS = 8  # of the assistant's turn, which its count of a chat leaves out
+
+
+class TabbyAPIBackend(OpenAIBackend):
+    mode = "tabbyapi"
+    rules = RULES
+    default_slots = 1
+    lacks = frozenset({"beams", "echo"})
+    max_stop_strings = math.inf
+    options = OpenAIBackend.options - {"echo", "suffix"} | {
+        "chat_template_kwargs",
+        "continue_final_message",
+        "add_generation_prompt",
+    }
+    _has_template = True
+    _sees = True
+
+    def probe(self) -> EngineInfo:
+        """Its list may hold every folder, but only the loaded model ever answers."""
+        loaded = self.transport.call_if_there("/v1/model") or {}
+        own = loaded.get("parameters") or {}
+        properties = self.transport.call_if_there("/props") or {}
+        names = [str(loaded["id"])] if loaded else [model["id"] for model in self.list_models()]
+        if len(names) > 1 and not self.settings.model:
+            raise BackendError("does not say which of its models is loaded, so `model` must")
+        self._has_template = properties.get("chat_template") != ""
+        self._sees = own.get("use_vision") is not False
+        context = own.get("max_seq_len") or properties.get("default_generation_settings", {}).get(
+            "n_ctx"
+        )
+        slots = own.get("max_batch_size") or properties.get("total_slots")
+        lacks: frozenset[Feature] = frozenset(() if self._sees else ("images",))
+        return EngineInfo(
+            dict.fromkeys(names, context and int(context)),
+            slots and int(slots),
+            dict.fromkeys(names, lacks),
+        )
+
+    def tokenize(self, model: str, text: str) -> list[int] | None:
+        return self._tokens(text, add_bos_token=False)
+
+    def count_prompt(self, generation: Generation) -> int | None:
+        if generation.messages is None:
+            tokens = self._tokens(generation.memory + generation.prompt)
+            return None if tokens is None else len(tokens)
+        if not self._has_template:
+            raise NoChatTemplate
+        tokens = None if "tools" in generation.options else self._tokens(generation.messages)
+        return None if tokens is None else len(tokens) + _OPENING_TOKENS
+
+    def _tokens(self, text: object, **options: bool) -> list[int] | None:
+        answer = self.transport.call_if_there("/v1/token/encode", {"text": text, **options})
+        return answer and list(answer["tokens"])
+
+    def request_body(self, generation: Generation) -> Json:
+        if generation.messages is not None and not self._has_template:
+            raise NoChatTemplate
+        if not self._sees and "images" in generation.features():  # it would drop them in silence
+            raise LacksFeature("This model cannot see images.", "images")
+        body = super().request_body(generation)
+        if body.get("response_format") == {"type": "json_object"}:
+            body["response_format"] = {"type": "json"}
+        return body
