@@ -44,7 +44,7 @@ def sse_stream(chunks: Iterable[bytes]) -> Iterator[Any]:
     for line in lines(chunks):
         if not line.startswith(b"data:"):
             line = line.removeprefix(codecs.BOM_UTF8)
-            is_bare = is_bare or line.startswith(b"{")
+            is_bare = is_bare or (not unfinished and line.lstrip().startswith(b"{"))
             if is_bare:
                 _gather(unfinished, line)
             if is_bare or not line.startswith(b"data:"):
