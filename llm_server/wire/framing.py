@@ -41,12 +41,17 @@ def sse_stream(chunks: Iterable[bytes]) -> Iterator[Any]:
     that was asked to stream may answer with one bare object instead."""
     unfinished = bytearray()
     is_bare = False
-    for line in lines(chunks):
+    rest = lines(chunks)
+    for line in rest:
         if not line.startswith(b"data:"):
             line = line.removeprefix(codecs.BOM_UTF8)
-            is_bare = is_bare or (not unfinished and line.lstrip().startswith(b"{"))
+            is_bare = is_bare or line.lstrip().startswith(b"{")
             if is_bare:
                 _gather(unfinished, line)
+            elif line.startswith(b"error:"):  # older llama.cpp, which still says [DONE] after it
+                yield _as_error(line[6:])
+            elif line.startswith(b"event:") and line[6:].strip() == b"error":
+                yield _as_error(next((it[5:] for it in rest if it.startswith(b"data:")), b""))
             if is_bare or not line.startswith(b"data:"):
                 continue
         if not unfinished:
@@ -66,6 +71,14 @@ def sse_stream(chunks: Iterable[bytes]) -> Iterator[Any]:
         yield from (parse(bytes(unfinished)), DONE)
     elif unfinished:
         raise BackendError("sent a broken event")
+
+
+def _as_error(data: bytes) -> Any:
+    try:
+        said = orjson.loads(data)
+    except orjson.JSONDecodeError:
+        said = data.decode(errors="replace").strip()
+    return {"error": said or "no reason given"}
 
 
 def _gather(unfinished: bytearray, line: bytes) -> None:
