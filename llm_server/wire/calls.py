@@ -1,6 +1,7 @@
 """requests, on connections that we dial. Not a Session, which would follow redirects and obey
 proxy variables."""
 
+import http.client
 import socket
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,16 @@ from llm_server.wire.failures import Unanswered
 _KEPT_CONNECTIONS = 64
 
 
+class _Response(http.client.HTTPResponse):
+    def _read_status(self) -> tuple[str, int, str]:
+        """Of the answers that only announce the real one, http.client skips only a 100."""
+        version, status, reason = super()._read_status()  # type: ignore[misc]
+        return version, 100 if 102 <= status < 200 else status, reason
+
+
 class _Connection(HTTPConnection):
+    response_class = _Response
+
     def __init__(self, *, open_socket: Callable[[], socket.socket], **options: Any) -> None:
         super().__init__(**options)
         self._open_socket = open_socket
