@@ -73,6 +73,8 @@ class NoChatTemplate(EngineRefusal):
 def failure(status: int, body: object, secrets: tuple[str, ...]) -> Exception:
     """The error that an engine's refusal, or an error event in its stream, stands for."""
     said = reason = _reason(body)[: 10 * _MAX_REASON]
+    if isinstance(param := _field(body, "param"), str) and param not in said:
+        reason = f"{said} ({param[:64]})" if param else said
     for secret in secrets:
         reason = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", REDACTED, reason)
     reason = _URL.sub(REDACTED, reason)[:_MAX_REASON]
