@@ -10,8 +10,13 @@ from llm_server.wire.failures import EngineRefusal, LacksFeature, Overfull
 
 ONE_AT_A_TIME = "This model's engine makes one reply to one text prompt at a time."
 
+_REFUSED = "The engine refused the request: "
 _TELLING_CHARACTERS = 300  # further on, an engine may be quoting the request
-_REQUESTS = r"\bflagged\b|content (management )?(policy|filter)"
+# Any engine may stand behind mode `openai`, so these hold for all.
+_REQUESTS = (
+    r"\bflagged\b|content (management )?(policy|filter)"
+    r"|image input is not supported|support image input|Jinja Exception"
+)
 _ENGINES = (
     r"model .{0,100}(not found|does not exist|is not loaded)|invalid model"
     r"|no models? (is |are )?loaded|credit balance|API key not valid"
@@ -33,13 +38,12 @@ class Refusals:
             words = error.detail
             if _says(self.overfull, words):
                 return Overfull("ran out of context for all its replies", words, error.status)
+        elif isinstance(error, BackendError) and error.status == 404:  # a gateway's "no route"
+            is_requests = _says(_REQUESTS, error.detail)
+            return EngineRefusal(f"{_REFUSED}{error.detail}") if is_requests else error
         else:
             return error
-        message = (
-            words
-            if isinstance(error, EngineRefusal)
-            else f"The engine refused the request: {words}"
-        )
+        message = words if isinstance(error, EngineRefusal) else _REFUSED + words
         for pattern, feature in self.lacking.items():
             if _says(pattern, words):
                 return LacksFeature(message, feature)
