@@ -139,8 +139,9 @@ class OpenAIBackend(LLMBackend):
                     else:
                         return
             except (BackendError, InvalidRequest) as error:
-                if has_begun or not (refused := _named_in(error, body)):
-                    raise self.refusals.sort(error) from None
+                verdict = self.refusals.sort(error)
+                if has_begun or not (refused := _named_in(verdict, body)):
+                    raise verdict from None
                 left_out |= {refused}
 
     def route(self, generation: Generation) -> str:
