@@ -26,6 +26,7 @@ _DISPENSABLE = {
     "stop": r"""['"`]stop['"`]|parameter:? stop\b""",  # we stop the reply ourselves
     "max_tokens": r"max_completion_tokens",  # which it then gets instead
 }
+_CHAT_STOPS = "stop, in chats"  # left out once a model has reasoned, which they would cut short
 
 RULES: Rules = {
     "temperature": Rule(0, 2),
@@ -130,8 +131,8 @@ class OpenAIBackend(LLMBackend):
                 ):
                     for delta in deltas:
                         if not has_begun and (has_begun := bool(delta.text or delta.extra)):
-                            if "stop" in body and _is_reasoning(delta):  # which it would cut short
-                                left_out, has_begun = left_out | {"stop"}, False
+                            if _may_stop_in_reasoning(body, delta):
+                                left_out, has_begun = left_out | {_CHAT_STOPS}, False
                                 break
                             if left_out != known:
                                 self._left_out[generation.model] = left_out
@@ -190,6 +191,8 @@ def schema_of(generation: Generation) -> Json | None:
 
 
 def _without(body: Json, fields: frozenset[str]) -> Json:
+    if _CHAT_STOPS in fields and "messages" in body:
+        fields |= {"stop"}
     if "max_tokens" in fields and "messages" in body:
         body["max_completion_tokens"] = body["max_tokens"]
     elif "max_tokens" in fields:
@@ -209,5 +212,6 @@ def _named_in(error: Exception, body: Json) -> str | None:
     return None
 
 
-def _is_reasoning(delta: Delta) -> bool:
-    return any(name.startswith("reasoning") for name in delta.extra or ())
+def _may_stop_in_reasoning(body: Json, delta: Delta) -> bool:
+    is_reasoning = any(name.startswith("reasoning") for name in delta.extra or ())
+    return is_reasoning and "stop" in body and "messages" in body
