@@ -1,10 +1,12 @@
 """`echo` on an engine that has none, and `echo` with no token added, which few engines allow."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
 from llm_server.generation import ECHO_ONLY, Delta, Generation, Json
 from llm_server.llm.base import Deltas, LLMBackend
+from llm_server.text.stop_strings import StopFilter
 from llm_server.wire.failures import LacksFeature
 
 
@@ -16,12 +18,13 @@ def echoing(engine: LLMBackend, generation: Generation) -> Deltas:
         for _ in range(generation.n)
     ]
     is_text = all(isinstance(prompt, str) for prompt in prompts)
-    if "echo" in engine.lacks:
-        if "logprobs" in options or not is_text:
-            raise LacksFeature("This model's engine cannot echo logprobs or token ids.", "echo")
-        yield from (Delta(str(prompt), index) for index, prompt in enumerate(prompts))
+    if is_text and "logprobs" not in options:  # ours to do: some engines ignore it in silence
+        options = {name: value for name, value in options.items() if name != "echo"}
+    elif "echo" in engine.lacks:
+        raise LacksFeature("This model's engine cannot echo logprobs or token ids.", "echo")
     if ECHO_ONLY not in options:
-        yield from engine.generate(generation)
+        deltas = engine.generate(replace(generation, options=options))
+        yield from deltas if "echo" in options else _after(prompts, deltas, generation.stop)
         return
     # The engine makes one token, which is then taken off.
     echoes = [
@@ -34,10 +37,26 @@ def echoing(engine: LLMBackend, generation: Generation) -> Deltas:
             echoes[-1].usage = delta.usage or echoes[-1].usage
     for echo, prompt in zip(echoes, prompts, strict=True):
         scores = {name: values[:-1] for name, values in (echo.logprobs or {}).items()}
-        text = prompt if isinstance(prompt, str) else "".join(scores.get("tokens", ()))
-        echo.text = "" if "echo" in engine.lacks else text
+        echo.text = prompt if isinstance(prompt, str) else "".join(scores.get("tokens", ()))
         echo.logprobs = scores if "logprobs" in options else None
         yield echo
+
+
+def _after(prompts: Sequence[object], deltas: Deltas, stop: tuple[str, ...]) -> Deltas:
+    """Each prompt waits for its first token, so that until then the request can still be refused
+    or moved. Stop strings are enforced here, where the reply is still apart from the prompt."""
+    unsent = dict(enumerate(prompts))
+    filters = {index: StopFilter(stop) for index in unsent} if stop else {}
+    with closing(deltas):
+        for delta in deltas:
+            has_begun = delta.text or delta.finish_reason
+            if (stops := filters.get(delta.index)) and not stops.stopped:
+                delta.text = stops.feed(delta.text) + (stops.flush() if delta.finish_reason else "")
+                if stops.stopped:
+                    delta.finish_reason, delta.stop_string = "stop", stops.matched
+            if has_begun and delta.index in unsent:
+                delta.text = f"{unsent.pop(delta.index)}{delta.text}"
+            yield delta
 
 
 def _gather(echo: Delta, delta: Delta) -> None:

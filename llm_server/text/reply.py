@@ -126,7 +126,7 @@ class Reply:
         return draft
 
     def _new_filter(self) -> StopFilter | None:
-        # An echoed prompt may well hold a stop string, so there the engine alone can judge.
+        # An echoed prompt may well hold a stop string, so whoever echoes it has to judge.
         stops = () if "echo" in self.generation.options else self.generation.stop
         return StopFilter(stops) if stops else None
 
