@@ -130,7 +130,8 @@ class Assembler:
         """Engines number calls badly or not at all, so a name with a new id begins a new call."""
         index = position if piece.get("index") is None else piece["index"]
         given = _string(piece.get("id") or "")
-        at = self._calls.get((index, given))
+        key = (piece.get("index"), given) if given else (index, "")
+        at = self._calls.get(key)
         if at is None and not (given and name):
             at = self._calls.get((index, ""))
         if at is None:
@@ -138,7 +139,7 @@ class Assembler:
             call_id = given if given and given not in self._call_ids else _new_call_id()
             self._parts.append(_Growing(ToolCall(call_id, "", number=len(self._call_ids))))
             self._call_ids.add(call_id)
-        self._calls[index, given] = self._calls[index, ""] = at
+        self._calls[key] = self._calls[index, ""] = at
         return at
 
     def _score(self, logprobs: Json, pieces: list[Piece]) -> None:
