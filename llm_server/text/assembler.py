@@ -46,6 +46,12 @@ class _Growing:
         """A call's name may come in pieces, and is whole only once its arguments begin."""
         return bool(self.texts)
 
+    def is_followed_by(self, function: Json) -> bool:
+        """Whether a piece with a name but no id begins another call, since this one is whole."""
+        assert isinstance(self.head, ToolCall), "it was found among the calls"
+        opens = str(function.get("arguments")).startswith("{")
+        return (opens or function["name"] != self.head.name) and _is_object(self.texts)
+
     def can_end(self) -> bool:
         """A call can once its arguments are whole."""
         if not isinstance(self.head, ToolCall):
@@ -134,7 +140,7 @@ class Assembler:
         at = self._calls.get(key)
         if at is None and not (given and name):
             at = self._calls.get((index, ""))
-        if at is None:
+        if at is None or (name and not given and self._parts[at].is_followed_by(piece["function"])):
             at = len(self._parts)
             call_id = given if given and given not in self._call_ids else _new_call_id()
             self._parts.append(_Growing(ToolCall(call_id, "", number=len(self._call_ids))))
