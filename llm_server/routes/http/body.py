@@ -36,7 +36,7 @@ def read_body(environ: WSGIEnvironment, settings: Settings) -> bytes:
     if int(environ.get("CONTENT_LENGTH") or 0) > limit:
         raise too_large(limit)
     encoding = environ.get("HTTP_CONTENT_ENCODING", "").strip().lower()
-    if encoding.partition(",")[0] in _COMPRESSIONS:
+    if encoding and any(name.strip() in _COMPRESSIONS for name in encoding.split(",")):
         message = (
             f"The request is compressed with {encoding[:32]}. Send it with no Content-Encoding."
         )
