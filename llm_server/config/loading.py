@@ -23,7 +23,7 @@ DEFAULT_FILE = Path("config/config.yml")
 ENV_PREFIX = "LLM_SERVER_"
 
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
-_TAKES_VARIABLES = ("api_key", "password", "username", "_url", "cluster")
+_PROSE = ("title", "notice", "openai_org_name", "models")
 _CHECKOUT = Path(__file__).parents[2]
 _BACKEND_KEYS = tuple(BackendSettings.model_fields)
 _ENV_PATHS: Mapping[str, KeyPath] = {
@@ -77,7 +77,7 @@ class _Draft:
         self._mistakes = [f"{self._place(line)}: {what}" for line, what in document.mistakes]
 
     def fill_in_variables(self, environment: Mapping[str, str]) -> None:
-        """`${NAME}`, in secrets and URLs only: in a prompt it is more likely meant as text."""
+        """`${NAME}`, but not in what members and models read, where it could give a secret away."""
 
         def filled(value: Any, path: KeyPath) -> Any:
             def variable(found: re.Match[str]) -> str:
@@ -92,8 +92,7 @@ class _Draft:
                 return {key: filled(inner, (*path, key)) for key, inner in value.items()}
             if isinstance(value, list):
                 return [filled(inner, (*path, at)) for at, inner in enumerate(value)]
-            key = next((part for part in reversed(path) if isinstance(part, str)), "")
-            is_meant = isinstance(value, str) and key.endswith(_TAKES_VARIABLES)
+            is_meant = isinstance(value, str) and path[0] not in _PROSE
             return _VARIABLE.sub(variable, value) if is_meant else value
 
         self._values = filled(self._values, ())
