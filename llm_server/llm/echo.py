@@ -20,6 +20,7 @@ def echoing(engine: LLMBackend, generation: Generation) -> Deltas:
     is_text = all(isinstance(prompt, str) for prompt in prompts)
     if is_text and "logprobs" not in options:  # ours to do: some engines ignore it in silence
         options = {name: value for name, value in options.items() if name != "echo"}
+        prompts = [prompt[generation.pinned :] for prompt in prompts]  # without the admin's text
     elif "echo" in engine.lacks:
         raise LacksFeature("This model's engine cannot echo logprobs or token ids.", "echo")
     if ECHO_ONLY not in options:
