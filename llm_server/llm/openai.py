@@ -76,7 +76,7 @@ class OpenAIBackend(LLMBackend):
         return listed or []
 
     def _seek_root(self) -> None:
-        """With no list to find, the chat route tells: it refuses an empty body, but not with 404."""
+        """With no list, the chat route tells: it refuses an empty body, but not with 404."""
         for root in (self.transport.api_root, self.transport.other_root):
             try:
                 self.transport.call(f"{root}/chat/completions", {})
