@@ -1,9 +1,56 @@
-"""Drives the queue's scripts directly, with no server."""
+"""Drives the queue's scripts directly, with no server, on a clock that the test moves."""
 
+import hashlib
+import heapq
+import json
+from collections import OrderedDict
+from dataclasses import dataclass, field
 from itertools import count
 
+from llm_server.queue.backends import Declaration
 from llm_server.queue.priority_queue import PriorityQueue
-from llm_server.queue.ticket import Limits, Release, Ticket
+from llm_server.queue.ticket import Leg, Limits, Release, Ticket, cost_of
+
+_REAL_TIME = b"call('TIME')"
+_GIVEN_TIME = b"{ string.match(table.remove(ARGV), '(%d+) (%d+)') }"
+
+
+class Clock:
+    """Shared by the processes of one Redis. Real time does not move it, so a run can be repeated
+    on a busy machine."""
+
+    def __init__(self, redis):
+        self._client = redis.client
+        self._microseconds = 1_800_000_000 * 10**6
+        self.owners = count()
+
+    @property
+    def now(self):
+        return self._microseconds / 1e6
+
+    def tick(self):
+        self._microseconds += 100  # the finest that Redis's JSON keeps of a time
+        return "{} {}".format(*divmod(self._microseconds, 10**6))
+
+    def advance(self, seconds):
+        self._microseconds += 100 * round(seconds * 10**4)
+        if seconds >= 0.4:  # this key expires by Redis's own clock
+            self._client.delete("llm:pausing")
+
+
+class _ClockedQueue(PriorityQueue):
+    """The same scripts, told the time in a last argument."""
+
+    def __init__(self, url, clock):
+        super().__init__(url, lease=10**6, grace=10**5)
+        self.owner, self._clock = f"owner{next(clock.owners)}", clock
+        for script in self._scripts.values():
+            assert script.source.count(_REAL_TIME) == 1
+            script.source = script.source.replace(_REAL_TIME, _GIVEN_TIME)
+            script.sha = hashlib.sha1(script.source).hexdigest()
+
+    def _run(self, script, *arguments):
+        return super()._run(script, *arguments, self._clock.tick())
 
 
 class Process:
@@ -11,9 +58,11 @@ class Process:
 
     def __init__(self, redis):
         self.redis = redis.client
-        self.queue = PriorityQueue(redis.url, lease=600, grace=300)
+        self.clock = vars(redis).setdefault("clock", Clock(redis))
+        self.queue = _ClockedQueue(redis.url, self.clock)
         self.queue.restore(first_start=True)
         self.tickets = {}
+        self.asked_to_pause = []  # (ticket, whether only if it has not begun)
         self._numbers = count()
 
     def ticket(self, client, backends=(("gpu", 2),), *, model="m", priority=9999, **fields):
@@ -34,21 +83,135 @@ class Process:
         self.admit(ticket := self.ticket(*args, **fields))
         return ticket
 
-    def release(self, ticket, cost=None):
+    def replace(self, old, backends=None, **fields):
+        """As after a failure or, with `paused`, a pause."""
+        kept = ("model", "priority", "key", "cost", "prompt", "reply", "pausable")
+        fields = {name: getattr(old, name) for name in kept} | fields
+        new = self.ticket(old.client, backends or old.backends, replaces=old.id, **fields)
+        new.request = old.request
+        del self.tickets[old.id]
+        assert self.admit(new, held=0).arrival
+        return new
+
+    def release(self, ticket, cost=None, leg=None):
         """Returns this process's tickets that got a slot because of it."""
-        self.queue.release(ticket.id, Release(ticket.cost if cost is None else cost))
+        self.queue.release(ticket.id, Release(ticket.cost if cost is None else cost, leg=leg))
         self.tickets.pop(ticket.id, None)
         return self.take_grants()
 
+    def wait(self, seconds, preempt_after=0):
+        """Returns this process's tickets that have a slot when that time has passed."""
+        self.clock.advance(seconds)
+        self.queue.nudge(preempt_after)
+        return self.take_grants()
+
     def take_grants(self):
-        granted = []
-        while self.redis.llen(f"llm:inbox:{self.queue.owner}"):
-            message = self.queue.receive()
-            if ticket := self.tickets.get(message["grant"]):
+        granted, inbox = [], f"llm:inbox:{self.queue.owner}"
+        if messages := self.redis.lrange(inbox, 0, -1):
+            self.redis.delete(inbox)
+        for message in map(json.loads, messages):
+            if "pause" in message:
+                ticket = self.tickets[message["pause"]]
+                self.asked_to_pause.append((ticket, message["only_unstarted"]))
+            elif ticket := self.tickets.get(message["grant"]):
                 ticket.backend = message["backend"]
                 granted.append(ticket)
         return granted
 
+    def measure(self, backend, step, prefill=1e-4):
+        """Has an idle backend show its seconds per token, of a reply and of a prompt."""
+        first_token = 1000 * prefill
+        leg = Leg(first_token, first_token + 100 * step, tokens=101, prompt=1000, cached=0)
+        self.release(self.add("measuring", [(backend, 1)], model="measuring"), leg=leg)
+
     @property
     def running(self):
         return [ticket for ticket in self.tickets.values() if ticket.backend]
+
+
+@dataclass
+class Engine:
+    slots: int
+    step: float = 0.02  # seconds for a token of a reply
+    prefill: float = 1e-4  # and for an uncached token of a prompt
+    chats: int = 100  # that its cache holds
+    cache: OrderedDict = field(default_factory=OrderedDict)
+
+    def run(self, ticket):
+        chat = ticket.marks[0] if ticket.marks else None
+        cached = min(self.cache.pop(chat, 0), ticket.prompt)
+        if chat:
+            self.cache[chat] = ticket.prompt
+        if len(self.cache) > self.chats:
+            self.cache.popitem(last=False)
+        first_token = self.step + self.prefill * (ticket.prompt - cached)
+        seconds = first_token + self.step * (ticket.reply - 1)
+        return Leg(first_token, seconds, ticket.reply, ticket.prompt, cached)
+
+
+@dataclass
+class Turn:
+    ticket: Ticket
+    sent: float
+    then: object  # called when it has ended
+    waited: float = 0
+    leg: Leg | None = None
+
+
+class Fleet:
+    """Simulated engines behind the real queue. `turns` are those begun, in that order."""
+
+    NUDGE_SECONDS = 0.5
+
+    def __init__(self, redis, **engines):
+        self.process, self.engines, self.turns = Process(redis), engines, []
+        self.clock, self.waiting = self.process.clock, {}
+        self._events, self._order = [], count()
+        self.process.queue.declare([Declaration(name, it.slots) for name, it in engines.items()])
+        self._nudge()
+
+    def send(self, client, prompt=100, reply=50, chat=None, then=None, **fields):
+        backends = [(name, engine.slots) for name, engine in self.engines.items()]
+        fields |= {"cost": cost_of(prompt, reply), "marks": [chat] if chat else []}
+        ticket = self.process.add(client, backends, prompt=prompt, reply=reply, **fields)
+        turn = self.waiting[ticket.id] = Turn(ticket, self.clock.now, then)
+        self._begin([ticket] * bool(ticket.backend) + self.process.take_grants())
+        return turn
+
+    def keep_sending(self, client, pause=0, **fields):
+        """One request at a time, for ever."""
+        self.send(
+            client,
+            then=lambda: self.after(pause, lambda: self.keep_sending(client, pause, **fields)),
+            **fields,
+        )
+
+    def after(self, seconds, event):
+        heapq.heappush(self._events, (self.clock.now + seconds, next(self._order), event))
+
+    def run(self, seconds):
+        """Returns the turns that began meanwhile."""
+        end, before = self.clock.now + seconds, len(self.turns)
+        while self._events[0][0] <= end:
+            at, _, event = heapq.heappop(self._events)
+            self.clock.advance(max(at - self.clock.now, 0))
+            event()
+        return self.turns[before:]
+
+    def _nudge(self):
+        if self.waiting:
+            self._begin(self.process.wait(0))
+        self.after(self.NUDGE_SECONDS, self._nudge)
+
+    def _begin(self, tickets):
+        for ticket in tickets:
+            turn = self.waiting.pop(ticket.id)
+            turn.waited = self.clock.now - turn.sent
+            turn.leg = self.engines[ticket.backend].run(ticket)
+            self.turns.append(turn)
+            self.after(turn.leg.seconds, lambda turn=turn: self._end(turn))
+
+    def _end(self, turn):
+        self._begin(self.process.release(turn.ticket, leg=turn.leg))
+        if turn.then:
+            turn.then()
