@@ -1,13 +1,13 @@
 """Conversations return to the backend that has their prefix, on the real scripts."""
 
+import json
 import random
 from collections import Counter, OrderedDict
 
 import pytest
 
-from llm_server.cluster.placement import conversation_marks
+from llm_server.cluster.placement import conversation_marks, ending_marks, ladder
 from llm_server.generation import Generation
-from llm_server.queue.ticket import Release
 from tests.support.queueing import Process
 
 BLOCK = 64  # characters: about the 16 tokens of a vLLM block
@@ -99,24 +99,92 @@ def test_losing_or_adding_a_backend_moves_few_chats(real_redis):
     assert after_adding == after_loss
 
 
-def test_a_full_or_far_busier_home_is_passed_over(real_redis):
+def in_form(form, turns):
+    messages = [{"role": "user", "content": turn} for turn in turns]
+    instruction = {"role": "system", "content": "Write the next reply, and stay in character. " * 3}
+    return {
+        "chat": Generation(messages=messages),
+        "closing instruction": Generation(messages=[*messages, instruction]),
+        "lines": Generation(prompt="\n".join([*turns, "Bot:"])),
+        "one line": Generation(prompt="".join(turns)),
+    }[form]
+
+
+def send(process, client, generation, backends):
+    """Returns the ticket, as Redis had it once it was placed."""
+    ticket = process.add(
+        client,
+        backends,
+        prompt=len("".join(generation.texts())) // 4,
+        marks=conversation_marks(client, generation),
+        endings=ending_marks(client, generation),
+        ladder=ladder(generation),
+    )
+    stored = json.loads(process.redis.hget("llm:tickets", ticket.id))
+    process.release(ticket)
+    return stored
+
+
+@pytest.mark.parametrize("form", ["chat", "closing instruction", "lines", "one line"])
+def test_a_chat_keeps_its_home_when_old_turns_are_dropped(real_redis, form):
     process = Process(real_redis)
+    chats = Chats(process, form)
+    histories = [[*turns, *(chats.prose(400) for _ in range(12))] for turns in chats.turns[:8]]
+    homes = [send(process, "c", in_form(form, it), FOUR)["backend"] for it in histories]
+    assert set(homes) == set("abcd")
 
-    def placements(slots, mark):
-        backends = [(f"{mark}1", slots), (f"{mark}2", slots)]
-        tickets = [process.add("c", backends, marks=[mark]) for _ in range(7)]
-        return [ticket.backend == tickets[0].backend for ticket in tickets]
+    for _ in range(3):
+        for history, home in chats.random.sample([*zip(histories, homes, strict=True)], 8):
+            history[1:] = [*history[3:], chats.prose(400), chats.prose(400)]
+            assert send(process, "c", in_form(form, history), FOUR).get("home") == home
 
-    assert placements(2, "small")[:4] == [True, True, False, False]
-    assert placements(8, "large") == [True] * 5 + [False] * 2
+
+def test_chats_that_end_in_the_same_few_words_are_not_taken_for_one(real_redis):
+    process = Process(real_redis)
+    chats = Chats(process, "chat")
+
+    for turns in chats.turns[:4]:
+        generation = in_form("chat", [*turns, chats.prose(400), "go on"])
+        assert "home" not in send(process, "c", generation, FOUR)
+
+
+@pytest.mark.parametrize("card", [1000, 6000, 11000])
+def test_only_what_stands_before_dropped_turns_counts_as_cached(real_redis, card):
+    process = Process(real_redis)
+    prose = Chats(process, "chat").prose
+    history = [prose(card), *(prose(500) for _ in range((14000 - card) // 500))]
+    send(process, "c", in_form("chat", history), FOUR)
+
+    ticket = send(process, "c", in_form("chat", [history[0], *history[2:], prose(500)]), FOUR)
+
+    assert ticket["warm"] == pytest.approx(card / 4, abs=ticket["prompt"] / 16)
+
+
+@pytest.mark.parametrize("length", [200, 4095, 4096, 100_000])
+def test_ladders_agree_as_far_as_their_prompts_do(length):
+    def rungs(text):
+        written = ladder(Generation(prompt=text))
+        return [written[at : at + 3] for at in range(2, len(written), 3)]
+
+    one, other = rungs("a" * length), rungs("a" * (length // 2) + "b" + "a" * ((length - 1) // 2))
+
+    assert 8 <= len(one) <= 16
+    agree = [rung == its for rung, its in zip(one, other, strict=True)]
+    assert agree == sorted(agree, reverse=True)
+    assert sum(agree) == pytest.approx(len(one) / 2, abs=1)
 
 
 def test_what_is_remembered_of_conversations_is_bounded(real_redis):
-    process = Process(real_redis)
+    process, client = Process(real_redis), real_redis.client
+    for name in ("llm:homes", "llm:endings"):
+        for key, count in ((name, 4000), (f"{name}:old", 4096)):
+            client.hset(key, mapping={f"{key}{number}": "0 a" for number in range(count)})
 
-    for number in range(9000):
-        process.queue.release(process.add(f"c{number}", FOUR, marks=[f"{number:x}"]).id, Release())
+    for number in range(200):
+        marks = [f"{number:x}"]
+        process.release(process.add(f"c{number}", FOUR, marks=marks, endings=marks))
 
-    keys = real_redis.client.keys()
-    assert len(keys) < 10
-    assert sum(real_redis.client.hlen(key) for key in keys if "homes" in key) < 8192
+    assert len(client.keys()) < 12
+    for name in ("llm:homes", "llm:endings"):
+        assert client.hlen(name) + client.hlen(f"{name}:old") == 4200
+    assert client.zcard("llm:active:m") < 40
