@@ -105,3 +105,14 @@ def test_some_of_what_is_kept_is_on_the_fastest_backend(process):
 
     assert flood(process, pool, count=8, reply=50).count("fast") == 7
     assert process.add("member-0", pool, reply=50).backend == "fast"
+
+
+def test_headroom_on_a_shared_backend_leaves_a_worse_priority_its_other_ones(process):
+    process.measure("gpu", 0.02)
+    process.measure("spare", 0.2)
+    visit(process, priority=100)
+    flood(process, priority=100)
+
+    guest = process.add("guest", [*GPU, ("spare", 1)], model="other", reply=50)
+
+    assert guest.backend == "spare"

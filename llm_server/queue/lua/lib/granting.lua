@@ -20,9 +20,16 @@ local function is_backlogged(ticket)
   return call('ZLEXCOUNT', 'llm:line:' .. ticket.lane, '[' .. flow, '(' .. flow .. '~') > 1
 end
 
+local function is_barred(entry, backend, bars)
+  return entry.priority > (bars[backend] or entry.priority)
+end
+
 local function weigh(entry, pool, awaiting, unseen)
   entry.ticket = entry.ticket or load(entry.id)
   local open, held_back = open_to(entry.ticket, pool)
+  for at = #open, 1, -1 do
+    if is_barred(entry, open[at], pool.bars) then table.remove(open, at) end
+  end
   entry.choice = #open > 0 and choose(entry.ticket, pool, open, awaiting, unseen)
   return held_back and not entry.choice
 end
@@ -78,21 +85,21 @@ local function pick(lane, pool)
   return nil, bar
 end
 
+-- If a later lane bars the backend that was picked, the lanes pick again, knowing that.
 local function next_entry(lanes)
-  local picked, bars = {}, {}
-  for _, lane in ipairs(lanes) do
-    local pool = pool_of(lane.backends)
-    if #pool.open > 0 then
-      local entry, bar = pick(lane, pool)
-      picked[#picked + 1] = entry
-      for _, backend in ipairs(bar and pool.open or {}) do bars[backend] = min(bars[backend] or bar, bar) end
+  local bars, best = {}, nil
+  repeat
+    best = nil
+    for _, lane in ipairs(lanes) do
+      local pool = pool_of(lane.backends)
+      if #pool.open > 0 then
+        pool.bars = bars
+        local entry, bar = pick(lane, pool)
+        if entry and (not best or comes_before(entry, best)) then best = entry end
+        for _, backend in ipairs(bar and pool.open or {}) do bars[backend] = min(bars[backend] or bar, bar) end
+      end
     end
-  end
-  local best
-  for _, entry in ipairs(picked) do
-    local is_barred = entry.priority > (bars[entry.choice.backend] or entry.priority)
-    if not is_barred and (not best or comes_before(entry, best)) then best = entry end
-  end
+  until not (best and is_barred(best, best.choice.backend, bars))
   return best
 end
 
