@@ -36,13 +36,17 @@ local function clear_strikes(record)
   record.strikes, record.struck_at, record.rest_until, record.trial, record.hung = nil
 end
 
+local function is_on_trial(backend)
+  local trial = backend.record.trial
+  return trial and call('SISMEMBER', 'llm:slots:' .. backend.id, trial) == 1
+end
+
 -- Where every backend is failing they are all used, so that no request can close a model.
 local function room_on(backend, last_resort)
   local record, free = backend.record, max(backend.slots - backend.running, 0)
   if not record.strikes or (last_resort and not record.hung) then return free end
   if now < record.rest_until and not last_resort then return 0 end
-  local on_trial = record.trial and call('SISMEMBER', 'llm:slots:' .. backend.id, record.trial) == 1
-  return on_trial and 0 or min(free, 1)
+  return is_on_trial(backend) and 0 or min(free, 1)
 end
 
 -- The backends that a ticket or a lane names. `all` are those in use and `open` those with room,

@@ -115,7 +115,7 @@ local function note_placement(ticket, choice)
   ticket.exploring = choice.exploring
   if record.swaps then note_model(ticket, backend) end
   if #ticket.backends == 1 and not record.strikes and not record.swaps then return end
-  record.trial = record.strikes and ticket.id
+  if not is_on_trial(backend) then record.trial = record.strikes and ticket.id end
   record.tried, record.tried_at = call('INCR', 'llm:placements'), now
   if ticket.home ~= backend.id then record.newcomer = record.tried end
   if backend.running == 0 then record.busy_since = now end
