@@ -12,7 +12,8 @@ local function rename(old, id)
   end
   call('SUNIONSTORE', 'llm:slots:' .. id, 'llm:slots:' .. id, 'llm:slots:' .. old.id)
   call('DEL', 'llm:slots:' .. old.id)
-  call('HSET', 'llm:backends', id, cjson.encode(old.record))
+  local known = read_json('llm:backends', id) -- a node may read the edit long after the others
+  if not known or known.renamed then call('HSET', 'llm:backends', id, cjson.encode(old.record)) end
   old.record = { renamed = id, renamed_until = now + RENAMING_SECONDS, declared_at = now }
   store(old)
   loaded_backends = {}
