@@ -26,7 +26,12 @@ local function read_json(key, field)
 end
 
 local function load(id)
-  return read_json('llm:tickets', id)
+  local ticket = read_json('llm:tickets', id)
+  if ticket and not ticket.prompt then -- the first release's, until its owner's lease ends
+    ticket.prompt, ticket.reply, ticket.patience, ticket.started_at = 0, 0, 0, 0
+    ticket.endings, ticket.ladder = {}, ''
+  end
+  return ticket
 end
 
 local function save(ticket)
