@@ -36,7 +36,7 @@ def two_homes(redis):
         fleet.process.measure(name, 0.02)
         cache_on(fleet, name, chat=name, prompt=5000)
     for name, reply in (("left", 100), ("right", 1000)):
-        assert fleet.send(f"on-{name}", 5000, reply, chat=name).ticket.backend == name
+        assert fleet.send(name, 5000, reply, chat=name, model="other").ticket.backend == name
     return fleet
 
 
@@ -59,14 +59,14 @@ def test_a_short_wait_for_a_fast_backend_beats_a_free_slow_one(real_redis):
     assert share_of("fast", turns) == 1
 
 
-@pytest.mark.parametrize("clients", [40, 1])
+@pytest.mark.parametrize("clients", [150, 1])
 def test_a_long_queue_uses_the_slow_backend_at_once(real_redis, clients):
-    fleet = fast_and_slow(real_redis)
+    fleet = fast_and_slow(real_redis, slots=8)  # so that the first 16 in line would rather wait
 
-    for number in range(40):
+    for number in range(150):
         fleet.send(f"client-{number % clients}")
 
-    assert Counter(turn.ticket.backend for turn in fleet.turns) == {"fast": 2, "slow": 2}
+    assert Counter(turn.ticket.backend for turn in fleet.turns) == {"fast": 8, "slow": 8}
 
 
 @pytest.mark.parametrize(("patience", "waited"), [(30, 2 + 4 * 2.1 / 2), (1, 1)])
@@ -125,9 +125,9 @@ def test_a_backend_that_has_recovered_wins_back_its_traffic(real_redis):
 
 def test_a_chat_leaves_a_home_that_is_far_slower(real_redis):
     fleet = fast_and_slow(real_redis)
-    cache_on(fleet, "slow", "chat", 5000)
+    cache_on(fleet, "slow", "chat", 200_000)  # 20 s to read again, to gain 9 s a turn
 
-    assert fleet.send("a", 5000, chat="chat").ticket.backend == "fast"
+    assert fleet.send("a", 200_000, chat="chat").ticket.backend == "fast"
 
 
 @pytest.mark.parametrize(("prompt", "backend"), [(40_000, "home"), (100, "other")])
@@ -158,11 +158,37 @@ def test_a_cached_chat_does_not_pass_a_better_priority(real_redis):
     assert fleet.run(5) == [first, cached]
 
 
-def test_a_cached_chat_does_not_pass_for_a_client_with_more_running(real_redis):
+@pytest.mark.parametrize(
+    ("served", "is_running", "passes"),
+    [(9000, False, True), (11000, False, False), (1, True, False)],
+)
+def test_a_cached_chat_passes_only_if_its_client_is_not_well_ahead(
+    real_redis, served, is_running, passes
+):
     fleet = two_homes(real_redis)
-    first, cached = fleet.send("first", 5000), fleet.send("on-right", 5000, chat="left")
+    first, _ = fleet.send("first", 5000), fleet.send("first", 5000)  # a backlog: no headroom
+    earlier = fleet.process.add("second", [("elsewhere", 1)], cost=served)
+    if not is_running:
+        fleet.process.release(earlier)
+    cached = fleet.send("second", 5000, chat="left")
 
-    assert fleet.run(25) == [first, cached]
+    assert fleet.run(3)[0] is (cached if passes else first)
+
+
+def test_a_backlogged_client_stops_waiting_for_its_home_once_it_falls_behind(real_redis):
+    fleet = Fleet(real_redis, home=Engine(1), other=Engine(20))
+    for name in fleet.engines:
+        fleet.process.measure(name, 0.02)
+    cache_on(fleet, "home", "chat", 100_000)
+    fleet.process.add("visitor", [("home", 1)], model="other")
+    choosy, _ = (fleet.send("choosy", 100_000, chat="chat") for _ in range(2))
+    for _ in range(3):
+        assert fleet.send("easy", 100_000, patience=0).ticket.backend
+    assert not choosy.ticket.backend
+
+    fleet.send("easy", 100_000, patience=0)
+
+    assert choosy.ticket.backend == "other"
 
 
 def test_nobody_starves_behind_cached_chats(real_redis):
