@@ -173,6 +173,8 @@ class Backend:
         self.last_error = error.in_full()
 
     def note_lack(self, feature: Feature) -> None:
+        if len(self.offers) > 1 and self.info.lacks:  # its models differ, and its probes tell how
+            return
         self._refused |= {feature}
         self._make_offers()
 

@@ -4,6 +4,7 @@ A hosted API counts probes against its limits, so one process probes it, rarely,
 """
 
 import contextlib
+import math
 import time
 from weakref import WeakKeyDictionary
 
@@ -22,6 +23,7 @@ from llm_server.secrecy import digest
 _HOSTED_RARITY = 100  # times `probe_interval`
 _LONGEST_PAUSE_SECONDS = 30
 _PROBING_SECONDS = 5
+_LOOKING_SECONDS = 0.2  # between looks for another process's result
 _REFUSALS = (401, 402, 403, 429)
 _INFO = TypeAdapter(EngineInfo)
 
@@ -34,6 +36,10 @@ class HealthChecker:
         self._probing: set[Backend] = set()
         self._counting: set[Backend] = set()
 
+    @property
+    def _hosted_interval(self) -> float:
+        return _HOSTED_RARITY * self._cluster.settings.probe_interval
+
     def probe_due(self) -> "list[gevent.Greenlet[[Backend], None]]":
         due = [backend for backend in self._cluster.backends.values() if self._is_due(backend)]
         self._probing.update(due)
@@ -45,7 +51,7 @@ class HealthChecker:
         if backend.problem or backend.probe_failure or (backend.resting and not is_hosted):
             interval = self._pauses.get(backend) or min(interval, RECHECK_SECONDS)
         elif is_hosted:
-            interval *= _HOSTED_RARITY
+            interval = self._hosted_interval
         return backend not in self._probing and time.monotonic() - backend.probed_at >= interval
 
     def _probe(self, backend: Backend) -> None:
@@ -85,17 +91,16 @@ class HealthChecker:
     def _await_shared(self, queue: PriorityQueue, backend: Backend) -> str | None:
         """Processes that start together fall due together, so the first to ask does the probing."""
         name = _name(backend)
-        if (
-            not queue.shared(name)
-            and backend.info.is_hosted
-            and queue.throttle(name, 1, _PROBING_SECONDS)
-        ):
-            gevent.sleep(_PROBING_SECONDS)
-        return queue.shared(name)
+        turn = math.ceil(min(_PROBING_SECONDS, self._hosted_interval / 2))
+        while not (shared := queue.shared(name)) and backend.info.is_hosted:
+            if not queue.throttle(name, 1, turn):
+                break
+            gevent.sleep(_LOOKING_SECONDS)
+        return shared
 
     def _share(self, backend: Backend) -> None:
         if self._queue and backend.info.is_hosted and not backend.probe_failure:
-            seconds = 0.95 * _HOSTED_RARITY * self._cluster.settings.probe_interval
+            seconds = 0.95 * self._hosted_interval
             with contextlib.suppress(QueueUnavailable):
                 self._queue.share(_name(backend), _INFO.dump_json(backend.info), seconds)
 

@@ -39,7 +39,7 @@ def connect(settings: EngineSettings, transport: "Transport") -> LLMBackend:
         return BACKENDS[settings.mode](settings, transport)
     listed = listed_models(transport)
     # Many call themselves "openai". The owner goes first, since engines copy each other's routes.
-    owners = {str(model.get("owned_by")).lower() for model in listed or ()} - {"openai"}
+    owners = {str(model.get("owned_by")).lower() for model in listed or ()} - {"openai", ""}
     for mode, kind in BACKENDS.items():
         if (mode if kind.owned_by is None else kind.owned_by) in owners:
             return kind(settings, transport)

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
+from llm_server.errors import BackendError
 from llm_server.generation import Feature, Generation, Json, Kind
 from llm_server.llm.base import Deltas, EngineInfo, EngineSettings
 from llm_server.llm.chunks import completion_logprobs
@@ -101,7 +102,7 @@ class LlamaCppBackend(OpenAIBackend):
         loaded = [it["id"] for it in listed if it.get("status", {}).get("value") == "loaded"]
         for name in loaded:
             query = urlencode({"model": name, "autoload": "false"})
-            with suppress(EngineRefusal):  # it has been unloaded since
+            with suppress(EngineRefusal, BackendError):  # it has been unloaded since, or is going
                 self._properties[name] = self.transport.call(f"/props?{query}")
         slots = (
             self._properties.get(it["id"], {}).get("total_slots")

@@ -1,4 +1,4 @@
-"""What must hold whichever engine is behind us: the five stand-ins and the two real ones."""
+"""What must hold whichever engine is behind us: every stand-in, and real vLLM and llama.cpp."""
 
 import functools
 
@@ -37,7 +37,7 @@ def engine(request):
 @pytest.fixture(scope="module")
 def server(engine):
     """No mode is configured, so every test relies on its detection."""
-    hides_context = engine.flavour in ("openai", "vllm-legacy")
+    hides_context = engine.flavour in ("openai", "hosted", "vllm-legacy")
     entry = engine.entry(mode=None, context_size=CONTEXT if hides_context else None)
     with serving(entry, silence_timeout=120, first_token_timeout=600) as server:
         yield server
@@ -49,9 +49,13 @@ def ask(server):
 
 
 def test_the_mode_model_and_context_are_found_out(server, engine):
-    model = "vllm-legacy" if engine.flavour == "vllm-legacy" else engine.model
+    model = {
+        "vllm-legacy": "vllm-legacy",
+        "ollama": f"{engine.model}:latest",
+        "koboldcpp": f"koboldcpp/{engine.model}",
+    }.get(engine.flavour, engine.model)
 
-    assert f"is up: {model} on {engine.flavour}," in server.log()
+    assert f"is up: {model} on {engine.entry()['mode']}," in server.log()
     assert server.get("/api/v1/model").json()["result"] == model
     assert server.get("/api/extra/true_max_context_length").json() == {"value": CONTEXT}
 
@@ -86,7 +90,7 @@ def test_the_token_count_is_what_the_engine_reads(server, engine, ask):
     read = ask("completions", STORY, max_tokens=1).usage["prompt_tokens"]
 
     assert counted["value"] == len(counted["ids"])
-    if engine.flavour in ("vllm", "llamacpp"):
+    if engine.flavour in ("vllm", "llamacpp", "sglang", "tabbyapi", "koboldcpp"):
         assert counted["value"] == read
     else:  # one of the two is an estimate
         assert counted["value"] == pytest.approx(read, rel=0.5)
@@ -141,8 +145,13 @@ def test_a_grammar_reaches_each_engine_that_takes_one_and_a_real_one_obeys_it(en
         "vllm": {"structured_outputs": {"grammar": grammar}},
         "llamacpp": {"grammar": grammar},
         "oobabooga": {"grammar_string": grammar},
+        "sglang": {"ebnf": grammar},
+        "tabbyapi": {"grammar_string": grammar},
+        "koboldcpp": {"grammar": grammar},
+        "ollama": {},
         "vllm-legacy": {},
         "openai": {},
+        "hosted": {},
     }
 
     result = ask("kobold", STORY, grammar=grammar)
@@ -175,7 +184,7 @@ def test_too_long_a_chat_is_refused(ask):
 
 def test_the_sdk_accepts_chat_with_logprobs_and_two_replies(server, engine):
     if engine.flavour not in ("vllm", "llamacpp"):
-        pytest.skip("This engine has neither.")
+        pytest.skip("This engine, or its stand-in, does not have both on both routes.")
     options = {"model": "any", "n": 2, "max_tokens": 3, "extra_body": GREEDY, "timeout": 600}
     client, messages = server.openai(), [{"role": "user", "content": STORY}]
 
@@ -207,6 +216,8 @@ def test_an_abort_returns_the_text_so_far(server, engine, ask):
 def test_a_model_with_no_chat_template_gets_markers(engine, ask):
     if not isinstance(engine, Engine):
         pytest.skip("The real model has a template.")
+    if engine.flavour in ("ollama", "koboldcpp"):
+        pytest.skip("This engine falls back on a format of its own.")
     turns = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello."), ("user", "Bye")]
     messages = [{"role": role, "content": text} for role, text in turns]
     engine.reply("Good", "bye.", "\n\n##", "# USER:", " Wait", when="Bye")

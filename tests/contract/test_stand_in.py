@@ -9,7 +9,7 @@ import pytest
 import requests
 
 from tests.support.clients import begin, generate, wait_until
-from tests.support.engine import NEW_FLAVOURS, Engine, faults, tokenizer, words
+from tests.support.engine import Engine, faults, tokenizer, words
 from tests.support.recordings import ENGINE_FOLDERS, FOLDER, engine_exchanges
 
 SERVED = {
@@ -453,7 +453,7 @@ def name_of(engine):
 
 
 @pytest.mark.parametrize("way", ["chat", "chat-stream", "completions", "completions-stream"])
-@pytest.mark.parametrize("flavour", NEW_FLAVOURS)
+@pytest.mark.parametrize("flavour", ["ollama", "sglang", "tabbyapi", "koboldcpp", "hosted"])
 def test_every_flavour_speaks_openai(make_engine, flavour, way):
     engine = make_engine(flavour)
     path = CHAT if way.startswith("chat") else COMPLETIONS

@@ -10,7 +10,8 @@ from tests.support.sharing import serving
 
 pytestmark = pytest.mark.xdist_group("samplers")
 
-NOT_SAMPLERS = {"model", "prompt", "stream", "stream_options", "max_tokens", "max_new_tokens"}
+LENGTHS = {"max_tokens", "max_new_tokens", "num_predict"}
+NOT_SAMPLERS = {"model", "prompt", "messages", "stream", "stream_options", *LENGTHS}
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +35,8 @@ def sent(server, engines):
     def sent(mode, api="kobold", **fields):
         result = generate(server, api, model=mode, **fields)
         assert result.text.startswith(" w0"), result
-        return {k: v for k, v in engines[mode].last.body.items() if k not in NOT_SAMPLERS}
+        body = engines[mode].last.body
+        return {k: v for k, v in body.get("options", body).items() if k not in NOT_SAMPLERS}
 
     return sent
 
@@ -55,6 +57,13 @@ def sent(server, engines):
         ("llamacpp", {"rep_pen_range": 360}, {"repeat_last_n": 360}),
         ("llamacpp", {"typical": 0.9, "nsigma": 1}, {"typical_p": 0.9, "top_n_sigma": 1}),
         ("llamacpp", {"dry_sequence_breakers": '["*"]'}, {"dry_sequence_breakers": ["*"]}),
+        ("ollama", {"rep_pen": 1.2, "min_p": 0.1}, {"repeat_penalty": 1.2, "min_p": 0.1}),
+        ("ollama", {"rep_pen_range": 360, "top_k": 40}, {"repeat_last_n": 360, "top_k": 40}),
+        ("sglang", {"rep_pen": 1.2, "min_p": 0.1}, {"repetition_penalty": 1.2, "min_p": 0.1}),
+        ("tabbyapi", {"typical_p": 0.9, "mirostat": 2}, {"typical": 0.9, "mirostat_mode": 2}),
+        ("tabbyapi", {"dry_penalty_last_n": 99}, {"dry_range": 99}),
+        ("koboldcpp", {"top_n_sigma": 1, "repeat_last_n": 9}, {"nsigma": 1, "rep_pen_range": 9}),
+        ("koboldcpp", {"ignore_eos": True, "top_a": 0.2}, {"ban_eos_token": True, "top_a": 0.2}),
         ("oobabooga", {"ignore_eos": True}, {"ban_eos_token": True}),
         ("oobabooga", {"mirostat": 2, "tfs_z": 0.9}, {"mirostat_mode": 2, "tfs": 0.9}),
         ("openai", {"temp": 0.5, "sampler_seed": 7}, {"temperature": 0.5, "seed": 7}),
@@ -72,6 +81,9 @@ def test_a_sampler_is_renamed_for_the_engine(sent, mode, fields, expected):
         ("vllm", {"rep_pen": 0, "min_length": 99}, {"repetition_penalty": 1, "min_tokens": 5}),
         ("vllm", {"top_k": 40.0, "min_p": "0.1"}, {"top_k": 40, "min_p": 0.1}),
         ("llamacpp", {"temperature": 3, "top_k": -1}, {"temperature": 3, "top_k": 0}),
+        ("sglang", {"top_k": 0, "rep_pen": 3}, {"top_k": -1, "repetition_penalty": 2}),
+        ("tabbyapi", {"presence_penalty": -1, "seed": 7}, {"presence_penalty": 0}),
+        ("koboldcpp", {"rep_pen": 0.5}, {"repetition_penalty": 1}),
         ("openai", {"presence_penalty": 5}, {"presence_penalty": 2}),
         (
             "vllm-legacy",
@@ -88,8 +100,16 @@ def test_off_and_out_of_range_become_the_nearest_that_the_engine_takes(
 
 
 def test_what_an_engine_lacks_is_left_out(sent):
-    for mode in ("openai", "vllm-legacy"):
+    for mode in ("openai", "hosted", "vllm-legacy"):
         assert sent(mode, min_p=0.1, rep_pen=1.1, mirostat=2, sampler_order=[6, 0]) == {}
+
+
+@pytest.mark.parametrize("mode", ["sglang", "tabbyapi"])
+def test_samplers_and_the_templates_options_reach_sglang_and_tabbyapi(sent, mode):
+    fields = {"top_k": 40, "min_p": 0.1, "add_generation_prompt": False}
+    fields["chat_template_kwargs"] = {"enable_thinking": False}
+
+    assert sent(mode, "chat", path="/v1/chat/completions", **fields) == fields
 
 
 def test_long_lists_are_cut_to_what_vllm_has_room_for(sent):

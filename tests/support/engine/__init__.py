@@ -2,8 +2,8 @@
 
 from tests.support.engine import faults, tokenizer
 from tests.support.engine.engine import Engine
-from tests.support.engine.flavours import FLAVOURS, NEW_FLAVOURS
+from tests.support.engine.flavours import FLAVOURS
 from tests.support.engine.moderation import Moderation
 from tests.support.engine.script import words
 
-__all__ = ["FLAVOURS", "NEW_FLAVOURS", "Engine", "Moderation", "faults", "tokenizer", "words"]
+__all__ = ["FLAVOURS", "Engine", "Moderation", "faults", "tokenizer", "words"]

@@ -3,7 +3,7 @@
 import threading
 
 from tests.support.engine.faults import Fault
-from tests.support.engine.flavours import FLAVOURS, NEW_FLAVOURS
+from tests.support.engine.flavours import FLAVOURS
 from tests.support.engine.generation import FaultIsDue, Generation
 from tests.support.engine.memory import Memory
 from tests.support.engine.script import Gate, Pace, Reply, Rules
@@ -72,7 +72,7 @@ class Engine:
         self.peak = 0
         self.resets = 0
 
-        dialect = (FLAVOURS | NEW_FLAVOURS)[flavour]
+        dialect = FLAVOURS[flavour]
         self.quirks = dialect.Quirks(**(quirks or {}))
         self.memory = Memory()
         self._dialect = dialect(self)
@@ -132,6 +132,11 @@ class Engine:
             rules.clear()
         self.requests, self.generations, self.peak = [], [], 0
         self.memory.loads.clear()
+
+    @property
+    def routes(self):
+        """Its handlers by (method, path), for a test to remove or replace."""
+        return self._dialect.routes
 
     @property
     def loads(self):

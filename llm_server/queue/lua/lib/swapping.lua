@@ -7,6 +7,7 @@
 --   left_at                    model -> when it last gave way
 
 local SWITCH_SECONDS = 30
+local SHORTEST_TURN_SECONDS = 1 -- so that a load is for more than one request
 local LOAD_SECONDS = 10 -- what a load is taken to cost
 
 local function has_loaded(backend, model)
@@ -51,7 +52,8 @@ local function next_switch(backend)
       or (wish.priority == urgent.priority and wish.since < urgent.since) then urgent = wish end
   end
   if not oldest then return { is_wanted = staying } end
-  if now - max(oldest.since, record.switched_at or 0) >= SWITCH_SECONDS / count then
+  local turn, waited = now - (record.switched_at or 0), now - oldest.since
+  if min(turn, waited) >= SWITCH_SECONDS / count or (waited >= SWITCH_SECONDS and turn >= SHORTEST_TURN_SECONDS) then
     return { model = oldest.model, is_due = true }
   end
   if staying and staying <= urgent.priority then return { is_wanted = true } end

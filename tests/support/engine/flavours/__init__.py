@@ -17,12 +17,9 @@ FLAVOURS = {
     "openai": Transformers,
     "vllm-legacy": VllmLegacy,
     "oobabooga": Oobabooga,
-}
-# Apart from those above while the server has no modes for them. "hosted" takes mode `openai`.
-NEW_FLAVOURS = {
     "ollama": Ollama,
     "sglang": Sglang,
     "tabbyapi": TabbyApi,
     "koboldcpp": KoboldCpp,
-    "hosted": Hosted,
+    "hosted": Hosted,  # in mode `openai`
 }
