@@ -52,6 +52,13 @@ class OldRequestHandler:
     encode, encode_reply = _encode, _encode_reply
     encode_keep_alive = ServerSentEvents.encode_keep_alive  # all streams were SSE
 
+    def __init__(self: Any) -> None:
+        for old_name, ours in _GRAFTED.items():  # a program may have assigned to one of our classes
+            if getattr(type(self), old_name, ours) is not ours:
+                name, adapter = _ADAPTERS[old_name]
+                setattr(self, name, adapter.__get__(self))
+        self._new_init()
+
     def __init_subclass__(cls: Any) -> None:
         for old_name, (name, adapter) in _ADAPTERS.items():
             is_defined = getattr(getattr(cls, old_name, None), "__module__", __name__) != __name__
@@ -76,3 +83,8 @@ class OldOpenAIHandler:
     def render_delta(self, delta: Delta) -> Any:
         change = ({"content": delta.text} if delta.text else {}) | (delta.extra or {})
         return _ours(self, "render_delta")(delta.index, change)
+
+
+_GRAFTED = {
+    name: vars(OldRequestHandler).get(name) or vars(OldOpenAIHandler)[name] for name in _ADAPTERS
+}

@@ -283,3 +283,7 @@ def test_a_chat_subclass_builds_on_render_delta(server, engine):
         ({}, ["", {}]),
     ]
     assert (result.finish_reason, result.complete) == ("tool_calls", True)
+
+
+def test_a_method_that_it_assigns_to_one_of_our_handlers_is_called(server, engine):
+    assert generate(server, "completions").body["stamp"] == "length"

@@ -20,6 +20,7 @@ from llm_server.llm.base import LLMBackend
 from llm_server.llm.vllm import VLLMBackend
 from llm_server.routes.kobold.handler import KoboldHandler
 from llm_server.routes.openai.chat import ChatHandler
+from llm_server.routes.openai.completions import CompletionHandler
 from llm_server.routes.request_handler import RequestHandler
 from llm_server.runtime.hosted import hosted_app
 
@@ -147,6 +148,13 @@ class StoryHandler(RequestHandler):
 
     def success_headers(self):
         return {"X-Wait": f"{self.job.estimated_wait:.0f}"}
+
+
+def _stamping(render):
+    return lambda self, result: render(self, result) | {"stamp": result.choices[0].finish_reason}
+
+
+CompletionHandler.render = _stamping(CompletionHandler.render)
 
 
 class SignedKobold(KoboldHandler):
