@@ -52,8 +52,8 @@ RULES: Rules = {
 
 _REFUSALS = Refusals(
     # The template's way to refuse a chat is to raise.
-    requests=r"Jinja Exception|is not supported|Failed to (load|parse|decode)|json\.exception"
-    r"|Unsupported param|Invalid (url|tool|content)",
+    requests=r"Jinja Exception|is not supported|Failed to (load (image|audio)|parse|decode)"
+    r"|json\.exception|Unsupported param|Invalid (url|tool|content)",
     lacking={"image input is not supported": "images", "requires --jinja": "tools"},
 )
 _USUAL_SLOTS = 4

@@ -57,7 +57,9 @@ def test_the_mode_model_and_context_are_found_out(server, engine):
 
     assert f"is up: {model} on {engine.entry()['mode']}," in server.log()
     assert server.get("/api/v1/model").json()["result"] == model
-    assert server.get("/api/extra/true_max_context_length").json() == {"value": CONTEXT}
+    if engine.flavour == "ollama":  # it tells only once the model is loaded
+        generate(server)
+    wait_until(lambda: server.get("/api/extra/true_max_context_length").json()["value"] == CONTEXT)
 
 
 def test_every_api_gets_text_and_leaves_its_row(server, ask):
