@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice
 
 import gevent
@@ -116,19 +116,19 @@ class Backend:
             return "drained"
         return "resting" if self.resting else "up"
 
-    def context_size(self, model: str) -> int | None:
-        return self.offers[model].context if model in self.offers else self.settings.context_size
-
     def may_have_to_load(self, model: str) -> bool:
         if (loaded := self.loaded) is None:
             return self.swaps_models
         has_moved_on = self.swaps_models and self.standing.current_model != model
         return model not in loaded or has_moved_on
 
-    def remember(self, models: Iterable[str]) -> None:
+    def remember(self, models: Iterable[str], contexts: Mapping[str, int] | None = None) -> None:
         """What it served when last seen, by whichever process."""
         if not self.offers:
             self.offers = {name: Offer(name, self.settings.context_size) for name in models}
+        for name, offer in self.offers.items():
+            if contexts and not offer.context:
+                self.offers[name] = offer._replace(context=contexts.get(name))
 
     def adopt(self, standing: Standing) -> None:
         if standing.tokenizer_stalled_at > self.standing.tokenizer_stalled_at:

@@ -31,25 +31,25 @@ class Cluster:
 
     def configure(self, settings: Settings) -> None:
         """A backend that is no longer listed gets no new work; what it is running goes on."""
-        self.settings = settings
         listed = {entry.id for entry in settings.cluster}
         unlisted = {it.settings.address: it for it in self.backends.values() if it.id not in listed}
-        backends = {}
+        found = []
         for number, entry in enumerate(settings.cluster, 1):
             label = entry.name or f"backend-{number}"
             backend = earlier = self.backends.get(entry.id) or unlisted.pop(entry.address, None)
             if backend is None or _connection(backend.settings) != _connection(entry):
                 backend = Backend(entry, label, settings.connect_timeout)
-                backend.remember(self._memory.content.models.get(entry.id, ()))
+                backend.remember(*self._memory.content.of(entry.id))
+            found.append((backend, earlier, entry, label))
+        if self.backends:  # or a replaced backend's queue would be refused before the new one is up
+            gevent.joinall([gevent.spawn(it.probe) for it, *_ in found if it.engine is None])
+        # Nothing below waits, so no request sees the change half made.
+        for backend, earlier, entry, label in found:
             if earlier and earlier.id != entry.id:  # what it is running must still count
                 backend.news.former_id = earlier.news.former_id or earlier.id
             backend.id, backend.settings, backend.label = entry.id, entry, label
             backend.transport.connect_timeout = settings.connect_timeout
-            backends[entry.id] = backend
-        if self.backends:  # or a replaced backend's queue would be refused before the new one is up
-            unknown = [backend for backend in backends.values() if backend.engine is None]
-            gevent.joinall([gevent.spawn(backend.probe) for backend in unknown])
-        self.backends = backends
+        self.settings, self.backends = settings, {backend.id: backend for backend, *_ in found}
         self._seen = None
         self.set_drained(self._drained)
 
@@ -115,7 +115,11 @@ class Cluster:
             served = [model for model in self.models.values() if model.backends]
             self.chosen_default = _most_slots(served).name if served else self.chosen_default
         models = {backend.id: backend.models for backend in backends}
-        self._memory.keep(Remembered(default=self.chosen_default, models=models))
+        contexts = {
+            backend.id: {name: it.context for name, it in backend.offers.items() if it.context}
+            for backend in backends
+        }
+        self._memory.keep(Remembered(default=self.chosen_default, models=models, contexts=contexts))
 
     def _warn_of_unserved_names(self, served: list[str]) -> None:
         for name in filter(None, (self.settings.default_model, *self.settings.models)):

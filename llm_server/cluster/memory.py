@@ -13,6 +13,10 @@ from pydantic import BaseModel
 class Remembered(BaseModel):
     default: str = ""
     models: dict[str, list[str]] = {}  # by backend
+    contexts: dict[str, dict[str, int]] = {}  # by backend and model
+
+    def of(self, backend: str) -> tuple[list[str], dict[str, int]]:
+        return self.models.get(backend, []), self.contexts.get(backend, {})
 
 
 class Memory:

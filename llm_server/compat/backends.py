@@ -10,6 +10,9 @@ class OldBackend:
         blended = 0.8 * (self.tokens_per_second or speed) + 0.2 * speed
         self.standing = replace(self.standing, tokens_per_second=blended)
 
+    def context_size(self: Any, model: str) -> Any:
+        return self.offers[model].context if model in self.offers else self.settings.context_size
+
     def pardon(self: Any) -> None:
         self.resting = False
 

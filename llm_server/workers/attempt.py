@@ -15,7 +15,7 @@ from llm_server.errors import (
     GenerationFailed,
     InvalidRequest,
 )
-from llm_server.generation import Generation
+from llm_server.generation import Delta, Generation
 from llm_server.llm.echo import echoing
 from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, shortened
 from llm_server.text.prompts import flattened
@@ -27,9 +27,11 @@ from llm_server.workers.mailbox import Mailbox
 _LOADING_SECONDS = 600
 _USAGE_SECONDS = 1  # for the report that follows a reply's end
 
+CanMove = Callable[[Backend, InvalidRequest], bool]
+
 
 class Attempt:
-    """It ends whole, paused, failed, or refused by an engine where another may do better."""
+    """It ends whole, paused, failed, or at a limit of its backend that another does not have."""
 
     def __init__(self, backend: Backend, offer: Offer, reply: Reply, prompt_tokens: int) -> None:
         self.backend = backend
@@ -41,6 +43,7 @@ class Attempt:
         self.failure: BackendError | None = None
         self.is_whole = False
         self.is_paused = False
+        self._has_outgrown = False  # this backend's context
         self._offer = offer
         self._reply = reply
         self._earlier_tokens = reply.tokens
@@ -61,19 +64,16 @@ class Attempt:
         return reply.first_token is None or bool(can_go_on)
 
     def run(
-        self,
-        settings: Settings,
-        waits: Interruptible,
-        mailbox: Mailbox | None,
-        can_move: Callable[[Backend, InvalidRequest], bool],
+        self, settings: Settings, waits: Interruptible, mailbox: Mailbox | None, can_move: CanMove
     ) -> None:
         """Add to the reply, and stream that to `mailbox`. What should end the request is raised."""
         reply = self._reply
         try:
-            while not self.is_whole:
+            while True:
                 try:
-                    self._stream(settings, waits, mailbox)
-                    self.is_whole = True
+                    self._stream(settings, waits, mailbox, can_move)
+                    self.is_whole = reply.is_concluded
+                    return
                 except InvalidRequest as refused:
                     self.status = 400
                     if not self.first_token and can_move(self.backend, refused):
@@ -88,10 +88,13 @@ class Attempt:
         finally:
             self.ended = time.monotonic()
 
-    def _stream(self, settings: Settings, waits: Interruptible, mailbox: Mailbox | None) -> None:
+    def _stream(
+        self, settings: Settings, waits: Interruptible, mailbox: Mailbox | None, can_move: CanMove
+    ) -> None:
         reply, engine = self._reply, self.backend.engine
         assert engine, "a usable backend has been probed"
-        generation = self._for_engine(reply.next_leg())
+        wanted = reply.next_leg()
+        generation = self._for_engine(wanted)
         reply.expect_stops(from_engine=engine.enforces(generation.stop))
         patience, silence = settings.first_token_timeout, settings.silence_timeout
         if "tools" in generation.options:  # engines say nothing while they gather a call
@@ -108,6 +111,11 @@ class Attempt:
                 waits.deadline = time.monotonic() + patience
                 for delta in deltas:
                     self.status = 200
+                    if (
+                        delta.finish_reason == "length"
+                        and generation.max_tokens < wanted.max_tokens
+                    ):
+                        self._go_on_elsewhere(delta, can_move)
                     if reply.add(delta):
                         now = time.monotonic()
                         waits.deadline = now + silence
@@ -126,8 +134,14 @@ class Attempt:
         except MALFORMED as problem:
             detail = type(problem).__name__  # its message could quote users' text
             raise BackendError("sent an event of the wrong shape", detail) from None
-        if not reply.is_concluded:
+        if not (reply.is_concluded or self._has_outgrown):
             raise BackendError("ended its answer before the reply was finished")
+
+    def _go_on_elsewhere(self, last: Delta, can_move: CanMove) -> None:
+        """The length at which it ended was this context's, and not the client's."""
+        is_plain = self._reply.first_token and self._reply.can_continue and not last.extra
+        if is_plain and not self._reply.is_concluded and can_move(self.backend, ContextTooLong("")):
+            last.finish_reason, self._has_outgrown = None, True
 
     def _for_engine(self, generation: Generation) -> Generation:
         """Under the engine's name for the model, and no longer than this context has room for."""

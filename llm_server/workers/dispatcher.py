@@ -137,9 +137,17 @@ class Dispatcher:
         if self._try(lambda: self.queue.release(ticket_id, release)):
             self.unreleased.pop(ticket_id, None)
 
-    def judge(self, backend: str, finding: Finding, rest: float = 0) -> None:
-        """Tell the cluster. Without Redis nothing is granted, so there is nobody to tell."""
-        self._try(lambda: self.queue.judge(backend, finding, rest))
+    def judge(self, backend: str, finding: Finding, rest: float = 0, witness: str = "") -> None:
+        """Tell the cluster. Without Redis nothing is granted, so there is nobody to tell.
+
+        A client that is named as the `witness` is heard only once a minute.
+        """
+
+        def tell() -> None:
+            if not (witness and self.queue.throttle(f"witness:{backend}:{witness}", 1, 60)):
+                self.queue.judge(backend, finding, rest)
+
+        self._try(tell)
 
     def note_overfull(self, backend: str, model: str, context: int) -> None:
         self._try(lambda: self.queue.note_overfull(backend, model, context))

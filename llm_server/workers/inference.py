@@ -35,7 +35,7 @@ class InferenceWorker:
 
     def _generate(self, plan: Plan, reply: Reply) -> None:
         job, shop = self._job, self._shop
-        route = Route(shop, self._model, plan, reply)
+        route = Route(shop, self._model, plan, reply, job.caller.client)
         while True:
             claim = self._queueing.wait_for_slot(plan, route)
             backend = shop.cluster.backends[claim.ticket.backend]
@@ -47,6 +47,7 @@ class InferenceWorker:
             if attempt.is_whole:
                 return
             if attempt.is_paused:
+                route.paused_on = backend
                 shop.metrics.count_pause(job.model)
             elif attempt.failure:
                 route.fail_over(backend, attempt.failure, self._queueing.has_queued)
@@ -57,10 +58,7 @@ class InferenceWorker:
         failure = None if isinstance(error, Aborted) else error
         result = reply.finish(failed=failure is not None)
         usage = result.usage
-        # A request counts once an engine has worked on it, unless it failed with nothing to show.
-        counts = bool(job.attempts) and (
-            not error or isinstance(error, Cancelled) or usage.output > 0
-        )
+        counts = _counts(job, error, usage)
         release = Release()
         if counts:
             leg = _leg(job.attempts[-1], usage)
@@ -74,6 +72,14 @@ class InferenceWorker:
         self._queueing.release(release)
         last_pieces = reply.news if job.heartbeat else ()
         job.mailbox.close(*last_pieces, Failed(failure) if failure else result)
+
+
+def _counts(job: Job, error: ServerError | None, usage: Usage) -> bool:
+    """A request counts once an engine has worked on it, unless that came to nothing."""
+    if not job.attempts:
+        return False
+    was_running = not (job.attempts[-1].failure or job.attempts[-1].is_paused)
+    return not error or usage.output > 0 or (isinstance(error, Cancelled) and was_running)
 
 
 def _leg(attempt: Attempt, usage: Usage) -> Leg | None:

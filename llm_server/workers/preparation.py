@@ -10,6 +10,7 @@ from llm_server.cluster.model import Model
 from llm_server.cluster.offers import Needs
 from llm_server.cluster.tokenizer import Tokenizer
 from llm_server.config.schema import Settings
+from llm_server.errors import ContextTooLong
 from llm_server.generation import Generation
 from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, estimate_tokens, fitted
 from llm_server.text.prompts import with_system_text
@@ -69,5 +70,11 @@ class Preparer:
         # One that is down may return while this waits.
         smallest = min(largest, *contexts, *model.contexts(features, even_down=True))
         count = partial(self._tokenizer.count_prompt, model)
-        generation, tokens = fitted(generation, largest, count, reserve, smallest)
+        try:
+            generation, tokens = fitted(generation, largest, count, reserve, smallest)
+        except ContextTooLong:
+            beyond = Needs(largest + 1, features)
+            if largest < max(contexts) or not any(it.is_working for it in model.suited(beyond)):
+                raise
+            return Plan(generation, estimate_tokens(generation), beyond)  # a context is unknown
         return Plan(generation, tokens, Needs(min(tokens + reserve, largest), features))

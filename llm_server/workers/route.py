@@ -28,7 +28,9 @@ _MOST_BREAKS = 3  # a request may be what crashes engines, and must not get to t
 
 
 class Route:
-    def __init__(self, shop: Workshop, model: Model, plan: Plan, reply: Reply) -> None:
+    def __init__(self, shop: Workshop, model: Model, plan: Plan, reply: Reply, client: str) -> None:
+        self.paused_on: Backend | None = None
+        self._client = client
         self._shop = shop
         self._model = model
         self._plan = plan
@@ -51,7 +53,11 @@ class Route:
 
     def candidates(self) -> Capacity:
         """Failing ones too: the queue knows which, and uses them only as it must."""
-        return [(backend.id, backend.slots) for backend in self._suited() if backend.is_working]
+        suited = self._suited()
+        usable = [it for it in suited if it.is_working]
+        if not usable and self._reply.first_token:  # draining lets a reply that we paused finish
+            usable = [it for it in suited if it is self.paused_on and not it.problem]
+        return [(backend.id, backend.slots) for backend in usable]
 
     def awaits_a_return(self) -> bool:
         """Whether a backend that could serve it has gone down only a moment ago."""
@@ -89,7 +95,10 @@ class Route:
             return
         backend.note_failure(failure)
         finding: Finding = "hung" if isinstance(failure, NoAnswer) else "failed"
-        shop.dispatcher.judge(backend.id, finding, failure.retry_after or 0)
+        # With no other backend to fail on, a request cannot be shown to be the cause.
+        is_unproven = _may_be_the_requests(failure) and self._is_sole_choice()
+        witness = self._client if is_unproven and not failure.retry_after else ""
+        shop.dispatcher.judge(backend.id, finding, failure.retry_after or 0, witness)
         shop.cluster.update()
         # One that waited its turn, and never reached the engine, may wait for its return too.
         may_return = has_queued and isinstance(failure, Unreachable) and not self._failures
@@ -116,11 +125,7 @@ class Route:
 
     def _blame_the_request(self) -> None:
         """If it failed wherever it went, it was probably the cause."""
-        suspects = [
-            backend
-            for backend, failure in self._failures
-            if (failure.status or 500) >= 500 and not isinstance(failure, NoAnswer | Unreachable)
-        ]
+        suspects = [backend for backend, it in self._failures if _may_be_the_requests(it)]
         if len(suspects) > 1:
             log.warning(
                 "A request failed on %d backends, and is taken to be the cause.", len(suspects)
@@ -128,6 +133,10 @@ class Route:
             for backend in suspects:
                 backend.resting = False
                 self._shop.dispatcher.judge(backend.id, "blameless")
+
+    def _is_sole_choice(self) -> bool:
+        model = self.model
+        return len(model.suited(self._needs())) == 1 < len(model.backends)
 
     def _needs(self) -> Needs:
         needs, tokens = self._plan.needs, self._reply.tokens
@@ -142,3 +151,7 @@ class Route:
         if reply.first_token is None:
             return suited
         return [it for it in suited if it.engine and it.engine.can_continue(reply.generation)]
+
+
+def _may_be_the_requests(failure: BackendError) -> bool:
+    return (failure.status or 500) >= 500 and not isinstance(failure, NoAnswer | Unreachable)

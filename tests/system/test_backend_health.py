@@ -303,3 +303,22 @@ def test_a_launched_engine_that_fails_its_restart_is_tried_again(
     assert generate(server, model="org/model").status == 503
     broken.unlink()
     wait_until(lambda: generate(server, model="org/model").text == words(5), 30, interval=0.2)
+
+
+def test_leaving_after_a_backend_failed_before_any_text_costs_nothing(make_server, make_engine):
+    busy, broken = make_engine(context=32768), make_engine(context=4096)
+    server = make_server(busy, broken, concurrent_gens=1)
+    gate = busy.hold()
+    broken.fail(faults.Status(500))
+    first = begin(server, "chat", " word" * 6000, ip=address(1))
+    gate.wait()
+    second = begin(server, "chat", ip=address(2))
+    wait_until(lambda: broken.generations)
+    server.wait_queue(queued=1)
+
+    second.drop()
+
+    (row,) = server.rows(1)
+    assert (row["outcome"], row["charged"], row["prompt_tokens"]) == ("cancelled", False, 0)
+    gate.release()
+    assert first.finish().complete

@@ -260,3 +260,21 @@ def test_a_paused_reply_outlasts_the_queue_timeout(make_server, engine):
     gate.release()
 
     assert (short.finish().shown, story.finish().shown) == (words(5), words(200))
+
+
+def test_draining_a_backend_lets_the_reply_that_was_paused_there_finish(make_server, engine):
+    server = make_server(engine.entry(name="box"), concurrent_gens=1, preempt_after=0.1)
+    admin = Admin(server)
+    engine.hold(after=3, times=1)
+    gate = engine.hold(when="Short")
+    story = begin(server, "chat-stream", max_tokens=200, ip=HOG)
+    story.read(3)
+    short = begin(server, prompt="Short", ip=MEMBER, seed=7)
+    gate.wait()
+
+    admin.call("PATCH", "/backends/box", {"drained": True})
+    assert generate(server).status == 503
+    wait_a_keep_alive(story)
+    gate.release()
+
+    assert (short.finish().shown, story.finish().shown) == (words(5), words(200))

@@ -1,6 +1,8 @@
 """Unequal engines under one name: each request goes only where it fits."""
 
 import contextlib
+import json
+import threading
 
 import pytest
 
@@ -279,3 +281,69 @@ def test_a_long_chat_keeps_to_the_large_engine_while_either_comes_and_goes(
     assert (chat.status, "for a request of this size" in chat.error) == (503, True)
     assert generate(server, prompt=story(8000)).shown == words(5)
     assert story(8000).endswith(small.last.prompt)
+
+    server.restart()
+    assert generate(server, "chat", story(8000)).status == 503, "its context is remembered"
+
+
+@pytest.mark.parametrize("api", ["chat", "chat-stream"])
+def test_a_reply_that_outgrows_a_small_context_goes_on_in_a_larger(make_server, make_engine, api):
+    small, large = make_engine(context=700, length=900), make_engine(context=LARGE, length=900)
+    server = make_server(small, large, concurrent_gens=1)
+    gate = large.hold(when="Busy")
+    busy = begin(server, prompt="Busy" + story(1000), ip=address(1))
+    gate.wait()
+
+    call = begin(server, api, max_tokens=None)
+    server.wait_queue(queued=1)
+    gate.release()
+
+    result, row = call.finish(), server.row_of(call.result)
+    assert busy.finish().complete
+    assert (result.finish_reason, small.last.body["max_tokens"] < 700) == ("stop", True)
+    assert row["response_tokens"] == len(result.text.split()) > 700
+
+
+def test_a_chat_beyond_every_known_context_is_left_to_an_engine_that_tells_none(
+    make_server, make_engine
+):
+    small, silent = make_engine(context=SMALL), make_engine("openai", context=LARGE)
+    server = make_server(small, silent)
+
+    assert generate(server, "chat", story(8000)).shown == words(5)
+    assert not small.generations
+
+
+def test_one_members_poison_does_not_keep_the_only_large_engine_resting(make_server, make_engine):
+    small, large = make_engine(context=SMALL), make_engine(context=LARGE)
+    server = make_server(small, large)
+    large.fail(faults.Status(500), when="Poison")
+
+    def strikes():
+        records = server.redis().hgetall("llm:backends").values()
+        return [it["struck_at"] for it in map(json.loads, records) if "struck_at" in it]
+
+    def poison(member):
+        assert generate(server, "chat", "Poison" + story(8000), ip=address(member)).status == 503
+        return strikes()
+
+    first = poison(1)
+    assert poison(1) == first != []
+    assert poison(2) > first, "another member is heard"
+
+
+def test_renaming_a_backend_while_a_new_one_is_probed_fails_no_request(make_server, cleanup):
+    old, new = (cleanup.enter_context(Machine()) for _ in range(2))
+    server, probed, answer = make_server(old), threading.Event(), threading.Event()
+
+    def slow_list(*call):
+        probed.set()
+        answer.wait(3)
+        return usual(*call)
+
+    usual = new.route("GET", "/v1/models", slow_list)
+    server.edit_config(cluster=[old.entry(name="renamed"), new.entry()])
+    assert probed.wait(10)
+
+    assert generate(server).shown == words(5)
+    answer.set()

@@ -70,7 +70,7 @@ def backends() -> list[Json]:
             "cache_hit_rate": (rate := backend.standing.cache_hit_rate) and round(rate, 3),
             "slots_are_learned": not backend.known_slots,
             "context_size": max(
-                filter(None, map(backend.context_size, backend.models)), default=None
+                (it.context for it in backend.offers.values() if it.context), default=None
             ),
         }
         for backend in services().cluster.backends.values()
