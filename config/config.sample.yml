@@ -159,6 +159,9 @@
 ## Messages in a chat.
 #max_messages: 10000
 
+## Texts to embed, or documents to rank, in a request.
+#max_batch_inputs: 2048
+
 ## Stop strings in a request.
 #max_stop_strings: 512
 

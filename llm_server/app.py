@@ -30,8 +30,9 @@ def create_app(services: Services, dialects: Sequence[Dialect] = DIALECTS) -> Fl
     generating = {
         name for api in dialects for name, it in api.by_endpoint().items() if it.generates
     }
-    api_routes = [rule.rule for rule in app.url_map.iter_rules()]
-    app.wsgi_app = PrefixedRoutes(app.wsgi_app, api_routes)  # type: ignore[method-assign]
+    routes = {rule.rule for rule in app.url_map.iter_rules()}
+    posted = routes - {it.rule for it in app.url_map.iter_rules() if "GET" in (it.methods or ())}
+    app.wsgi_app = PrefixedRoutes(app.wsgi_app, routes, posted)  # type: ignore[method-assign]
     app.register_blueprint(admin_api.blueprint)
     add_pages(app)
 

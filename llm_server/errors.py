@@ -56,6 +56,8 @@ class InvalidRequest(ServerError):
 
 class ContextTooLong(InvalidRequest):
     code = "context_length_exceeded"
+    tokens = 0  # of the prompt, where we have counted them
+    context = 0
 
 
 class Flagged(InvalidRequest):

@@ -4,6 +4,7 @@ Within a choice, parts come in turn: PartStart, any PartDeltas, PartEnd, with `a
 The last event is Finished or Failed. Before Failed, a part may have been left open.
 """
 
+from array import array
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -110,6 +111,7 @@ class Working:
 class Finished:
     choices: list[Choice]
     usage: Usage
+    rows: "list[array[float]]" = field(default_factory=list)  # of a batch, which has no choices
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 Json = dict[str, Any]
 # What some engines cannot do. `choices` is several replies, or a prompt that is not one text.
@@ -19,6 +19,8 @@ _SCHEMA_OPTIONS = ("response_format", "structured_outputs", "json_schema")
 class Generation:
     """A checked request. It has `messages`, or a `batch`, or else a raw `prompt`."""
 
+    kind: ClassVar[Kind] = "chat"
+
     prompt: str = ""
     memory: str = ""  # stands before the prompt and survives trimming
     messages: list[Json] | None = None
@@ -32,6 +34,7 @@ class Generation:
     context_limit: int = 0  # the client's own, if it wants less than the model's
     trim: bool = False  # whether to cut a prompt that is too long instead of refusing it
     pinned: int = 0  # characters at the start of `memory` that are the admin's, and never cut
+    names_stop: bool = False  # whether the client must be told which stop string ended the reply
 
     @property
     def choices(self) -> int:

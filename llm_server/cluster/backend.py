@@ -4,11 +4,12 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
 
 import gevent
 
+from llm_server.cluster.memory import Known
 from llm_server.cluster.offers import Offer, offers_of, spellings
 from llm_server.cluster.standing import News, Standing
 from llm_server.config.schema import BackendSettings
@@ -122,19 +123,18 @@ class Backend:
         has_moved_on = self.swaps_models and self.standing.current_model != model
         return model not in loaded or has_moved_on
 
-    def remember(self, models: Iterable[str], contexts: Mapping[str, int] | None = None) -> None:
+    def remember(self, models: Mapping[str, Known]) -> None:
         """What it served when last seen, by whichever process."""
-        if not self.offers:
-            self.offers = {name: Offer(name, self.settings.context_size) for name in models}
-        for name, offer in self.offers.items():
-            if contexts and not offer.context:
-                self.offers[name] = offer._replace(context=contexts.get(name))
+        context = self.settings.context_size
+        seen = {k: Offer(k, context or it.context, kind=it.kind) for k, it in models.items()}
+        self.offers = {name: seen.get(name, it) for name, it in self.offers.items()} or seen
 
     def adopt(self, standing: Standing) -> None:
         if standing.tokenizer_stalled_at > self.standing.tokenizer_stalled_at:
             self.tokenizer_stalled = True
         self.standing, self.resting = standing, standing.is_resting
-        self.remember(standing.models)
+        if not self.offers:
+            self.remember(dict.fromkeys(standing.models, Known()))
 
     def probe(self) -> None:
         began = time.monotonic()

@@ -2,16 +2,18 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping
+from typing import get_args
 
 import gevent
 
 from llm_server.cluster.backend import Backend
-from llm_server.cluster.memory import Memory, Remembered
+from llm_server.cluster.memory import Known, Memory, Remembered
 from llm_server.cluster.model import RECHECK_SECONDS, Model, why_not
 from llm_server.cluster.offers import spellings
 from llm_server.cluster.standing import Standing
 from llm_server.config.schema import BackendSettings, ModelSettings, Settings
 from llm_server.errors import NotFound, ServerError, Unavailable
+from llm_server.generation import Kind
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +21,7 @@ log = logging.getLogger(__name__)
 class Cluster:
     def __init__(self, settings: Settings, memory: Memory | None = None) -> None:
         self._memory = memory or Memory()
-        self.chosen_default = self._memory.content.default  # where the config names none
+        self.defaults = dict(self._memory.content.defaults)  # by kind, where the config names none
         self.backends: dict[str, Backend] = {}
         self.models: dict[str, Model] = {}
         self.on_change: Callable[[], None] = lambda: None
@@ -39,7 +41,7 @@ class Cluster:
             backend = earlier = self.backends.get(entry.id) or unlisted.pop(entry.address, None)
             if backend is None or _connection(backend.settings) != _connection(entry):
                 backend = Backend(entry, label, settings.connect_timeout)
-                backend.remember(*self._memory.content.of(entry.id))
+                backend.remember(self._memory.content.offers.get(entry.id, {}))
             found.append((backend, earlier, entry, label))
         if self.backends:  # or a replaced backend's queue would be refused before the new one is up
             gevent.joinall([gevent.spawn(it.probe) for it, *_ in found if it.engine is None])
@@ -67,9 +69,9 @@ class Cluster:
 
     def adopt_default(self, name: str) -> None:
         """Another process may have chosen first."""
-        if self._can_be_default(name):
-            self.chosen_default = name
-            self._keep_default()
+        if self._can_be_default(name, "chat"):
+            self.defaults["chat"] = name
+            self._keep_defaults()
 
     def update(self) -> None:
         """Call after a backend's state may have changed."""
@@ -80,7 +82,7 @@ class Cluster:
         self._seen = seen
         # A model stays known while its backends are being replaced or are away: its users should
         # get an error, not another model.
-        away = list(self.models) if any(not backend.models for backend in backends) else []
+        away = list(self.models) if not self.knows_every_model else []
         served = [name for backend in backends for name in backend.models]
         configured = self.settings.models
         # The config may spell a name with `:latest` where the engine does not, or the other way.
@@ -99,27 +101,29 @@ class Cluster:
             for name in (model.name, *model.settings.aliases)
         }
         self._by_name = {spellings(name)[1]: model for name, model in exact.items()} | exact
-        if backends and all(backend.models for backend in backends):
+        if backends and self.knows_every_model:
             self._warn_of_unserved_names(served)
-        self._keep_default()
+        self._keep_defaults()
         self.on_change()
 
-    def _can_be_default(self, name: str) -> bool:
+    def _can_be_default(self, name: str, kind: Kind) -> bool:
         model = self.models.get(name)
-        return bool(model and model.backends and model.kind == "chat")
+        return bool(model and model.backends and model.kind == kind)
 
-    def _keep_default(self) -> None:
-        """Members rely on it, so it stays while any backend of the config has it, up or not."""
+    def _keep_defaults(self) -> None:
+        """Members rely on one, so it stays while any backend of the config has it, up or not."""
         backends = self.backends.values()
-        if not self._can_be_default(self.chosen_default) and all(it.is_checked for it in backends):
-            served = [model for model in self.models.values() if model.backends]
-            self.chosen_default = _most_slots(served).name if served else self.chosen_default
-        models = {backend.id: backend.models for backend in backends}
-        contexts = {
-            backend.id: {name: it.context for name, it in backend.offers.items() if it.context}
+        for kind in get_args(Kind) if all(it.is_checked for it in backends) else ():
+            served = [model for model in self.of_kind(kind) if model.backends]
+            if served and not self._can_be_default(self.defaults.get(kind, ""), kind):
+                self.defaults[kind] = _first_choice(served).name
+        offers = {
+            backend.id: {
+                k: Known(context=it.context, kind=it.kind) for k, it in backend.offers.items()
+            }
             for backend in backends
         }
-        self._memory.keep(Remembered(default=self.chosen_default, models=models, contexts=contexts))
+        self._memory.keep(Remembered(defaults=self.defaults, offers=offers))
 
     def _warn_of_unserved_names(self, served: list[str]) -> None:
         for name in filter(None, (self.settings.default_model, *self.settings.models)):
@@ -133,18 +137,26 @@ class Cluster:
     def find(self, name: str) -> Model | None:
         return self._by_name.get(_bare(name))
 
-    def default(self, allowed: Collection[Model] = ()) -> Model:
-        """The model for a request that names none, from among `allowed` if that is given."""
+    def of_kind(self, kind: Kind) -> list[Model]:
+        return [model for model in self.models.values() if model.kind == kind]
+
+    def default(self, allowed: Collection[Model] = (), kind: Kind = "chat") -> Model:
+        """The model for a request that names none, from among `allowed` if that is given. It is of
+        another kind only if none is of this."""
         if name := self.settings.default_model:
             model = self.find(name) or Model(name, ModelSettings(), ())
-            if not allowed or model in allowed:
+            if model.kind == kind and (not allowed or model in allowed):
                 return model
         models = allowed or self.models.values()
-        if (chosen := self.models.get(self.chosen_default)) and chosen in models:
+        if (chosen := self.models.get(self.defaults.get(kind, ""))) and chosen in models:
             return chosen
         if models:
-            return _most_slots(models)
+            return _first_choice([it for it in models if it.kind == kind] or models)
         raise self.unavailable()
+
+    @property
+    def knows_every_model(self) -> bool:
+        return all(backend.models for backend in self.backends.values())
 
     def unknown_model(self) -> ServerError:
         if not self.models:
@@ -158,12 +170,15 @@ class Cluster:
         return any(model.usable() for model in self.models.values())
 
     def unavailable(self) -> Unavailable:
-        reason = why_not(tuple(self.backends.values())) if self.backends else "none is configured"
+        away = tuple(backend for backend in self.backends.values() if not backend.is_working)
+        reason = why_not(away) if self.backends else "none is configured"
         return Unavailable(f"No backend is available: {reason}.", retry_after=RECHECK_SECONDS)
 
 
-def _most_slots(models: Collection[Model]) -> Model:
-    return max(models, key=lambda model: (model.kind == "chat", model.slots))
+def _first_choice(models: Collection[Model]) -> Model:
+    """Of chat models, the first with most slots. Of others, one on which every node must agree."""
+    chats = [model for model in models if model.kind == "chat"]
+    return max(chats, key=lambda it: it.slots) if chats else min(models, key=lambda it: it.name)
 
 
 def _bare(name: str) -> str:

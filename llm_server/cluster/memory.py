@@ -1,4 +1,4 @@
-"""Which models each backend served, and which is the default, kept over restarts.
+"""Which models each backend served, and which are the defaults, kept over restarts.
 
 Without it, a request for a model whose engine is down at the start would get another model.
 """
@@ -9,14 +9,17 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from llm_server.generation import Kind
+
+
+class Known(BaseModel):
+    context: int | None = None
+    kind: Kind | None = None
+
 
 class Remembered(BaseModel):
-    default: str = ""
-    models: dict[str, list[str]] = {}  # by backend
-    contexts: dict[str, dict[str, int]] = {}  # by backend and model
-
-    def of(self, backend: str) -> tuple[list[str], dict[str, int]]:
-        return self.models.get(backend, []), self.contexts.get(backend, {})
+    defaults: dict[Kind, str] = {}
+    offers: dict[str, dict[str, Known]] = {}  # by backend and model
 
 
 class Memory:

@@ -58,6 +58,7 @@ def _old(events: list[Any]) -> list[Event]:
 
 
 class OldJob:
+    generation = property(attrgetter("task"), lambda job, it: setattr(job, "task", it))
     cancellation = _within("waits.cancellation")
     deadline = _within("waits.deadline")
     ended = _within("mailbox.is_closed")

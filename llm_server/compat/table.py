@@ -39,6 +39,7 @@ MOVED_NAMES = {
         "Working": "events",
     },
     "llm.openai": {"delta_of": "llm.chunks"},
+    "routes.openai.completions": {"TokenIds": "routes.http.fields"},
     "text.fitting": {"fit": "compat.functions"},
     "cluster.backend": {"DEFAULT_SLOTS": "llm.base"},
     "workers.job": {"Interrupted": "workers.interruptions", "Shortcut": "compat.job"},

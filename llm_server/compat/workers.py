@@ -32,7 +32,7 @@ class OldWorkshop:
 
 class OldPreparer:
     def prepare(self: Any, job: Any, model: Any, settings: Any) -> Any:
-        return self.plan(job, model, settings).generation
+        return self.plan(job, model, settings).task
 
 
 class OldRecorder:

@@ -284,6 +284,7 @@ class Settings(Section):
     max_json_depth: Annotated[int, Field(ge=8, le=200)] = setting(64, "Nesting in a request.")
     max_json_values: Count = setting(500000, "Commas and opening brackets in a request.")
     max_messages: Count = setting(10000, "Messages in a chat.")
+    max_batch_inputs: Count = setting(2048, "Texts to embed, or documents to rank, in a request.")
     max_stop_strings: Count = setting(512, "Stop strings in a request.")
     max_stop_length: Count = setting(1024, "Characters in a stop string.")
     max_token_count_length: Count = setting(2000000, "Characters in a text to be counted.")

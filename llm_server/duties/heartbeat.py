@@ -66,9 +66,10 @@ class Heartbeat:
         cluster = self._cluster
         told = {backend: replace(backend.news) for backend in cluster.backends.values()}
         # The cluster's default stands, unless it has none of this config's backends.
-        replaced = "" if self._shared_default == cluster.chosen_default else self._shared_default
+        chosen = cluster.defaults.get("chat", "")
+        replaced = "" if self._shared_default == chosen else self._shared_default
         declarations = [Declaration.of(backend, news) for backend, news in told.items()]
-        self._shared_default = self._queue.declare(declarations, cluster.chosen_default, replaced)
+        self._shared_default = self._queue.declare(declarations, chosen, replaced)
         for backend, news in told.items():
             if backend.news == news:
                 backend.news = News()

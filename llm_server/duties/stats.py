@@ -75,6 +75,7 @@ def _figures(model: Model, survey: Survey) -> Json:
     wait = survey.wait_on(usable, model.name, queued + 1) if slots and processing >= slots else 0
     return {
         "online": bool(slots),
+        "kind": model.kind,
         "aliases": model.settings.aliases,
         "context_size": model.context_size,
         "slots": slots,

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, ClassVar, Protocol
 from llm_server.generation import Delta, Feature, Generation, Json, Kind
 from llm_server.llm.refusals import Refusals
 from llm_server.sampling import Rules
+from llm_server.tasks import Embedding, Outputs, Rerank
 from llm_server.wire.endpoint import Endpoint
+from llm_server.wire.failures import EngineRefusal
 
 # The master reads the table of engines too, and must not import requests before gevent's patches.
 if TYPE_CHECKING:
@@ -74,6 +76,7 @@ class LLMBackend(ABC):
     lacks: ClassVar[frozenset[Feature]] = frozenset()  # what we cannot ask about counts as present
     owned_by: ClassVar[str | None] = None  # in its model list, if not its mode; "" if nothing tells
     refusals: ClassVar[Refusals] = Refusals()
+    names_stop: ClassVar[bool] = False  # whether it says at which stop string it ended
 
     def __init__(self, settings: EngineSettings, transport: "Transport") -> None:
         self.settings = settings
@@ -91,6 +94,12 @@ class LLMBackend(ABC):
     @abstractmethod
     def generate(self, generation: Generation) -> Deltas:
         """Stream a reply, ending each choice with a finish reason. Closing it stops the engine."""
+
+    def embed(self, batch: Embedding) -> Outputs:
+        raise EngineRefusal("This model's engine makes no embeddings.")
+
+    def rerank(self, batch: Rerank) -> Outputs:
+        raise EngineRefusal("This model's engine does not rerank.")
 
     def load(self) -> Load | None:
         """None if the engine does not tell."""

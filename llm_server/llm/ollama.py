@@ -3,6 +3,7 @@ cut a long one in silence."""
 
 import re
 import time
+from array import array
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ from llm_server.llm.ollama_messages import native_messages, offered_tools
 from llm_server.llm.openai import schema_of
 from llm_server.llm.refusals import ONE_AT_A_TIME, Refusals
 from llm_server.sampling import ANY, COUNT, FRACTION, INT32, Rule, Rules, translate
-from llm_server.wire.failures import LacksFeature, status_in
+from llm_server.tasks import Embedding, Outputs
+from llm_server.wire.failures import EngineRefusal, LacksFeature, status_in
 from llm_server.wire.framing import json_records
 
 if TYPE_CHECKING:
@@ -132,6 +134,19 @@ class OllamaBackend(LLMBackend):
                 yield from self._deltas(chunks, is_chat=generation.messages is not None)
         except (BackendError, InvalidRequest) as error:
             raise self.refusals.sort(error) from None
+
+    def embed(self, batch: Embedding) -> Outputs:
+        if not all(isinstance(it, str) for it in batch.inputs):
+            raise EngineRefusal("This model's engine takes text only, not token ids.")
+        body: Json = {"model": batch.model, "input": batch.inputs, "truncate": batch.trim}
+        if self.settings.context_size:
+            body["options"] = {"num_ctx": self.settings.context_size}
+        try:
+            answer = self.transport.call("/api/embed", body)
+        except (BackendError, InvalidRequest) as error:
+            raise self.refusals.sort(error) from None
+        vectors = [array("d", vector) for vector in answer["embeddings"]]
+        return Outputs(vectors, int(answer.get("prompt_eval_count") or 0))
 
     def _deltas(self, chunks: Iterator[bytes], is_chat: bool) -> Deltas:
         calls = offset = 0

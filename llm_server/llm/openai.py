@@ -2,15 +2,17 @@
 
 import re
 from contextlib import closing
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from llm_server.errors import BackendError, InvalidRequest
 from llm_server.generation import Delta, Feature, Generation, Json, Kind
 from llm_server.llm.base import Deltas, EngineInfo, EngineSettings, LLMBackend
+from llm_server.llm.batches import scores_in, vectors_in
 from llm_server.llm.chunks import read_chunks
 from llm_server.llm.kinds import kind_by_trial
 from llm_server.llm.listing import context_sizes, listed_models
 from llm_server.sampling import ANY, INT64, Rule, Rules, translate
+from llm_server.tasks import Batch, Embedding, Outputs, Rerank
 from llm_server.wire.failures import EngineRefusal
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ class OpenAIBackend(LLMBackend):
     lacks: ClassVar[frozenset[Feature]] = frozenset({"grammar", "beams"})
     max_stop_strings: ClassVar[float] = 4
     stream_options: ClassVar[Json] = {"include_usage": True}
+    trimming: ClassVar[Json] = {}  # the fields that have it cut a batch's long inputs itself
     options: ClassVar[frozenset[str]] = frozenset(
         {"tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort"}
         | {"logprobs", "top_logprobs", "echo", "suffix"}
@@ -144,6 +147,22 @@ class OpenAIBackend(LLMBackend):
                 if has_begun or not (refused := _named_in(verdict, body)):
                     raise verdict from None
                 left_out |= {refused}
+
+    def embed(self, batch: Embedding) -> Outputs:
+        body: Json = {"input": batch.inputs, "encoding_format": "float"}
+        body |= {"dimensions": batch.dimensions} if batch.dimensions else {}
+        return vectors_in(self._pool("/embeddings", batch, body))
+
+    def rerank(self, batch: Rerank) -> Outputs:
+        body = {"query": batch.query, "documents": batch.inputs, "top_n": len(batch.inputs)}
+        return scores_in(self._pool("/rerank", batch, body))
+
+    def _pool(self, route: str, batch: Batch, body: Json) -> Any:
+        body |= {"model": batch.model, **(self.trimming if batch.trim else {})}
+        try:
+            return self.transport.call(self.transport.api_root + route, body)
+        except (BackendError, InvalidRequest) as error:
+            raise self.refusals.sort(error) from None
 
     def route(self, generation: Generation) -> str:
         route = "/completions" if generation.messages is None else "/chat/completions"

@@ -62,6 +62,7 @@ class VLLMBackend(VLLMLikeBackend):
     refusals = _REFUSALS
     # With usage on every chunk, a reply that is cut short is still counted exactly.
     stream_options: ClassVar[Json] = {"include_usage": True, "continuous_usage_stats": True}
+    trimming: ClassVar[Json] = {"truncate_prompt_tokens": -1}
     options = VLLMLikeBackend.options | {
         "structured_outputs",
         "include_reasoning",

@@ -9,6 +9,7 @@ _TEMPLATE_OPTIONS = frozenset(
 
 
 class VLLMLikeBackend(OpenAIBackend):
+    names_stop = True
     options = OpenAIBackend.options | _TEMPLATE_OPTIONS
 
     def tokenize(self, model: str, text: str) -> list[int] | None:

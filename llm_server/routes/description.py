@@ -2,7 +2,7 @@
 card are all made from these."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, NotRequired
 
 from flask import Blueprint
@@ -58,10 +58,15 @@ class Operation:
     needs_key: bool = False
     # Its RequestHandler refuses a blocked address itself, in the client's dialect and with a row.
     generates: bool = False
+    error: object = Error
 
 
 def generating(replies: Mapping[str, object], request: type[BaseModel], example: Json) -> Operation:
     return Operation(replies, tuple(REFUSALS), request, example=example, generates=True)
+
+
+def counting(reply: object, request: type[BaseModel], example: Json) -> Operation:
+    return Operation({JSON: reply}, (400, 404, 408, 413, 415, 429, 503), request, example=example)
 
 
 def about_a_model(reply: object) -> Operation:
@@ -85,6 +90,10 @@ class Dialect:
     blueprint: Blueprint
     operations: Mapping[str, Operation]  # by the name of the view
     connections: tuple[Connection, ...] = ()
+    error: object = Error  # the type of its refusals
 
     def by_endpoint(self) -> dict[str, Operation]:
-        return {f"{self.blueprint.name}.{view}": it for view, it in self.operations.items()}
+        return {
+            f"{self.blueprint.name}.{view}": replace(operation, error=self.error)
+            for view, operation in self.operations.items()
+        }

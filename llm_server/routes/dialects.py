@@ -1,12 +1,16 @@
 """The table of APIs. Each answers bare and under every prefix."""
 
-from llm_server.routes import kobold, openai, v1
+from llm_server.routes import anthropic, kobold, ollama, openai, responses, retrieval, v1
 from llm_server.routes.general import openapi, operations, token_counts
 
 DIALECTS = (
     openai.DIALECT,
     kobold.DIALECT,
     v1.DIALECT,
+    responses.DIALECT,
+    anthropic.DIALECT,
+    ollama.DIALECT,
+    retrieval.DIALECT,
     token_counts.DIALECT,
     operations.DIALECT,
     openapi.DIALECT,

@@ -8,9 +8,9 @@ from wsgiref.types import WSGIEnvironment
 from flask import Response, request
 
 from llm_server.cluster.model import Model
-from llm_server.errors import ClientLeft, Forbidden, InvalidRequest, ServerError
+from llm_server.errors import ClientLeft, InvalidRequest, ServerError
 from llm_server.events import Content, Event, Failed, Finished, KeepAlive, Queued, Working
-from llm_server.generation import Generation, Json
+from llm_server.generation import Json
 from llm_server.routes.http.body import read_object
 from llm_server.routes.http.callers import (
     addresses,
@@ -21,7 +21,8 @@ from llm_server.routes.http.callers import (
 )
 from llm_server.routes.http.client_socket import ClientSocket
 from llm_server.routes.http.context import json_response, services
-from llm_server.routes.http.paths import model_in_url
+from llm_server.routes.http.models import check_model, model_for
+from llm_server.tasks import Task
 from llm_server.workers.job import Job, as_server_error
 
 _KEEP_ALIVES = (Queued, Working)
@@ -51,7 +52,7 @@ class RequestHandler(ABC):
         )
 
     @abstractmethod
-    def parse(self, body: Json) -> Generation:
+    def parse(self, body: Json) -> Task:
         """Raises InvalidRequest."""
 
     @abstractmethod
@@ -69,6 +70,17 @@ class RequestHandler(ABC):
     @abstractmethod
     def encode_keep_alive(self, event: KeepAlive) -> bytes:
         """What a stream sends when it has nothing to say. Never empty."""
+
+    @property
+    def model_name(self) -> str:
+        """As replies give it."""
+        asked = "" if self.settings.openai_expose_our_model else self.job.task.model
+        return asked or self.job.model
+
+    def as_text(self, error: ServerError) -> str:
+        """For clients that show nothing but the reply."""
+        gap = "\n\n" if self.job.reply and self.job.reply.text else ""
+        return f"{gap}[Error {error.status}: {error}]"
 
     def success_headers(self) -> dict[str, str]:
         return {}
@@ -96,17 +108,21 @@ class RequestHandler(ABC):
 
     def _stream(self, events: list[Event], client: ClientSocket) -> Iterator[bytes]:
         def shortcut(events: list[Event]) -> bool:
-            content = self._encode_all(events)
+            content = self.encode_all(events)
             return client.offer(b"%x\r\n%b\r\n" % (len(content), content))
 
-        while True:
-            yield self._encode_all(events)
-            if isinstance(events[-1], Finished | Failed):
-                return
+        while not isinstance(events[-1], Finished | Failed):
+            yield self.encode_all(events)
             events = self.job.mailbox.take(shortcut if client.is_plain else None)
             client.sendall()
+        yield from self.encode_last(events)
 
-    def _encode_all(self, events: list[Event]) -> bytes:
+    def encode_last(self, events: list[Event]) -> Iterator[bytes]:
+        """The chunks that end a stream."""
+        yield self.encode_all(events)
+
+    def encode_all(self, events: list[Event]) -> bytes:
+        """One chunk, for the events that have piled up."""
         content = b"".join(
             [
                 self.encode_keep_alive(it) if isinstance(it, _KEEP_ALIVES) else self.encode(it)
@@ -136,10 +152,13 @@ class RequestHandler(ABC):
         job, settings = self.job, self.settings
         addresses().refuse_if_blocked(job.caller, settings)
         try:
-            job.generation = self.parse(self.read())
+            job.task = self.parse(self.read())
         finally:  # a missing key is the first thing to hear about, whatever else is wrong
             authenticate(job.caller, self.secrets, self.services, settings.auth_required)
-        model = self._choose_model(job.generation.model)
+        cluster = self.services.cluster
+        model = model_for(job.task, job.caller, self.environ, cluster, self.ignores_unknown_model)
+        job.model = model.name
+        check_model(model, job.task, job.caller, cluster)
         if self.streaming:
             if not settings.enable_streaming:
                 raise InvalidRequest(
@@ -147,21 +166,17 @@ class RequestHandler(ABC):
                     code="streaming_disabled",
                 )
             job.heartbeat = self.heartbeat
-        self.services.jobs.submit(job, model)
+        self.start(model)
 
-    def _choose_model(self, asked: str) -> Model:
-        cluster, key = self.services.cluster, self.job.caller.key
-        model = model_in_url(self.environ, cluster) or cluster.find(asked)
-        if asked and not model and not self.ignores_unknown_model:
-            raise cluster.unknown_model()
-        names = key.models if key else ()
-        allowed = list(filter(None, map(cluster.find, names)))
-        model = model or cluster.default(allowed)
-        self.job.model = model.name
-        if names and model not in allowed:
-            message = f"This key may not use the model {model.name}, only {', '.join(names)}."
-            raise Forbidden(message, code="model_not_allowed")
-        if model.kind != "chat":
-            message = f"The model {model.name} cannot write text: its kind is {model.kind}."
-            raise InvalidRequest(message, code="wrong_model_kind", field="model")
-        return model
+    def start(self, model: Model) -> None:
+        self.services.jobs.submit(self.job, model)
+
+
+class BlockingHandler(RequestHandler):
+    """For tasks whose reply is never a stream."""
+
+    def encode(self, event: Content) -> bytes:
+        raise NotImplementedError
+
+    def encode_keep_alive(self, event: KeepAlive) -> bytes:
+        raise NotImplementedError

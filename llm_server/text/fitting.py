@@ -29,6 +29,10 @@ def estimate_tokens(generation: Generation) -> int:
     return _likely_tokens(generation, _size(generation))
 
 
+def tokens_in(text: str) -> int:
+    return int(_bytes_in(text) / _BYTES_PER_TOKEN) + 1
+
+
 def fitted(
     generation: Generation, context: int, count: Counter, reserve: int, smallest: int = 0
 ) -> Sized:
@@ -62,11 +66,13 @@ def fitted(
     if generation.trim and tokens > budget:
         generation, tokens = _trimmed(generation, tokens, budget, measure)
     if tokens >= context and known:
-        raise ContextTooLong(
+        error = ContextTooLong(
             f"The prompt takes about {tokens} tokens, but this model's context holds {context}, "
             "reply included.",
             field="prompt" if generation.messages is None else "messages",
         )
+        error.tokens, error.context = tokens, context
+        raise error
     # On a mere estimate nothing is refused: the engine will know better.
     room = context - tokens if tokens < context else max(context // 8, 1)
     return Sized(replace(generation, max_tokens=min(generation.max_tokens, room)), tokens)
@@ -82,8 +88,11 @@ def shortened(generation: Generation) -> Generation | None:
 
 
 def _size(generation: Generation) -> int:
-    size = sum(len(text) if text.isascii() else len(text.encode()) for text in generation.texts())
-    return size + len(str(generation.options.get("tools", "")))
+    return sum(map(_bytes_in, generation.texts())) + len(str(generation.options.get("tools", "")))
+
+
+def _bytes_in(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())
 
 
 def _likely_tokens(generation: Generation, size: int) -> int:

@@ -15,6 +15,7 @@ _TOO_LONG = re.compile(
     r"|longer than the model's context length|context_length_exceeded|prompt is too long"
     r"|exceeds the (maximum allowed length|context (length|window))"
     r"|prompt is longer than the context|greater than max_seq_len"
+    r"|too large to process|larger than the max context size"
     r"|input token count \(\d+\) exceeds|maximum prompt length|context length of only"
     r"|`inputs` (tokens \+ `max_new_tokens` must be|must have less than)",
     re.IGNORECASE,

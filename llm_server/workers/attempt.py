@@ -1,41 +1,29 @@
-"""One leg of a reply, on one backend."""
+"""One leg of a request, on one backend."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import closing
-from dataclasses import replace
 
-from llm_server.cluster.backend import Backend, NoAnswer
+from llm_server.cluster.backend import Backend
 from llm_server.cluster.offers import Offer
 from llm_server.config.schema import Settings
-from llm_server.errors import (
-    MALFORMED,
-    BackendError,
-    ContextTooLong,
-    GenerationFailed,
-    InvalidRequest,
-)
-from llm_server.generation import Delta, Generation
-from llm_server.llm.echo import echoing
-from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, shortened
-from llm_server.text.prompts import flattened
-from llm_server.text.reply import Reply
-from llm_server.wire.failures import NoChatTemplate, ReplyTooLong
+from llm_server.errors import BackendError, InvalidRequest
+from llm_server.llm.base import LLMBackend
 from llm_server.workers.interruptions import Interruptible, Paused
-from llm_server.workers.mailbox import Mailbox
 
 _LOADING_SECONDS = 600
-_USAGE_SECONDS = 1  # for the report that follows a reply's end
 
+# Whether another backend has what this one has turned out to lack.
 CanMove = Callable[[Backend, InvalidRequest], bool]
 
 
-class Attempt:
+class Attempt(ABC):
     """It ends whole, paused, failed, or at a limit of its backend that another does not have."""
 
-    def __init__(self, backend: Backend, offer: Offer, reply: Reply, prompt_tokens: int) -> None:
+    def __init__(self, backend: Backend, offer: Offer, prompt_tokens: int) -> None:
         self.backend = backend
-        self.prompt_tokens = prompt_tokens + reply.tokens
+        self.offer = offer
+        self.prompt_tokens = prompt_tokens
         self.began = time.monotonic()
         self.first_token: float | None = None
         self.ended: float | None = None
@@ -43,132 +31,41 @@ class Attempt:
         self.failure: BackendError | None = None
         self.is_whole = False
         self.is_paused = False
-        self._has_outgrown = False  # this backend's context
-        self._offer = offer
-        self._reply = reply
-        self._earlier_tokens = reply.tokens
+
+    @property
+    def engine(self) -> LLMBackend:
+        assert self.backend.engine, "a usable backend has been probed"
+        return self.backend.engine
 
     @property
     def tokens(self) -> int:
-        return self._reply.tokens - self._earlier_tokens
+        """That it has written."""
+        return 0
 
     @property
     def seconds(self) -> float:
         return (self.ended or time.monotonic()) - self.began
 
     def can_pause(self) -> bool:
-        reply, engine = self._reply, self.backend.engine
-        if self.ended or reply.is_concluded or reply.tokens >= reply.generation.max_tokens:
-            return False
-        can_go_on = reply.can_continue and engine and engine.can_continue(reply.generation)
-        return reply.first_token is None or bool(can_go_on)
+        return False
 
-    def run(
-        self, settings: Settings, waits: Interruptible, mailbox: Mailbox | None, can_move: CanMove
-    ) -> None:
-        """Add to the reply, and stream that to `mailbox`. What should end the request is raised."""
-        reply = self._reply
+    def run(self, settings: Settings, waits: Interruptible, can_move: CanMove) -> None:
+        """What should end the request is raised."""
         try:
-            while True:
-                try:
-                    self._stream(settings, waits, mailbox, can_move)
-                    self.is_whole = reply.is_concluded
-                    return
-                except InvalidRequest as refused:
-                    self.status = 400
-                    if not self.first_token and can_move(self.backend, refused):
-                        return
-                    reply.generation = self._second_try(refused)
+            self.is_whole = self.work(settings, waits, can_move)
         except Paused:
             self.is_paused = True
         except BackendError as failure:
-            self.is_whole = reply.is_complete or reply.end_at_length()  # it had nothing left to say
-            if not self.is_whole:
-                self.failure, self.status = failure.with_traceback(None), failure.status
+            self.failure, self.status = failure.with_traceback(None), failure.status
         finally:
             self.ended = time.monotonic()
 
-    def _stream(
-        self, settings: Settings, waits: Interruptible, mailbox: Mailbox | None, can_move: CanMove
-    ) -> None:
-        reply, engine = self._reply, self.backend.engine
-        assert engine, "a usable backend has been probed"
-        wanted = reply.next_leg()
-        generation = self._for_engine(wanted)
-        reply.expect_stops(from_engine=engine.enforces(generation.stop))
-        patience, silence = settings.first_token_timeout, settings.silence_timeout
-        if "tools" in generation.options:  # engines say nothing while they gather a call
-            silence = max(silence, patience)
-        if self.backend.may_have_to_load(reply.generation.model):
-            patience += _LOADING_SECONDS
-        stream = (
-            echoing(engine, generation)
-            if "echo" in generation.options
-            else engine.generate(generation)
+    @abstractmethod
+    def work(self, settings: Settings, waits: Interruptible, can_move: CanMove) -> bool:
+        """Returns whether all is done; if not, another backend is to do the rest."""
+
+    def patience(self, settings: Settings, model: str) -> float:
+        """The seconds that the engine may take to begin."""
+        return settings.first_token_timeout + _LOADING_SECONDS * self.backend.may_have_to_load(
+            model
         )
-        try:
-            with waits, closing(stream) as deltas:
-                waits.deadline = time.monotonic() + patience
-                for delta in deltas:
-                    self.status = 200
-                    if (
-                        delta.finish_reason == "length"
-                        and generation.max_tokens < wanted.max_tokens
-                    ):
-                        self._go_on_elsewhere(delta, can_move)
-                    if reply.add(delta):
-                        now = time.monotonic()
-                        waits.deadline = now + silence
-                        self.first_token = self.first_token or now
-                    if delta.finish_reason and reply.is_complete:  # it may never close the stream
-                        silence = min(silence, _USAGE_SECONDS)
-                        waits.deadline = time.monotonic() + silence
-                    if mailbox and reply.news:
-                        mailbox.put(reply.news)
-                    if reply.overrun:
-                        break
-        except TimeoutError:
-            raise NoAnswer(
-                f"sent no token for {silence if self.first_token else patience:g} s"
-            ) from None
-        except MALFORMED as problem:
-            detail = type(problem).__name__  # its message could quote users' text
-            raise BackendError("sent an event of the wrong shape", detail) from None
-        if not (reply.is_concluded or self._has_outgrown):
-            raise BackendError("ended its answer before the reply was finished")
-
-    def _go_on_elsewhere(self, last: Delta, can_move: CanMove) -> None:
-        """The length at which it ended was this context's, and not the client's."""
-        is_plain = self._reply.first_token and self._reply.can_continue and not last.extra
-        if is_plain and not self._reply.is_concluded and can_move(self.backend, ContextTooLong("")):
-            last.finish_reason, self._has_outgrown = None, True
-
-    def _for_engine(self, generation: Generation) -> Generation:
-        """Under the engine's name for the model, and no longer than this context has room for."""
-        name, context = self._offer.engine_model, self._offer.context
-        room = context and context - (0 if generation.batch else self.prompt_tokens)
-        length = min(generation.max_tokens, room) if room and room > 0 else generation.max_tokens
-        if (name, length) == (generation.model, generation.max_tokens):
-            return generation
-        return replace(generation, model=name, max_tokens=length)
-
-    def _second_try(self, refused: InvalidRequest) -> Generation:
-        """The request in a form that the engine may take; or else its refusal is raised."""
-        generation = self._reply.generation
-        is_chat = generation.messages is not None
-        if isinstance(refused, NoChatTemplate) and is_chat and not self.first_token:
-            return flattened(generation)
-        if self._reply.first_token is not None:
-            raise GenerationFailed(f"The reply was cut off. {refused}", retry_after=1)
-        # Where the context is unknown, the room that we left for the reply may be what is too much.
-        may_be_reply = isinstance(refused, ReplyTooLong) or (
-            isinstance(refused, ContextTooLong) and not self._offer.context
-        )
-        if may_be_reply and generation.max_tokens > DEFAULT_REPLY_TOKENS:
-            return replace(
-                generation, max_tokens=max(generation.max_tokens // 2, DEFAULT_REPLY_TOKENS)
-            )
-        trimmable = isinstance(refused, ContextTooLong) and generation.trim
-        if trimmable and (shorter := shortened(generation)):
-            return shorter
-        raise refused

@@ -1,16 +1,29 @@
-"""The one path of every generation: prepare, wait for a slot, run, fail over, finish."""
+"""The one path of every task: prepare, wait for a slot, run, fail over, finish."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from llm_server.cluster.backend import Backend
 from llm_server.cluster.model import Model
+from llm_server.cluster.offers import Offer
 from llm_server.errors import Aborted, Cancelled, ServerError
-from llm_server.events import Failed, Usage
+from llm_server.events import Failed, Finished, Usage
+from llm_server.generation import Generation
 from llm_server.queue.ticket import Leg, Release, cost_of
+from llm_server.tasks import Batch, Outputs, Rerank
+from llm_server.text.batches import sizes, slices
 from llm_server.text.reply import Reply
 from llm_server.workers.attempt import Attempt
 from llm_server.workers.job import Job, as_server_error
-from llm_server.workers.preparation import Plan
+from llm_server.workers.preparation import plan_of_slice
 from llm_server.workers.queueing import Queueing
+from llm_server.workers.reading import Reading
 from llm_server.workers.route import Route
 from llm_server.workers.workshop import Workshop
+from llm_server.workers.writing import Writing
+
+_DOUBT_SECONDS = 30
 
 
 class InferenceWorker:
@@ -25,28 +38,54 @@ class InferenceWorker:
         job = self._job
         error = None
         try:
-            with job.waits:
-                plan = self._shop.preparer.plan(job, self._model, self._shop.config.settings)
-            job.reply = Reply(plan.generation)
-            self._generate(plan, job.reply)
+            if isinstance(job.task, Generation):
+                self._generate()
+            else:
+                self._work_through(job.task)
         except Exception as problem:
             error = as_server_error(problem, job)
         self._finish(error)
 
-    def _generate(self, plan: Plan, reply: Reply) -> None:
+    def _generate(self) -> None:
         job, shop = self._job, self._shop
-        route = Route(shop, self._model, plan, reply, job.caller.client)
+        with job.waits:
+            plan = shop.preparer.plan(job, self._model, shop.config.settings)
+        assert isinstance(plan.task, Generation), "as it was asked"
+        job.reply = reply = Reply(plan.task)
+        if plan.may_not_fit:  # an engine's refusal should still find the status line unsent
+            job.mailbox.put_off_keep_alives(_DOUBT_SECONDS)
+        mailbox = job.mailbox if job.heartbeat else None
+        self._carry_out(
+            Route(shop, job, self._model, plan),
+            lambda backend, offer: Writing(backend, offer, plan.prompt_tokens, reply, mailbox),
+        )
+
+    def _work_through(self, batch: Batch) -> None:
+        """It makes way after each slice, so that a large batch holds no backend for long."""
+        job, total = self._job, sum(sizes(batch))
+        job.outputs = outputs = Outputs()
+        for piece in slices(replace(batch, model=self._model.name)):
+            plan = plan_of_slice(piece, self._model, total)
+            route = Route(self._shop, job, self._model, plan)
+            if outputs.rows:
+                self._queueing.make_way(outputs.tokens)
+                if isinstance(batch, Rerank):  # each kind of engine has its own scale of scores
+                    route.keep_to_the_kind_of(job.attempts[-1].backend)
+            self._carry_out(route, partial(Reading, batch=piece, outputs=outputs))
+
+    def _carry_out(self, route: Route, attempt_on: Callable[[Backend, Offer], Attempt]) -> None:
+        job, shop = self._job, self._shop
         while True:
-            claim = self._queueing.wait_for_slot(plan, route)
+            claim = self._queueing.wait_for_slot(route)
             backend = shop.cluster.backends[claim.ticket.backend]
-            attempt = Attempt(backend, route.model.offer_of(backend), reply, plan.prompt_tokens)
+            claim.attempt = attempt = attempt_on(backend, route.model.offer_of(backend))
             job.attempts.append(attempt)
-            claim.attempt = attempt
-            mailbox = job.mailbox if job.heartbeat else None
-            attempt.run(shop.config.settings, job.waits, mailbox, route.can_move)
+            attempt.run(shop.config.settings, job.waits, route.can_move)
             if attempt.is_whole:
                 return
             if attempt.is_paused:
+                made = route.made
+                self._queueing.make_way(made and cost_of(route.plan.prompt_tokens, made))
                 route.paused_on = backend
                 shop.metrics.count_pause(job.model)
             elif attempt.failure:
@@ -54,14 +93,13 @@ class InferenceWorker:
 
     def _finish(self, error: ServerError | None) -> None:
         job, shop = self._job, self._shop
-        reply = job.reply or Reply(job.generation)
         failure = None if isinstance(error, Aborted) else error
-        result = reply.finish(failed=failure is not None)
+        result = _result(job, failed=failure is not None)
         usage = result.usage
         counts = _counts(job, error, usage)
         release = Release()
         if counts:
-            leg = _leg(job.attempts[-1], usage)
+            leg = _leg(job, usage)
             release = Release(cost_of(usage.input, usage.output), usage.input + usage.output, leg)
             seconds = sum(attempt.seconds for attempt in job.attempts)
             shop.dispatcher.note_pace(job.model, seconds, usage.output)
@@ -70,23 +108,41 @@ class InferenceWorker:
         shop.recorder.record(job, error, result if counts else None)
         # Before the last event, so that the client's next request finds its place free.
         self._queueing.release(release)
-        last_pieces = reply.news if job.heartbeat else ()
+        last_pieces = job.reply.news if job.reply and job.heartbeat else ()
         job.mailbox.close(*last_pieces, Failed(failure) if failure else result)
+
+
+def _result(job: Job, failed: bool) -> Finished:
+    if job.outputs is None:
+        return (job.reply or Reply(Generation())).finish(failed=failed)
+    tokens = job.outputs.tokens
+    if job.attempts and job.waits.cancellation and _was_cut_off(last := job.attempts[-1]):
+        tokens += last.prompt_tokens
+    return Finished([], Usage(tokens, 0), job.outputs.rows)
+
+
+def _was_cut_off(attempt: Attempt) -> bool:
+    return not (attempt.is_whole or attempt.failure or attempt.is_paused or attempt.status == 400)
 
 
 def _counts(job: Job, error: ServerError | None, usage: Usage) -> bool:
     """A request counts once an engine has worked on it, unless that came to nothing."""
     if not job.attempts:
         return False
-    was_running = not (job.attempts[-1].failure or job.attempts[-1].is_paused)
-    return not error or usage.output > 0 or (isinstance(error, Cancelled) and was_running)
+    has_made = usage.output > 0 or bool(job.outputs and job.outputs.rows)
+    return (
+        not error or has_made or (isinstance(error, Cancelled) and _was_cut_off(job.attempts[-1]))
+    )
 
 
-def _leg(attempt: Attempt, usage: Usage) -> Leg | None:
-    """What it shows of its backend. One that the client left in mid-reply shows that too."""
+def _leg(job: Job, usage: Usage) -> Leg | None:
+    """What the last shows of its backend. One that the client left in mid-reply shows that too."""
+    attempt = job.attempts[-1]
     if attempt.failure or attempt.is_paused or not (attempt.first_token or attempt.is_whole):
         return None
     first_token = attempt.first_token - attempt.began if attempt.first_token else attempt.seconds
+    if job.outputs:
+        return Leg(first_token, attempt.seconds, 0, attempt.prompt_tokens, 0)
     tokens = attempt.tokens
     cached = usage.cached if "prompt_tokens_details" in usage.details else -1
     return Leg(first_token, attempt.seconds, tokens, usage.input + usage.output - tokens, cached)

@@ -9,6 +9,7 @@ from llm_server.accounts.caller import Caller
 from llm_server.errors import InternalError, ServerError
 from llm_server.events import Queued, Working
 from llm_server.generation import Generation
+from llm_server.tasks import Outputs, Task
 from llm_server.text.reply import Reply
 from llm_server.workers.attempt import Attempt
 from llm_server.workers.interruptions import Interruptible
@@ -41,13 +42,14 @@ class Job:
     headers: dict[str, str]
     id: str = field(default_factory=_new_id)
     received: float = field(default_factory=time.time)
-    generation: Generation = field(default_factory=Generation)
+    task: Task = field(default_factory=Generation)
     model: str = ""  # set once it is known to be one of ours
     genkey: str = ""  # by which its own client may check on it or abort it
     heartbeat: float | None = None  # seconds between keep-alives; None for a blocking reply
 
     # The worker writes these.
     reply: Reply | None = None
+    outputs: Outputs | None = field(default=None, init=False)  # of a batch, so far
     attempts: list[Attempt] = field(default_factory=list, init=False)
 
     place: Place = field(default_factory=Place, init=False)

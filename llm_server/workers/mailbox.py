@@ -48,6 +48,9 @@ class Mailbox:
         self._has_events.clear()
         return self._pop()
 
+    def put_off_keep_alives(self, seconds: float) -> None:
+        self._taken_at += seconds
+
     def quiet_for(self, now: float) -> float:
         """Seconds for which there has been nothing to send."""
         return 0 if self._events else now - self._taken_at

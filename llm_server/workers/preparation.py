@@ -12,6 +12,8 @@ from llm_server.cluster.tokenizer import Tokenizer
 from llm_server.config.schema import Settings
 from llm_server.errors import ContextTooLong
 from llm_server.generation import Generation
+from llm_server.tasks import Batch, Task
+from llm_server.text.batches import sizes
 from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, estimate_tokens, fitted
 from llm_server.text.prompts import with_system_text
 from llm_server.workers.job import Job
@@ -19,9 +21,21 @@ from llm_server.workers.moderator import Moderator
 
 
 class Plan(NamedTuple):
-    generation: Generation
+    task: Task
     prompt_tokens: int
     needs: Needs
+    most_tokens: int  # that the whole request may come to be charged
+    may_not_fit: bool = False  # it looks too long, but no tokenizer could say
+
+
+def plan_of_slice(batch: Batch, model: Model, total: int) -> Plan:
+    each = sizes(batch)
+    return Plan(batch, sum(each), Needs(min(max(each), model.context_size or 0)), total)
+
+
+def _plan_of(generation: Generation, tokens: int, needs: Needs, may_not_fit: bool = False) -> Plan:
+    most = tokens + generation.max_tokens * generation.choices
+    return Plan(generation, tokens, needs, most, may_not_fit)
 
 
 class Preparer:
@@ -45,7 +59,8 @@ class Preparer:
                 del self._in_progress[holder]
 
     def _plan(self, job: Job, model: Model, settings: Settings) -> Plan:
-        asked, its = job.generation, model.settings
+        asked, its = job.task, model.settings
+        assert isinstance(asked, Generation), "a batch needs no preparing"
         usual = DEFAULT_REPLY_TOKENS if asked.messages is None else settings.max_new_tokens
         generation = replace(
             asked,
@@ -65,7 +80,7 @@ class Preparer:
         that is down should hear that, and not that it is too long."""
         features = generation.features()
         if not (contexts := model.contexts(features, even_down=not generation.trim)):
-            return Plan(generation, estimate_tokens(generation), Needs(0, features))
+            return _plan_of(generation, estimate_tokens(generation), Needs(0, features))
         largest = min(max(contexts), generation.context_limit or max(contexts))
         # One that is down may return while this waits.
         smallest = min(largest, *contexts, *model.contexts(features, even_down=True))
@@ -76,5 +91,6 @@ class Preparer:
             beyond = Needs(largest + 1, features)
             if largest < max(contexts) or not any(it.is_working for it in model.suited(beyond)):
                 raise
-            return Plan(generation, estimate_tokens(generation), beyond)  # a context is unknown
-        return Plan(generation, tokens, Needs(min(tokens + reserve, largest), features))
+            return _plan_of(generation, estimate_tokens(generation), beyond)  # a context is unknown
+        needs = Needs(min(tokens + reserve, largest), features)
+        return _plan_of(generation, tokens, needs, may_not_fit=tokens >= largest)

@@ -11,6 +11,7 @@ from llm_server.errors import Aborted, ServerError
 from llm_server.events import Choice, Finished
 from llm_server.generation import Generation, Json
 from llm_server.metrics import Metrics
+from llm_server.tasks import Embedding, Rerank, Task
 from llm_server.text.messages import beside_content
 from llm_server.workers.job import Job
 
@@ -51,7 +52,7 @@ class Recorder:
         request_log.info("", extra={"fields": {name: row[name] for name in _LINE_FIELDS}})
         self._metrics.count_request(row)
         if settings.log_prompts:
-            row |= _texts(job.generation, error, result)
+            row |= _texts(job.task, error, result)
         self._journal.append(row, settings.max_journal_bytes)
 
     def _drop(self, problem: Exception) -> None:
@@ -87,7 +88,7 @@ def _facts(job: Job, error: ServerError | None, result: Finished | None) -> Json
         "request_url": job.url,
         "error": error and error.code,  # an engine's own words may quote the prompt
         "headers": _json(job.headers),
-        "parameters": _json(_numeric_parameters(job.generation)),
+        "parameters": _json(_numeric_parameters(job.task)),
         "prompt": None,
         "response": None,
     }
@@ -99,30 +100,39 @@ def _outcome(error: ServerError | None, result: Finished | None) -> str:
     return "failed" if result and error.outcome == "refused" else error.outcome
 
 
-def _numeric_parameters(generation: Generation) -> Json:
-    numbers = {k: v for k, v in generation.samplers.items() if isinstance(v, int | float)}
-    return {"max_tokens": generation.max_tokens or None, "n": generation.n, **numbers}
+def _numeric_parameters(task: Task) -> Json:
+    if not isinstance(task, Generation):
+        return {"inputs": len(task.inputs)}
+    numbers = {k: v for k, v in task.samplers.items() if isinstance(v, int | float)}
+    return {"max_tokens": task.max_tokens or None, "n": task.n, **numbers}
 
 
-def _texts(generation: Generation, error: ServerError | None, result: Finished | None) -> Json:
-    """The columns that `log_prompts: false` leaves without users' text."""
+def _texts(task: Task, error: ServerError | None, result: Finished | None) -> Json:
+    """The columns that `log_prompts: false` leaves without users' text. Vectors are never kept."""
     texts: Json = {"error": error and f"{error.code}: {error}"}
-    prompt = _prompt(generation)
+    prompt = _prompt(task)
     if result is None and error and error.outcome != "failed":
         # Or anyone could fill the disk with requests that cost them nothing.
         return texts | {"prompt": prompt[:_REFUSED_CHARACTERS]}
     texts["prompt"] = prompt[-_LONGEST_TEXT:]
-    parameters = _numeric_parameters(generation) | generation.samplers | generation.options
-    parameters["stop"] = generation.stop
-    if len(stored := _json(parameters)) <= _LONGEST_TEXT:
-        texts["parameters"] = stored
-    return texts | {"response": result and _response(result.choices)}
+    if isinstance(task, Rerank):
+        texts["response"] = result and _json([score for (score,) in result.rows])
+    elif isinstance(task, Generation):
+        texts["response"] = result and _response(result.choices)
+        parameters = _numeric_parameters(task) | task.samplers | task.options | {"stop": task.stop}
+        if len(stored := _json(parameters)) <= _LONGEST_TEXT:
+            texts["parameters"] = stored
+    return texts
 
 
-def _prompt(generation: Generation) -> str:
-    if generation.messages is not None:
-        return _json([_without_media(message) for message in generation.messages])
-    return _json(generation.batch) if generation.batch else generation.memory + generation.prompt
+def _prompt(task: Task) -> str:
+    if isinstance(task, Rerank):
+        return _json({"query": task.query, "documents": task.inputs})
+    if isinstance(task, Embedding):
+        return _json(task.inputs)
+    if task.messages is not None:
+        return _json([_without_media(message) for message in task.messages])
+    return _json(task.batch) if task.batch else task.memory + task.prompt
 
 
 def _without_media(message: Json) -> Json:

@@ -14,10 +14,11 @@ from llm_server.errors import (
     InvalidRequest,
     ServerError,
 )
+from llm_server.generation import Generation
 from llm_server.queue.backends import Finding
 from llm_server.queue.ticket import Capacity
-from llm_server.text.reply import Reply
 from llm_server.wire.failures import LacksFeature, Overfull, Unreachable
+from llm_server.workers.job import Job
 from llm_server.workers.preparation import Plan
 from llm_server.workers.workshop import Workshop
 
@@ -28,13 +29,13 @@ _MOST_BREAKS = 3  # a request may be what crashes engines, and must not get to t
 
 
 class Route:
-    def __init__(self, shop: Workshop, model: Model, plan: Plan, reply: Reply, client: str) -> None:
+    def __init__(self, shop: Workshop, job: Job, model: Model, plan: Plan) -> None:
+        self.plan = plan
         self.paused_on: Backend | None = None
-        self._client = client
         self._shop = shop
+        self._client = job.caller.client
+        self._reply = job.reply
         self._model = model
-        self._plan = plan
-        self._reply = reply
         self._failures: list[tuple[Backend, BackendError]] = []
         self._ruled_out: set[Backend] = set()
         self._overfills = 0
@@ -45,17 +46,35 @@ class Route:
         return self._shop.cluster.models.get(self._model.name) or replace(self._model, backends=())
 
     @property
+    def made(self) -> int:
+        """The tokens of its reply so far."""
+        return self._reply.tokens if self._reply else 0
+
+    @property
     def size(self) -> int:
         """The tokens to set aside where replies share a context. After running out, the most."""
-        plan = self._plan
-        most = plan.prompt_tokens + plan.generation.max_tokens
-        return (most if self._overfills else self._needs().context) * plan.generation.n
+        task, usual = self.plan.task, self._needs().context
+        if not isinstance(task, Generation):
+            return usual
+        return (self.plan.prompt_tokens + task.max_tokens if self._overfills else usual) * task.n
+
+    @property
+    def _has_begun(self) -> bool:
+        return bool(self._reply and self._reply.first_token)
+
+    @property
+    def _is_resumable(self) -> bool:
+        return not (self._reply and self._has_begun) or self._reply.can_continue
+
+    def keep_to_the_kind_of(self, backend: Backend) -> None:
+        kind = type(backend.engine)
+        self._ruled_out |= {it for it in self.model.backends if type(it.engine) is not kind}
 
     def candidates(self) -> Capacity:
         """Failing ones too: the queue knows which, and uses them only as it must."""
         suited = self._suited()
         usable = [it for it in suited if it.is_working]
-        if not usable and self._reply.first_token:  # draining lets a reply that we paused finish
+        if not usable and self._has_begun:  # draining lets a reply that we paused finish
             usable = [it for it in suited if it is self.paused_on and not it.problem]
         return [(backend.id, backend.slots) for backend in usable]
 
@@ -67,7 +86,7 @@ class Route:
     def dead_end(self) -> ServerError:
         if not self._failures:
             return self.model.unavailable(self._needs())
-        what = "The reply was cut off" if self._reply.first_token else "The generation failed"
+        what = "The reply was cut off" if self._has_begun else "The generation failed"
         waits = [failure.retry_after for _, failure in self._failures if failure.retry_after]
         message = f"{what}: the backend {self._failures[-1][1]}."
         return GenerationFailed(message, retry_after=min(waits, default=1))
@@ -90,7 +109,7 @@ class Route:
 
     def fail_over(self, backend: Backend, failure: BackendError, has_queued: bool) -> None:
         """Returns if the request is to be tried again."""
-        shop, reply = self._shop, self._reply
+        shop = self._shop
         if isinstance(failure, Overfull) and self._make_room(backend):
             return
         backend.note_failure(failure)
@@ -106,22 +125,24 @@ class Route:
             self._ruled_out.add(backend)
         self._failures.append((backend, failure))
         breaks = sum(not (it.status or isinstance(it, Unreachable)) for _, it in self._failures)
-        is_resumable = reply.first_token is None or reply.can_continue
-        if breaks >= _MOST_BREAKS or not is_resumable or not (may_return or self.candidates()):
+        if (
+            breaks >= _MOST_BREAKS
+            or not self._is_resumable
+            or not (may_return or self.candidates())
+        ):
             self._blame_the_request()
             raise self.dead_end()
         shop.metrics.count_failover(self._model.name)
 
     def _make_room(self, backend: Backend) -> bool:
         """The engine is sound, but must be given less at once. Returns whether to try again."""
-        reply, context = self._reply, self.model.offer_of(backend).context
+        context = self.model.offer_of(backend).context
         self._overfills += 1
         if not context:
             return False
         log.info("The slots of %s share a context of %d tokens.", backend.label, context)
         self._shop.dispatcher.note_overfull(backend.id, self._model.name, context)
-        is_resumable = reply.first_token is None or reply.can_continue
-        return is_resumable and self._overfills <= _MOST_BREAKS
+        return self._is_resumable and self._overfills <= _MOST_BREAKS
 
     def _blame_the_request(self) -> None:
         """If it failed wherever it went, it was probably the cause."""
@@ -139,8 +160,8 @@ class Route:
         return len(model.suited(self._needs())) == 1 < len(model.backends)
 
     def _needs(self) -> Needs:
-        needs, tokens = self._plan.needs, self._reply.tokens
-        grown = self._plan.prompt_tokens + tokens + 1
+        needs, tokens = self.plan.needs, self.made
+        grown = self.plan.prompt_tokens + tokens + 1
         return (
             needs._replace(context=max(needs.context, grown)) if tokens and needs.context else needs
         )
@@ -148,7 +169,7 @@ class Route:
     def _suited(self) -> list[Backend]:
         reply = self._reply
         suited = [it for it in self.model.suited(self._needs()) if it not in self._ruled_out]
-        if reply.first_token is None:
+        if not (reply and reply.first_token):
             return suited
         return [it for it in suited if it.engine and it.engine.can_continue(reply.generation)]
 

@@ -24,14 +24,17 @@ STATUSES = {
     (400, 200, 403, 404): """
         /v1/generate /extra/generate/stream /chat/completions /v1/chat/completions /completions
         /v1/completions /extra/tokenize /extra/tokencount /tokenize /v1/token/encode
-        /v1/internal/token-count /v1/internal/encode /v1/token-count""",
+        /v1/internal/token-count /v1/internal/encode /v1/token-count /v1/messages
+        /v1/messages/count_tokens /v1/responses /responses /v1/responses/input_tokens
+        /responses/input_tokens /api/chat /api/generate /api/show /api/embed /api/embeddings
+        /v1/embeddings /embeddings /extra/embeddings /v1/rerank /v2/rerank /rerank""",
     (400, 200, 403, 200): "/extra/generate/check /extra/abort",
     (200, 200, 403, 404): """
         /v1/model /extra/true_max_context_length /v1/config/max_context_length
-        /v1/internal/model/info /v1/model/list /models /v1/models""",
+        /v1/internal/model/info /v1/model/list /models /v1/models /api/tags""",
     (200, 200, 403, 200): """
         /v1/info/version /extra/version /v1/config/max_length /v1/models/test-model /health /stats
-        /metrics /openapi.json""",
+        /metrics /openapi.json /api/ps /api/version""",
     (400, 400, 403, 400): "/v1/stream",
     (401, 401, 403, 401): "/usage",
 }

@@ -172,7 +172,7 @@ def test_sigterm_finishes_running_replies_and_leaves_nothing(make_server, engine
 
     assert all(it.status == 503 and "shutting down" in it.error for it in refused)
     assert (health.status_code, "shutting down" in health.text) == (503, True)
-    assert server.process.returncode == 0
+    assert server.process.wait(5) == 0
     server.rows(5, timeout=0)
 
 

@@ -13,7 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from werkzeug.routing import Rule
 
 from llm_server.generation import Json
-from llm_server.routes.description import JSON, REFUSALS, Dialect, Error, Operation
+from llm_server.routes.description import JSON, REFUSALS, Dialect, Operation
 from llm_server.routes.http.context import dialects, json_response
 from llm_server.routes.pages.origin import public_origin
 
@@ -93,13 +93,13 @@ def _responses(operation: Operation, schemas: Schemas) -> Json:
         content = {media: {"schema": schemas[kind]} for media, kind in types.items()}
         return {"description": description, "content": content}
 
-    responses = {403: response("The address is blocked.", {JSON: Error})}
+    responses = {403: response("The address is blocked.", {JSON: operation.error})}
     if operation.replies:
         responses[200] = response("The reply.", operation.replies)
     else:
         responses[101] = {"description": "The websocket is open."}
     for status in operation.refusals:
-        responses[status] = response(REFUSALS[status], {JSON: Error})
+        responses[status] = response(REFUSALS[status], {JSON: operation.error})
     for status, (description, media, kind) in operation.others.items():
         responses[status] = response(description, {media: kind})
     return {str(status): responses[status] for status in sorted(responses)}
@@ -108,7 +108,7 @@ def _responses(operation: Operation, schemas: Schemas) -> Json:
 def _schemas(operations: list[Operation]) -> tuple[Schemas, Json]:
     """Each type's schema, and the definitions to which they refer."""
     requests = {operation.request for operation in operations if operation.request}
-    types: set[Any] = {Error, *requests}
+    types: set[Any] = {*requests, *(operation.error for operation in operations)}
     for operation in operations:
         types.update(operation.replies.values(), (it[2] for it in operation.others.values()))
     found, shared = TypeAdapter.json_schemas(

@@ -62,7 +62,7 @@ def _left(limit: int | None, used: int) -> int | None:
 @blueprint.get("/metrics")
 def metrics() -> Response:
     """Prometheus metrics."""
-    cluster, survey = services().cluster, services().stats.survey()
+    cluster, survey = services().cluster, services().stats.survey(fresh_seconds=0)
     backends = cluster.backends.values()
     backlog = services().journal.backlog_bytes()
     depths = {name: survey.waiting[name] for name in cluster.models}

@@ -21,6 +21,7 @@ class Queue(TypedDict):
 
 class ModelFigures(Queue):
     online: bool
+    kind: str
     aliases: list[str]
     context_size: int | None
     slots: int

@@ -1,17 +1,14 @@
-"""Token counts, under each client's own route. They need no key, so they have a rate limit."""
-
-import contextlib
+"""Token counts, under each client's own route."""
 
 from flask import Blueprint, Response, request
 from pydantic import BaseModel, ConfigDict
 from typing_extensions import TypedDict
 
-from llm_server.errors import InvalidRequest, TooManyRequests
-from llm_server.queue.connection import QueueUnavailable
-from llm_server.routes.description import JSON, Dialect, Operation
+from llm_server.errors import InvalidRequest
+from llm_server.routes.description import Dialect, Operation, counting
 from llm_server.routes.http.body import read_object, validated
-from llm_server.routes.http.callers import addresses
 from llm_server.routes.http.context import json_response, services
+from llm_server.routes.http.counting import throttle_counts
 from llm_server.routes.http.fields import at_most
 from llm_server.routes.http.paths import addressed_model
 from llm_server.sampling import named
@@ -92,22 +89,11 @@ def _tokenize() -> list[int]:
         raise InvalidRequest("The field prompt (or text) is required.", field="prompt")
     at_most(settings.max_token_count_length, len(fields.prompt), "characters to count", "prompt")
     model = addressed_model(request.environ, services().cluster, fields.model)
-    return services().tokenizer.tokenize(model, fields.prompt, before_asking=_throttle)
-
-
-def _throttle() -> None:
-    settings = services().settings
-    limit = settings.token_counts_per_minute
-    network = addresses().caller(request.environ, settings).network
-    with contextlib.suppress(QueueUnavailable):  # counting can go on without Redis
-        if wait := services().queue.throttle(f"count:{network}", limit, 60):
-            message = f"Too many token counts: the limit is {limit} a minute."
-            raise TooManyRequests(message, limit=limit, retry_after=wait)
+    return services().tokenizer.tokenize(model, fields.prompt, before_asking=throttle_counts)
 
 
 def _counting(reply: object) -> Operation:
-    refusals = (400, 404, 408, 413, 415, 429, 503)
-    return Operation({JSON: reply}, refusals, CountFields, example={"prompt": "Once upon a time"})
+    return counting(reply, CountFields, {"prompt": "Once upon a time"})
 
 
 DIALECT = Dialect(

@@ -1,13 +1,15 @@
 """The request fields that every dialect has. Unknown fields are ignored, and never passed on."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from llm_server.config.schema import Settings
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Generation
-from llm_server.sampling import FAIL_FAST, Samplers, Whole, named
+from llm_server.sampling import FAIL_FAST, INT32, Samplers, Whole, named
+from llm_server.text.chats import Chat
 
 Stops = Annotated[
     list[str | None],
@@ -15,6 +17,8 @@ Stops = Annotated[
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     WithJsonSchema({"type": ["array", "string"], "items": {"type": ["string", "null"]}}),
 ]
+TokenIds = Annotated[list[Annotated[int, Field(strict=True, ge=0, le=INT32)]], FAIL_FAST]
+Prompts = str | Annotated[list[str], FAIL_FAST] | TokenIds | Annotated[list[TokenIds], FAIL_FAST]
 
 
 class GenerationFields(Samplers):
@@ -49,6 +53,25 @@ class GenerationFields(Samplers):
         length = 0 if self.max_tokens is None or self.max_tokens < 0 else max(self.max_tokens, 1)
         max_tokens = min(length, settings.max_new_tokens)
         return Generation(model=self.model, max_tokens=max_tokens, stop=stop, samplers=samplers)
+
+
+def each_of(prompts: Prompts) -> list[Any]:
+    is_one = not prompts or isinstance(prompts, str) or isinstance(prompts[0], int)
+    return [prompts] if is_one else list(prompts)
+
+
+def fill(generation: Generation, chat: Chat, field: str, may_continue: bool = True) -> None:
+    chat.put_into(generation, may_continue)
+    if not generation.messages:
+        raise InvalidRequest(f"The field {field} holds nothing to answer.", field=field)
+
+
+def needed(item: Mapping[str, object], name: str) -> str:
+    """A text that only some types of item must have."""
+    if not isinstance(value := item.get(name), str):
+        kind = f" of type {str(item['type'])[:64]}" if "type" in item else ""
+        raise InvalidRequest(f"An item{kind} needs the field {name}.", field=name)
+    return value
 
 
 def at_most(limit: int, count: int, what: str, field: str) -> None:

@@ -24,8 +24,12 @@ _CORS = (("Access-Control-Allow-Origin", "*"), ("Access-Control-Expose-Headers",
 
 
 class PrefixedRoutes:
-    def __init__(self, app: WSGIApplication, routes: Collection[str]) -> None:
+    def __init__(
+        self, app: WSGIApplication, routes: Collection[str], posted: Collection[str] = ()
+    ) -> None:
+        """`posted` are those of the routes that take only POST."""
         self._app = app
+        self._posted = frozenset(posted)
         self._routes = frozenset(routes)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
@@ -36,7 +40,7 @@ class PrefixedRoutes:
             return self._app(environ, start_response)
         if environ["REQUEST_METHOD"] == "OPTIONS":
             return _preflight(environ, start_response)
-        prefix, environ["PATH_INFO"] = self._split(segments)
+        prefix, environ["PATH_INFO"] = self._split(segments, environ["REQUEST_METHOD"])
         environ[PREFIX] = prefix = prefix.encode("latin-1").decode(errors="replace")
         environ[_BEFORE_ENDPOINT] = self._before_endpoint(prefix)
 
@@ -54,11 +58,13 @@ class PrefixedRoutes:
                 return "/".join(segments[:at])
         return prefix
 
-    def _split(self, segments: list[str]) -> tuple[str, str]:
+    def _split(self, segments: list[str], method: str) -> tuple[str, str]:
+        path = "/" + "/".join(segments)
         for at in range(max(len(segments) - _LONGEST_ROUTE, 0), len(segments)):
             if (route := "/" + "/".join(segments[at:])) in self._routes:
+                if method == "GET" and route in self._posted and _ONE_MODEL.fullmatch(path):
+                    break  # a model may be called "rerank"
                 return "/".join(segments[:at]), route
-        path = "/" + "/".join(segments)
         if match := _ONE_MODEL.fullmatch(path):
             return match[1].lstrip("/"), f"/v1/models/{match[2]}"
         return "", path

@@ -2,9 +2,11 @@
 
 from typing import ClassVar
 
+import orjson
 from typing_extensions import TypedDict
 
 from llm_server.events import KeepAlive, Queued
+from llm_server.generation import Json
 
 EVENT_STREAM = "text/event-stream"
 
@@ -22,3 +24,8 @@ class ServerSentEvents:
         if isinstance(event, Queued):
             return b": queued position=%d wait=%ds\n\n" % (event.position, round(event.wait))
         return b": working\n\n"
+
+
+def named_event(data: Json) -> bytes:
+    """Under the name in its `type`."""
+    return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), orjson.dumps(data))

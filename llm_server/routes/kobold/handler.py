@@ -73,10 +73,6 @@ class KoboldHandler(ServerSentEvents, RequestHandler):
             return b""
         return b"event: message\ndata: %b\n\n" % orjson.dumps(data)
 
-    def as_text(self, error: ServerError) -> str:
-        gap = "\n\n" if self.job.reply and self.job.reply.text else ""
-        return f"{gap}[Error {error.status}: {error}]"
-
 
 class KoboldStreamHandler(KoboldHandler):
     api = "kobold-sse"

@@ -3,9 +3,10 @@
 from flask import Blueprint, Response, request
 
 from llm_server.cluster.model import Model
+from llm_server.generation import Json
 from llm_server.routes.description import JSON, Connection, Dialect, about_a_model, generating
 from llm_server.routes.http.context import json_response, services
-from llm_server.routes.http.paths import addressed_model, model_in_url
+from llm_server.routes.http.models import listed_models
 from llm_server.routes.http.sse import EVENT_STREAM, StreamEvent
 from llm_server.routes.openai.chat import ChatFields, ChatHandler
 from llm_server.routes.openai.completions import CompletionFields, CompletionHandler
@@ -33,23 +34,19 @@ def completions() -> Response:
 @blueprint.get("/v1/model/list")
 def models() -> Response:
     """The models that are up, and their aliases. Some clients take the first: it is the default."""
-    cluster = services().cluster
-    if model_in_url(request.environ, cluster):
-        listed = [addressed_model(request.environ, cluster)]
-    elif cluster.can_serve:
-        default = cluster.default()
-        listed = sorted(
-            cluster.models.values(), key=lambda it: (it is not default, it.kind != "chat")
-        )
-    else:
-        raise cluster.unavailable()
-    data = [
-        _describe(name, model)
-        for model in listed
-        if model.usable()
-        for name in (model.name, *model.settings.aliases)
-    ]
-    return json_response({"object": "list", "data": data})
+    listed = [_describe(*it) for it in listed_models(request.environ, services().cluster)]
+    return json_response({"object": "list", **_page(listed)})
+
+
+def _page(listed: list[ListedModel]) -> Json:
+    """As Anthropic's SDK asks for one. With no query it is the whole list."""
+    ids, query = [model["id"] for model in listed], request.args
+    after, before, limit = query.get("after_id"), query.get("before_id"), query.get("limit", 0, int)
+    start = ids.index(after) + 1 if after in ids else len(ids) if after else 0
+    within = listed[start : ids.index(before) if before in ids else None]
+    page = within if limit < 1 else within[-limit:] if before else within[:limit]
+    first, last = (page[0]["id"], page[-1]["id"]) if page else (None, None)
+    return {"data": page, "has_more": len(page) < len(within), "first_id": first, "last_id": last}
 
 
 @blueprint.get("/v1/models/<path:name>")
@@ -67,6 +64,10 @@ def _describe(name: str, model: Model) -> ListedModel:
         "created": 0,
         "owned_by": "llm-server",
         "max_model_len": model.context_size,
+        "kind": model.kind,
+        "type": "model",  # this and the rest are Anthropic's
+        "display_name": name,
+        "created_at": "1970-01-01T00:00:00Z",
     }
 
 
@@ -87,7 +88,7 @@ DIALECT = Dialect(
         "one_model": about_a_model(ListedModel),
     },
     (
-        Connection("OpenAI SDK", "The value of base_url", "/openai/v1"),
+        Connection("OpenAI SDK, Codex, Open WebUI", "The base URL", "/openai/v1"),
         Connection("SillyTavern", "Chat Completion, source Custom", "/openai/v1"),
     ),
 )

@@ -1,6 +1,6 @@
 """`/v1/completions`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
@@ -9,24 +9,22 @@ from llm_server.errors import InvalidRequest
 from llm_server.events import Choice
 from llm_server.generation import ECHO_ONLY, Generation, Json
 from llm_server.routes.http.body import validated
-from llm_server.routes.http.fields import at_most
+from llm_server.routes.http.fields import Prompts, at_most, each_of
 from llm_server.routes.openai.handler import MOST_LOGPROBS, OpenAIFields, OpenAIHandler
-from llm_server.sampling import FAIL_FAST, INT32, Whole
+from llm_server.sampling import Whole
 
 _MOST_STOPS_WITH_ECHO = 4  # only the engine can enforce these, and vLLM takes no more
 
-TokenIds = Annotated[list[Annotated[int, Field(strict=True, ge=0, le=INT32)]], FAIL_FAST]
-
 
 class CompletionFields(OpenAIFields):
-    prompt: str | Annotated[list[str], FAIL_FAST] | TokenIds | Annotated[list[TokenIds], FAIL_FAST]
+    prompt: Prompts
     logprobs: Annotated[bool, Field(strict=True)] | Whole = False
     echo: bool = False
     suffix: str = ""
 
     def generation(self, settings: Settings) -> Generation:
         generation = super().generation(settings)
-        prompts = self._prompts()
+        prompts = each_of(self.prompt)
         if not all(prompts):
             raise InvalidRequest("The field prompt is empty.", field="prompt")
         at_most(settings.max_choices, len(prompts) * self.n, "prompts (times n)", "prompt")
@@ -43,11 +41,6 @@ class CompletionFields(OpenAIFields):
         if self.logprobs is not False and self.logprobs >= 0:
             generation.options["logprobs"] = min(int(self.logprobs), MOST_LOGPROBS)
         return generation
-
-    def _prompts(self) -> list[Any]:
-        prompt = self.prompt
-        is_one = not prompt or isinstance(prompt, str) or isinstance(prompt[0], int)
-        return [prompt] if is_one else list(prompt)
 
 
 class CompletionHandler(OpenAIHandler):

@@ -1,10 +1,8 @@
 """What OpenAI's two generating routes share."""
 
 import math
-import re
 from abc import abstractmethod
 from functools import cached_property
-from http.client import responses
 from typing import Annotated, ClassVar
 
 import orjson
@@ -12,19 +10,18 @@ from flask import Response
 from pydantic import BaseModel, Field
 
 from llm_server.config.schema import Settings
-from llm_server.errors import ServerError, TooManyRequests
+from llm_server.errors import ServerError
 from llm_server.events import Choice, Content, Failed, Finished, Logprobs, PartDelta
 from llm_server.generation import Generation, Json
-from llm_server.routes.http.context import error_body, error_response
+from llm_server.routes.http.context import error_body
 from llm_server.routes.http.fields import GenerationFields, at_most
 from llm_server.routes.http.sse import ServerSentEvents
+from llm_server.routes.openai.errors import openai_error
 from llm_server.routes.request_handler import RequestHandler
 from llm_server.sampling import FAIL_FAST, FEW, Whole, Wholes, named
 from llm_server.text.messages import change_of, usage_fields
 
 MOST_LOGPROBS = 20
-
-_UNFIT_FOR_STATUS_LINE = re.compile(r"[^ -~]")
 
 
 class StreamOptions(BaseModel):
@@ -133,26 +130,15 @@ class OpenAIHandler(ServerSentEvents, RequestHandler):
 
     def _envelope(self, kind: str) -> Json:
         job = self.job
-        asked = "" if self.settings.openai_expose_our_model else job.generation.model
         return {
             "id": f"{self.id_prefix}-{job.id}",
             "object": kind,
             "created": int(job.received),
-            "model": asked or job.model,
+            "model": self.model_name,
         }
 
     def success_headers(self) -> dict[str, str]:
         return {"x-ratelimit-reset-requests": f"{math.ceil(self.job.place.estimated_wait)}s"}
 
     def render_error(self, error: ServerError) -> Response:
-        response = error_response(error, {"error": error_body(error)["error"]})
-        # SillyTavern's blocking chat shows nothing but the status line.
-        message = _UNFIT_FOR_STATUS_LINE.sub("?", str(error)[:200])
-        response.status = f"{error.status} {responses.get(error.status, 'Error')}: {message}"
-        if isinstance(error, TooManyRequests):
-            response.headers["x-ratelimit-limit-requests"] = str(error.limit)
-            response.headers["x-ratelimit-remaining-requests"] = "0"
-            response.headers["x-ratelimit-reset-requests"] = f"{response.headers['Retry-After']}s"
-        if error.retry_after is None:
-            response.headers["x-should-retry"] = "false"
-        return response
+        return openai_error(error)

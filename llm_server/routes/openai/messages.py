@@ -8,6 +8,7 @@ from typing_extensions import TypedDict  # pydantic cannot read the standard one
 from llm_server.config.schema import Settings
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Json
+from llm_server.routes.http.media import check_link
 from llm_server.sampling import FAIL_FAST
 
 
@@ -68,22 +69,7 @@ def _part(part: Part, settings: Settings) -> Json:
             f"A content part of type {kind} needs the field {kind}.", field="messages"
         )
     if kind.endswith("_url"):
-        _check_link(value["url"], kind, settings)
+        check_link(value["url"], kind, settings)
     elif kind == "input_audio" and ":" in value["data"][:16]:  # llama.cpp would fetch this too
-        _check_link(value["data"], kind, settings)
+        check_link(value["data"], kind, settings)
     return {"type": "text", "text": value} if kind == "refusal" else {"type": kind, kind: value}
-
-
-def _check_link(url: str, kind: str, settings: Settings) -> None:
-    """An engine fetches any other URL from inside the admin's network."""
-    if url.startswith("data:"):
-        return
-    # A plain prefix, so that no parser can read another host out of it than we did.
-    starts = (
-        f"{scheme}://{host}/"
-        for scheme in ("https", "http")
-        for host in settings.allowed_media_hosts
-    )
-    if not url.startswith(tuple(starts)):
-        hosts = "".join(f", or a link to {host}" for host in settings.allowed_media_hosts)
-        raise InvalidRequest(f"The {kind} must be a data: URL{hosts}.", field="messages")

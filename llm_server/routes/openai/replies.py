@@ -60,8 +60,15 @@ class ListedModel(TypedDict):
     created: int
     owned_by: str
     max_model_len: int | None
+    kind: str
+    type: str
+    display_name: str
+    created_at: str
 
 
 class ModelList(TypedDict):
     object: str
     data: list[ListedModel]
+    has_more: bool
+    first_id: str | None
+    last_id: str | None

@@ -179,7 +179,7 @@ def one_request(request_id: str) -> Response:
 def _turns(row: Json) -> list[tuple[str, str]]:
     """A chat's roles and texts. Empty for any other prompt, and for one that was stored cut."""
     with contextlib.suppress(ValueError, TypeError, LookupError):
-        if row["api"] == "openai-chat":
+        if not row["api"].startswith(("kobold", "ooba", "openai-completions")):
             return [(turn["role"], message_text(turn)) for turn in orjson.loads(row["prompt"])]
     return []
 

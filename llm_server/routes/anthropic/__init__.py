@@ -1,0 +1,46 @@
+"""The routes of Anthropic's Messages API. Its list of models is OpenAI's, which has both shapes."""
+
+from flask import Blueprint, Response, request
+
+from llm_server.errors import ServerError
+from llm_server.routes.anthropic import replies
+from llm_server.routes.anthropic.errors import anthropic_error
+from llm_server.routes.anthropic.fields import MessageFields
+from llm_server.routes.anthropic.handler import MessagesHandler
+from llm_server.routes.description import JSON, Connection, Dialect, counting, generating
+from llm_server.routes.http.body import read_object, validated
+from llm_server.routes.http.context import json_response, services
+from llm_server.routes.http.counting import count_chat
+from llm_server.routes.http.sse import EVENT_STREAM, StreamEvent
+
+blueprint = Blueprint("anthropic", __name__)
+blueprint.register_error_handler(ServerError, anthropic_error)
+
+
+@blueprint.post("/v1/messages")
+def messages() -> Response:
+    """Answer a chat, as Anthropic does."""
+    return MessagesHandler().handle()
+
+
+@blueprint.post("/v1/messages/count_tokens")
+def count_tokens() -> Response:
+    """Count a chat's tokens, as Anthropic does."""
+    settings = services().settings
+    fields = validated(MessageFields, read_object(request.environ, settings))
+    return json_response({"input_tokens": count_chat(fields.generation(settings))})
+
+
+_EXAMPLE = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}
+
+DIALECT = Dialect(
+    blueprint,
+    {
+        "messages": generating(
+            {JSON: replies.AnthropicMessage, EVENT_STREAM: StreamEvent}, MessageFields, _EXAMPLE
+        ),
+        "count_tokens": counting(replies.AnthropicCount, MessageFields, _EXAMPLE),
+    },
+    (Connection("Claude Code, Anthropic SDK", "ANTHROPIC_BASE_URL", ""),),
+    replies.AnthropicError,
+)

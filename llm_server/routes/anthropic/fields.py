@@ -1,0 +1,176 @@
+"""A request to Anthropic's Messages API, and the Generation that it stands for."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal, NotRequired
+
+from pydantic import BaseModel, Field
+from typing_extensions import TypedDict
+
+from llm_server.config.schema import Settings
+from llm_server.errors import InvalidRequest
+from llm_server.generation import Generation, Json
+from llm_server.routes.http.fields import GenerationFields, Stops, at_most, fill, needed
+from llm_server.routes.http.media import image_at
+from llm_server.sampling import FAIL_FAST, named
+from llm_server.text import wishes
+from llm_server.text.chats import Chat, Content, Image
+
+# Claude Code's first system block. It changes all the time, so no prefix would stay cached.
+_BILLING = "x-anthropic-billing-header:"
+
+
+class Source(TypedDict):
+    type: str
+    media_type: NotRequired[str]
+    data: NotRequired[str]
+    url: NotRequired[str]
+
+
+class Shown(TypedDict):
+    """A block that a tool's result may hold too. Those of unknown types are left out."""
+
+    type: str
+    text: NotRequired[str]
+    source: NotRequired[Source | str]
+
+
+class Block(Shown):
+    thinking: NotRequired[str]
+    id: NotRequired[str]
+    name: NotRequired[str]
+    input: NotRequired[Json]
+    tool_use_id: NotRequired[str]
+    content: NotRequired[str | Annotated[list[Shown], FAIL_FAST] | Json | None]
+    is_error: NotRequired[bool | None]
+
+
+class Turn(TypedDict):
+    role: Literal["user", "assistant", "system"]
+    content: str | Annotated[list[Block], FAIL_FAST]
+
+
+class AnthropicTool(TypedDict):
+    """One with no schema is run by Anthropic itself, and is left out."""
+
+    name: NotRequired[str]
+    description: NotRequired[str | None]
+    input_schema: NotRequired[Json]
+
+
+class ToolChoice(BaseModel):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class Format(BaseModel):
+    json_schema: Json = Field(alias="schema")
+
+
+class OutputConfig(BaseModel):
+    format: Format | None = None
+    effort: str | None = None
+
+
+class Typed(BaseModel):
+    type: str
+
+
+class MessageFields(GenerationFields):
+    messages: Annotated[list[Turn], Field(min_length=1), FAIL_FAST]
+    system: str | Annotated[list[Shown], FAIL_FAST] = ""
+    stream: bool = False
+    stop_sequence: Stops | None = named("stop_sequences", "stop_sequence")
+    tools: Annotated[list[AnthropicTool], FAIL_FAST] = Field([])
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    thinking: Typed | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: Format | None = None  # its name while it was in beta
+    thread: Typed | None = None
+
+    def generation(self, settings: Settings) -> Generation:
+        at_most(settings.max_messages, len(self.messages), "messages", "messages")
+        if self.thread and self.thread.type == "continue":  # at this code the SDK sends it all
+            message = "This server keeps no threads. Send the whole conversation."
+            raise InvalidRequest(message, code="thread_unsupported_request", field="thread")
+        generation = super().generation(settings)
+        generation.trim, generation.names_stop = settings.openai_silent_trim, True
+        is_thinking = self.thinking.type != "disabled" if self.thinking else None
+        generation.options = self._tools() | wishes.thinking(is_thinking, self.output_config.effort)
+        if wanted := self.output_config.format or self.output_format:
+            generation.options |= wishes.matching(wanted.json_schema)
+        chat = Chat()
+        chat.system(_without_billing(_content(self.system, settings)))
+        for turn in self.messages:
+            _add(turn, chat, settings)
+        fill(generation, chat, "messages")
+        return generation
+
+    def _tools(self) -> Json:
+        tools = [
+            wishes.tool(needed(it, "name"), it.get("description"), it["input_schema"])
+            for it in self.tools
+            if "input_schema" in it
+        ]
+        choice = self.tool_choice
+        wishes_by_type: Json = {"any": "required", "tool": wishes.forced(choice.name)}
+        parallel = not choice.disable_parallel_tool_use
+        return wishes.using(tools, wishes_by_type.get(choice.type, choice.type), parallel)
+
+
+def _add(turn: Turn, chat: Chat, settings: Settings) -> None:
+    content = turn["content"]
+    blocks = [] if isinstance(content, str) else content
+    shown = _content(content, settings)
+    if turn["role"] == "system":
+        chat.system(_without_billing(shown))
+    elif turn["role"] == "assistant":
+        chat.reasoning("".join([it.get("thinking", "") for it in blocks]))
+        chat.assistant("".join([it for it in shown if isinstance(it, str)]))
+        for use in (it for it in blocks if it["type"] == "tool_use"):
+            chat.call(needed(use, "id"), needed(use, "name"), use.get("input", {}))
+    else:
+        results = [it for it in blocks if it["type"] == "tool_result"]
+        for result in results:
+            given = result.get("content") or ("Error" if result.get("is_error") else "")
+            output = _content([] if isinstance(given, dict) else given, settings)
+            chat.result(needed(result, "tool_use_id"), output)
+        if shown or not results:
+            chat.user(shown)
+
+
+def _content(blocks: str | Sequence[Shown], settings: Settings) -> Content:
+    if isinstance(blocks, str):
+        return [blocks]
+    content: Content = []
+    for block in blocks:
+        if block["type"] == "text":
+            content.append(needed(block, "text"))
+        elif block["type"] in ("image", "document"):
+            content.append(_medium(block, settings))
+    return content
+
+
+def _medium(block: Shown, settings: Settings) -> str | Image:
+    if not isinstance(source := block.get("source"), dict):
+        raise InvalidRequest(f"A block of type {block['type']} needs a source.", field="messages")
+    match block["type"], source["type"]:
+        case "image", "base64":
+            return Image(f"data:{needed(source, 'media_type')};base64,{needed(source, 'data')}")
+        case "image", "url":
+            return image_at(needed(source, "url"), settings)
+        case "document", "text":
+            return needed(source, "data")
+    message = "This server takes images as base64, and documents only as plain text."
+    raise InvalidRequest(message, field="messages")
+
+
+def _without_billing(content: Content) -> Content:
+    """It is one line, whether in a block of its own or before other text."""
+    kept = (
+        it.partition("\n")[2].lstrip("\n")
+        if isinstance(it, str) and it.startswith(_BILLING)
+        else it
+        for it in content
+    )
+    return [part for part in kept if part]

@@ -1,0 +1,143 @@
+"""`/v1/messages`."""
+
+from flask import Response
+
+from llm_server.errors import ContextTooLong, ServerError
+from llm_server.events import (
+    Choice,
+    Content,
+    Failed,
+    Finished,
+    KeepAlive,
+    Part,
+    PartDelta,
+    PartEnd,
+    PartStart,
+    Reasoning,
+    ToolCall,
+    Usage,
+)
+from llm_server.generation import Generation, Json
+from llm_server.routes.anthropic.errors import anthropic_error, error_event
+from llm_server.routes.anthropic.fields import MessageFields
+from llm_server.routes.http.body import validated
+from llm_server.routes.http.sse import ServerSentEvents, named_event
+from llm_server.routes.request_handler import RequestHandler
+from llm_server.text.chats import arguments_of, is_whole
+from llm_server.text.fitting import estimate_tokens
+
+_SIGNATURE = "bGxtLXNlcnZlcg=="  # clients send thinking back only if it has one; we check none
+
+
+class MessagesHandler(ServerSentEvents, RequestHandler):
+    api = "anthropic"
+    ignores_unknown_model = True
+    _estimate = 0  # of the prompt's tokens
+    _has_started = False
+
+    def parse(self, body: Json) -> Generation:
+        fields = validated(MessageFields, body)
+        self.streaming = fields.stream
+        generation = fields.generation(self.settings)
+        self._estimate = estimate_tokens(generation)
+        return generation
+
+    def encode_reply(self, result: Finished) -> Json:
+        choice = result.choices[0]
+        blocks = [_block(part, _SIGNATURE) for part in choice.parts]
+        return self._message(result.usage) | {"content": blocks, **_ending(choice)}
+
+    def render_error(self, error: ServerError) -> Response:
+        return anthropic_error(self._reworded(error))
+
+    def encode_keep_alive(self, event: KeepAlive) -> bytes:
+        return self._start() + named_event({"type": "ping"})
+
+    def encode(self, event: Content) -> bytes:
+        return self._start() + b"".join(map(named_event, self._events(event)))
+
+    def _start(self) -> bytes:
+        if self._has_started:
+            return b""
+        self._has_started = True
+        message = self._message(Usage(self._estimate, 0))
+        return named_event({"type": "message_start", "message": message})
+
+    def _events(self, event: Content) -> list[Json]:
+        match event:
+            case PartDelta(at, part, text):
+                return [_delta(at, _change(part, text))]
+            case PartStart(at, part):
+                return [{"type": "content_block_start", "index": at, "content_block": _block(part)}]
+            case PartEnd(at, part):
+                signed = [_delta(at, {"type": "signature_delta", "signature": _SIGNATURE})]
+                stop = {"type": "content_block_stop", "index": at}
+                return [*signed, stop] if isinstance(part, Reasoning) else [stop]
+            case Finished(choices, usage):
+                ending = {"delta": _ending(choices[0]), "usage": _usage(usage)}
+                return [{"type": "message_delta", **ending}, {"type": "message_stop"}]
+            case Failed(error):
+                return [error_event(self._reworded(error))]
+        return []
+
+    def _message(self, usage: Usage) -> Json:
+        return {
+            "id": f"msg_{self.job.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.model_name,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": _usage(usage),
+        }
+
+    def _reworded(self, error: ServerError) -> ServerError:
+        """At these very words Claude Code compacts its conversation."""
+        if not isinstance(error, ContextTooLong):
+            return error
+        model = self.services.cluster.models.get(self.job.model)
+        context = error.context or (model and model.context_size) or self._estimate * 3 // 4
+        tokens = max(error.tokens or self._estimate, context + 1)
+        return ContextTooLong(f"prompt is too long: {tokens} tokens > {context} maximum")
+
+
+def _block(part: Part, signature: str = "") -> Json:
+    if isinstance(part, ToolCall):
+        arguments = arguments_of(part.arguments)
+        return {"type": "tool_use", "id": part.id, "name": part.name, "input": arguments}
+    if isinstance(part, Reasoning):
+        return {"type": "thinking", "thinking": part.text, "signature": signature}
+    return {"type": "text", "text": part.text}
+
+
+def _delta(at: int, change: Json) -> Json:
+    return {"type": "content_block_delta", "index": at, "delta": change}
+
+
+def _change(part: Part, text: str) -> Json:
+    if isinstance(part, ToolCall):
+        return {"type": "input_json_delta", "partial_json": text}
+    if isinstance(part, Reasoning):
+        return {"type": "thinking_delta", "thinking": text}
+    return {"type": "text_delta", "text": text}
+
+
+def _ending(choice: Choice) -> Json:
+    """Clients run calls only at `tool_use`, so one that was cut short must not have that."""
+    calls = [part for part in choice.parts if isinstance(part, ToolCall)]
+    if calls and (choice.reason != "length" or is_whole(calls[-1].arguments)):
+        return {"stop_reason": "tool_use", "stop_sequence": None}
+    if choice.stop_string:
+        return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_string}
+    reasons = {"length": "max_tokens", "content_filter": "refusal"}
+    return {"stop_reason": reasons.get(choice.reason, "end_turn"), "stop_sequence": None}
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.input - usage.cached,  # here the two add up
+        "cache_read_input_tokens": usage.cached,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.output,
+    }

@@ -1,0 +1,47 @@
+"""A model as Ollama describes one."""
+
+import hashlib
+
+from llm_server.cluster.model import Model
+from llm_server.generation import Feature
+from llm_server.routes.ollama.replies import OllamaModel, OllamaShown
+
+_NEVER = "1970-01-01T00:00:00Z"
+_ARCHITECTURE = "llm-server"  # clients look up the context's length under it
+_DETAILS = {
+    **dict.fromkeys(("parent_model", "format", "parameter_size", "quantization_level"), ""),
+    "family": _ARCHITECTURE,
+    "families": [_ARCHITECTURE],
+}
+_ABILITIES: dict[str, Feature] = {"tools": "tools", "vision": "images"}
+
+
+def tag(name: str, model: Model) -> OllamaModel:
+    return {
+        "name": name,
+        "model": name,
+        "modified_at": _NEVER,
+        "size": 0,
+        "digest": hashlib.sha256(model.name.encode()).hexdigest(),
+        "details": _DETAILS,
+    }
+
+
+def shown(model: Model) -> OllamaShown:
+    size = model.context_size
+    context = {f"{_ARCHITECTURE}.context_length": size} if size else {}
+    return {
+        "modified_at": _NEVER,
+        "template": "",
+        "details": _DETAILS,
+        "model_info": {"general.architecture": _ARCHITECTURE, **context},
+        "capabilities": _capabilities(model),
+    }
+
+
+def _capabilities(model: Model) -> list[str]:
+    if model.kind != "chat":
+        return [model.kind]
+    offers = [model.offer_of(backend) for backend in model.backends]
+    has = (name for name, it in _ABILITIES.items() if any(it not in o.lacks for o in offers))
+    return ["completion", *has]

@@ -1,0 +1,66 @@
+"""The routes of OpenAI's Responses API. Nothing is stored, so clients send the whole history."""
+
+from flask import Blueprint, Response, request
+from typing_extensions import TypedDict
+
+from llm_server.errors import ServerError
+from llm_server.generation import Json
+from llm_server.routes.description import JSON, Dialect, counting, generating
+from llm_server.routes.http.body import read_object, validated
+from llm_server.routes.http.context import json_response, services
+from llm_server.routes.http.counting import count_chat
+from llm_server.routes.http.sse import EVENT_STREAM, StreamEvent
+from llm_server.routes.openai.errors import openai_error
+from llm_server.routes.responses.fields import ResponseFields
+from llm_server.routes.responses.handler import ResponsesHandler
+
+blueprint = Blueprint("responses", __name__)
+blueprint.register_error_handler(ServerError, openai_error)
+
+
+@blueprint.post("/v1/responses")
+@blueprint.post("/responses")
+def respond() -> Response:
+    """Answer a chat, as OpenAI's Responses API does."""
+    return ResponsesHandler().handle()
+
+
+@blueprint.post("/v1/responses/input_tokens")
+@blueprint.post("/responses/input_tokens")
+def input_tokens() -> Response:
+    """Count a chat's tokens, as OpenAI's Responses API does."""
+    settings = services().settings
+    fields = validated(ResponseFields, read_object(request.environ, settings))
+    count = count_chat(fields.generation(settings))
+    return json_response({"object": "response.input_tokens", "input_tokens": count})
+
+
+class ResponseObject(TypedDict):
+    """It also repeats the request's settings."""
+
+    id: str
+    object: str
+    created_at: int
+    status: str
+    model: str
+    output: list[Json]
+    incomplete_details: Json | None
+    usage: Json
+
+
+class InputTokens(TypedDict):
+    object: str
+    input_tokens: int
+
+
+_EXAMPLE = {"input": "Hello", "max_output_tokens": 16}
+
+DIALECT = Dialect(
+    blueprint,
+    {
+        "respond": generating(
+            {JSON: ResponseObject, EVENT_STREAM: StreamEvent}, ResponseFields, _EXAMPLE
+        ),
+        "input_tokens": counting(InputTokens, ResponseFields, _EXAMPLE),
+    },
+)

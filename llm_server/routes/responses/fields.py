@@ -1,0 +1,171 @@
+"""A request to the Responses API, and the Generation that it stands for."""
+
+from functools import cached_property
+from typing import Annotated, Literal, NotRequired
+
+import orjson
+from pydantic import BaseModel, Field
+from typing_extensions import TypedDict
+
+from llm_server.config.schema import Settings
+from llm_server.errors import InvalidRequest
+from llm_server.generation import Generation, Json
+from llm_server.routes.http.fields import GenerationFields, at_most, fill, needed
+from llm_server.routes.http.media import image_at
+from llm_server.routes.responses.tools import ResponseTool, Toolbox, flat_name
+from llm_server.sampling import FAIL_FAST, Whole, named
+from llm_server.text import wishes
+from llm_server.text.chats import Chat, Content
+
+_NOTHING_STORED = "This server stores no responses, so it cannot use {}. Send the whole input."
+
+
+class Piece(TypedDict):
+    type: str
+    text: NotRequired[str]
+    refusal: NotRequired[str]
+    image_url: NotRequired[str | None]
+
+
+Pieces = str | Annotated[list[Piece], FAIL_FAST] | None
+
+
+class Item(TypedDict):
+    """Those of unknown types are left out."""
+
+    type: NotRequired[str | None]
+    role: NotRequired[Literal["user", "assistant", "system", "developer"]]
+    status: NotRequired[str | None]
+    content: NotRequired[Pieces]
+    summary: NotRequired[Pieces]
+    call_id: NotRequired[str | None]
+    name: NotRequired[str | None]
+    namespace: NotRequired[str | None]
+    arguments: NotRequired[str | Json]
+    input: NotRequired[str]
+    output: NotRequired[Pieces | Json]
+
+
+class TextFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str = "reply"
+    json_schema: Json = Field({}, alias="schema")
+
+
+class TextOptions(BaseModel):
+    format: TextFormat | None = None
+
+
+class ReasoningOptions(BaseModel):
+    effort: str | None = None
+
+
+class NamedChoice(BaseModel):
+    type: str
+    name: str = ""
+    namespace: str | None = None
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[list[ResponseTool], FAIL_FAST] = []
+
+
+class ResponseFields(GenerationFields):
+    input: str | Annotated[list[Item], FAIL_FAST]
+    instructions: str | None = None
+    max_tokens: Whole | None = named("max_output_tokens", "max_tokens")
+    stream: bool = False
+    tools: Annotated[list[ResponseTool], FAIL_FAST] = Field([])
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    truncation: Literal["auto", "disabled"] = "disabled"
+    previous_response_id: str = Field("", description="Refused.")
+    conversation: str | Json = Field("", description="Refused.")
+    background: bool = Field(False, description="Refused.")
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        choice = self.tool_choice
+        if isinstance(choice, str) or choice.type != "allowed_tools":
+            return Toolbox(self.tools)
+        allowed = {tool.get("name") for tool in choice.tools}
+        return Toolbox([tool for tool in self.tools if tool.get("name") in allowed])
+
+    def generation(self, settings: Settings) -> Generation:
+        for name in ("previous_response_id", "conversation", "background"):
+            if getattr(self, name):
+                raise InvalidRequest(_NOTHING_STORED.format(name), field=name)
+        items = (
+            self.input if isinstance(self.input, list) else [Item(role="user", content=self.input)]
+        )
+        at_most(settings.max_messages, len(items), "items", "input")
+        generation = super().generation(settings)
+        generation.trim = settings.openai_silent_trim or self.truncation == "auto"
+        generation.options = (
+            wishes.using(self.toolbox.functions, self._choice(), self.parallel_tool_calls)
+            | wishes.thinking(None, self.reasoning.effort)
+            | self._format()
+        )
+        chat = Chat()
+        chat.system([self.instructions or ""])
+        for item in items:
+            _add(item, chat, settings)
+        is_answered = bool(items) and items[-1].get("status") == "completed"
+        fill(generation, chat, "input", may_continue=not is_answered)
+        return generation
+
+    def _choice(self) -> str | Json:
+        if isinstance(choice := self.tool_choice, str):
+            return choice
+        return (
+            wishes.forced(flat_name(choice.name, choice.namespace)) if choice.name else choice.mode
+        )
+
+    def _format(self) -> Json:
+        wanted = self.text.format or TextFormat()
+        if wanted.type == "json_schema":
+            return wishes.matching(wanted.json_schema, wanted.name)
+        return wishes.ANY_JSON if wanted.type == "json_object" else {}
+
+
+def _add(item: Item, chat: Chat, settings: Settings) -> None:
+    match item.get("type") or "message":
+        case "message":
+            role, content = needed(item, "role"), _content(item.get("content"), settings)
+            if role == "assistant":
+                chat.assistant(_text(content))
+            elif role == "user":
+                chat.user(content)
+            else:
+                chat.system(content)
+        case "reasoning":
+            chat.reasoning(_text(_content(item.get("content") or item.get("summary"), settings)))
+        case "function_call" | "custom_tool_call":
+            name = flat_name(needed(item, "name"), item.get("namespace"))
+            arguments = {"input": item["input"]} if "input" in item else item.get("arguments", "")
+            chat.call(needed(item, "call_id"), name, arguments)
+        case "function_call_output" | "custom_tool_call_output":
+            output = item.get("output")
+            given = orjson.dumps(output).decode() if isinstance(output, dict) else output
+            chat.result(needed(item, "call_id"), _content(given, settings))
+        case "item_reference":
+            raise InvalidRequest(_NOTHING_STORED.format("an item_reference"), field="input")
+
+
+def _content(pieces: Pieces, settings: Settings) -> Content:
+    if not isinstance(pieces, list):
+        return [pieces or ""]
+    content: Content = []
+    for piece in pieces:
+        if piece["type"] == "input_image":
+            content.append(image_at(needed(piece, "image_url"), settings))
+        elif piece["type"] in ("input_file", "input_audio"):
+            message = f"This server takes text and images, but no {piece['type']}."
+            raise InvalidRequest(message, field="input")
+        elif piece["type"].endswith(("text", "refusal")):
+            content.append(piece.get("refusal") or needed(piece, "text"))
+    return content
+
+
+def _text(content: Content) -> str:
+    return "".join([part for part in content if isinstance(part, str)])

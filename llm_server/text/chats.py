@@ -1,0 +1,124 @@
+"""Builds a chat in the shape that engines take, for dialects that have another.
+
+One chat gives the same messages whichever dialect it came in, and a longer chat begins with the
+messages of the shorter. Strict templates want one system message, first, and then turns that
+alternate, so neighbours of one role are merged.
+"""
+
+import contextlib
+import json
+from dataclasses import dataclass, field
+
+import orjson
+
+from llm_server.generation import Generation, Json
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    url: str
+
+
+Content = list[str | Image]
+
+
+@dataclass(slots=True)
+class _Turn:
+    role: str
+    messages: list[Content] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+    results: list[Json] = field(default_factory=list)  # of its calls, as tool messages
+
+
+class Chat:
+    def __init__(self) -> None:
+        self._turns: list[_Turn] = []
+
+    def system(self, content: Content) -> None:
+        """Further down it joins the user's turn: moving it up would change the cached prefix."""
+        if any(content):
+            is_first = not self._turns or self._turns[-1].role == "system"
+            self._turn("system" if is_first else "user").messages.append(content)
+
+    def user(self, content: Content) -> None:
+        self._turn("user").messages.append(content)
+
+    def assistant(self, text: str) -> None:
+        turn = self._turn("assistant")
+        if text:
+            turn.messages.append([text])
+
+    def reasoning(self, text: str) -> None:
+        if text:
+            self._turn("assistant").thoughts.append(text)
+
+    def call(self, call_id: str, name: str, arguments: Json | str) -> None:
+        """Engines refuse a chat that holds broken arguments, though their own model made them."""
+        parsed = arguments_of(arguments) if isinstance(arguments, str) else arguments
+        function = {"name": name, "arguments": json.dumps(parsed, ensure_ascii=False)}
+        call = {"id": call_id, "type": "function", "function": function}
+        self._turn("assistant").calls.append(call)
+
+    def result(self, call_id: str, content: Content) -> None:
+        """It must follow its call directly, and hold only text, so images come in the next turn."""
+        caller = next((it for it in reversed(self._turns[-2:]) if it.role == "assistant"), None)
+        text = "\n".join([it for it in content if isinstance(it, str)])
+        message = {"role": "tool", "tool_call_id": call_id, "content": text}
+        (caller or self._turn("assistant")).results.append(message)
+        if images := [it for it in content if isinstance(it, Image)]:
+            self.user([*images])
+
+    def put_into(self, generation: Generation, may_continue: bool = True) -> None:
+        """A last turn of the assistant's is the start of its reply."""
+        turns = self._turns
+        generation.messages = [message for turn in turns for message in _messages(turn)]
+        is_open = turns and turns[-1].role == "assistant" and turns[-1].messages
+        if may_continue and is_open and not (turns[-1].calls or turns[-1].results):
+            generation.options |= {"continue_final_message": True, "add_generation_prompt": False}
+
+    def _turn(self, role: str) -> _Turn:
+        if not self._turns or self._turns[-1].role != role or self._turns[-1].results:
+            self._turns.append(_Turn(role))
+        return self._turns[-1]
+
+
+def arguments_of(text: str) -> Json:
+    """Empty if they are broken."""
+    return _object_in(text) or {}
+
+
+def is_whole(arguments: str) -> bool:
+    return _object_in(arguments) is not None
+
+
+def _object_in(text: str) -> Json | None:
+    with contextlib.suppress(orjson.JSONDecodeError):
+        if isinstance(parsed := orjson.loads(text), dict):
+            return parsed
+    return None
+
+
+def _messages(turn: _Turn) -> list[Json]:
+    message: Json = {"role": turn.role, "content": _content(turn.messages)}
+    if turn.role != "assistant":
+        return [message]
+    if turn.thoughts:  # vLLM reads the one, and llama.cpp the other
+        message["reasoning"] = message["reasoning_content"] = "".join(turn.thoughts)
+    if turn.calls:
+        message |= {"content": message["content"] or None, "tool_calls": turn.calls}
+    return [message, *turn.results] if turn.messages or turn.calls else turn.results
+
+
+def _content(messages: list[Content]) -> str | list[Json]:
+    """Parts are joined as engines join them, and messages with a blank line."""
+    if all(isinstance(part, str) for content in messages for part in content):
+        return "\n\n".join(["\n".join(map(str, content)) for content in messages if any(content)])
+    return [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else {"type": "image_url", "image_url": {"url": part.url}}
+        for content in messages
+        for part in content
+        if part
+    ]
