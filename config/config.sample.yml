@@ -58,7 +58,7 @@
 ## The port for every API and page. Needs a restart.
 #port: 5000
 
-## Processes. Default: one per two cores, at most 4. Needs a restart.
+## Processes. Default: one per two cores, at most 4. Needs a reload.
 #workers: 2
 
 ## Addresses or networks whose forwarding header is believed.
@@ -69,10 +69,10 @@
 ## That header: `x-forwarded-for` or `cf-connecting-ip`.
 #client_ip_header: x-forwarded-for
 
-## Seconds that running replies get to finish after SIGTERM. Needs a restart.
+## Seconds that running replies get to finish after SIGTERM. Needs a reload.
 #shutdown_grace: 30
 
-## Seconds after which a silent process loses its slots. Give all nodes the same. Needs a restart.
+## Seconds after which a silent process loses its slots. Give all nodes the same. Needs a reload.
 #lease_timeout: 10
 
 ## `plain` or `json`.
@@ -170,6 +170,18 @@
 
 ## Characters in a text to be counted.
 #max_token_count_length: 2000000
+
+## Of one address's requests that a process is receiving or has in hand.
+#max_address_bytes: 96MiB
+
+## The same, for all addresses together.
+#max_process_bytes: 640MiB
+
+## To each process. A trusted proxy has no limit.
+#max_connections_per_ip: 256
+
+## For each address and process. Further ones are 429s, counted in one row.
+#refusals_per_minute: 500
 
 ## Seconds to send a request's headers, then its body.
 #request_timeout: 60

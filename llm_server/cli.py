@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from llm_server.commands.common import config_option
+from llm_server.commands.reload import reload
 from llm_server.commands.tokens import token
 from llm_server.commands.usage import usage
 from llm_server.config import reference
@@ -16,10 +17,12 @@ from llm_server.errors import ServerError, SetupError
 from llm_server.runtime import node
 
 
-@click.group(commands=[token, usage], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[reload, token, usage], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="llm-server", prog_name="llm-server")
 def cli() -> None:
-    """Share a cluster of GPUs over the KoboldAI, SillyTavern and OpenAI APIs."""
+    """Share a cluster of GPUs over the KoboldAI, OpenAI, Anthropic and Ollama APIs."""
 
 
 @cli.command()

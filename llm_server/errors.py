@@ -1,5 +1,8 @@
 """Errors. Each is raised where the problem is found; each API picks its shape on the wire."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 # What reading an engine's JSON raises when it is not of the promised shape.
 MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
 
@@ -19,6 +22,16 @@ class BackendError(Exception):
 
     def in_full(self) -> str:
         return f"{self} ({self.detail})" if self.detail else str(self)
+
+
+@contextmanager
+def blaming_the_engine() -> Iterator[None]:
+    """Only around what reads an engine's events, or our own mistakes would look like its."""
+    try:
+        yield
+    except MALFORMED as problem:
+        detail = type(problem).__name__  # its message could quote users' text
+        raise BackendError("sent an event of the wrong shape", detail) from None
 
 
 class ServerError(Exception):
@@ -116,6 +129,14 @@ class GenerationFailed(Unavailable):
 class Cancelled(Unavailable):
     code = "cancelled"
     outcome = "cancelled"
+
+
+class Revoked(Cancelled):
+    status = 401
+    code = "revoked_api_key"
+
+    def __init__(self) -> None:
+        super().__init__("This API key has been revoked.")
 
 
 class Aborted(Cancelled):

@@ -40,6 +40,10 @@ class Generation:
     def choices(self) -> int:
         return self.n * (len(self.batch) if self.batch else 1)
 
+    @property
+    def uses_beams(self) -> bool:
+        return self.samplers.get("num_beams", 1) > 1 or "use_beam_search" in self.options
+
     def features(self) -> frozenset[Feature]:
         """What an engine must have to do all that is asked."""
         uses: dict[Feature, object] = {
@@ -48,7 +52,7 @@ class Generation:
             "choices": self.n > 1 or self.batch,
             "schema": not self.options.keys().isdisjoint(_SCHEMA_OPTIONS),
             "grammar": "grammar" in self.samplers,
-            "beams": self.samplers.get("num_beams", 1) > 1 or "use_beam_search" in self.options,
+            "beams": self.uses_beams,
             "echo": "echo" in self.options,
         }
         return frozenset([feature for feature, is_used in uses.items() if is_used])

@@ -43,6 +43,7 @@ class Metrics:
         self._tokens = cache(_counter("tokens", "Tokens.", "model", "kind").labels)
         self._failovers = _counter("failovers", "Replies moved to another backend.", "model")
         self._pauses = _counter("pauses", "Replies that made way for others.", "model")
+        self._unchecked = _counter("moderation_unchecked", "Requests that moderation missed.")
         self._dropped = _counter("log_dropped_rows", "Rows that could not be journaled.")
         self._histograms = {
             column: cache(
@@ -68,6 +69,9 @@ class Metrics:
 
     def count_pause(self, model: str) -> None:
         self._pauses.labels(model).inc()
+
+    def count_unchecked(self) -> None:
+        self._unchecked.inc()
 
     def count_dropped_row(self) -> None:
         self._dropped.inc()

@@ -6,7 +6,9 @@ import time
 
 import gevent
 
+from llm_server.accounts.connections import Connections
 from llm_server.accounts.directory import Directory
+from llm_server.accounts.ledger import Ledger
 from llm_server.accounts.quotas import Quotas
 from llm_server.cluster.cluster import Cluster
 from llm_server.cluster.memory import Memory
@@ -25,15 +27,17 @@ from llm_server.duties.loop import DutyLoop
 from llm_server.duties.stats import Stats
 from llm_server.duties.table import Crew
 from llm_server.folders import scratch_folder
+from llm_server.generation import Json
 from llm_server.metrics import Metrics
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.priority_queue import PriorityQueue
 from llm_server.secrecy import digest
 from llm_server.workers.dispatcher import Dispatcher
 from llm_server.workers.jobs import Jobs
+from llm_server.workers.moderator import Moderator
 from llm_server.workers.preparation import Preparer
 from llm_server.workers.recorder import Recorder
-from llm_server.workers.switchboard import Switchboard
+from llm_server.workers.switchboard import CHANGED, Switchboard
 from llm_server.workers.workshop import Workshop
 
 _RECOVERY_SECONDS = 3
@@ -57,7 +61,10 @@ class Services:
         lookups = DatabaseThread(settings)
         self.directory = Directory(lookups, self.cluster)
 
-        quotas = Quotas(self.queue, lookups)
+        self.ledger = Ledger(config)
+        self.connections = Connections(config)
+
+        self.quotas = quotas = Quotas(self.queue, lookups)
         self._dispatcher = Dispatcher(self.queue, quotas)
         self._heartbeat = Heartbeat(self._dispatcher, quotas, self.cluster)
         self._log_writer = LogWriter(config, self.journal, quotas)
@@ -68,20 +75,22 @@ class Services:
             Workshop(
                 config=config,
                 cluster=self.cluster,
-                preparer=Preparer(self.tokenizer),
+                preparer=Preparer(self.tokenizer, Moderator(self.metrics.count_unchecked)),
                 dispatcher=self._dispatcher,
                 quotas=quotas,
                 recorder=self.recorder,
                 metrics=self.metrics,
             )
         )
-        self.switchboard = Switchboard(self.queue, self.jobs.answer)
+        self.directory.on_change = lambda: self.jobs.end_those_of(self.directory.why_barred)
+        self.switchboard = Switchboard(self.queue, self._answer)
         self.stats = Stats(
             self.cluster, self._dispatcher, self.jobs, self.directory, started or time.time()
         )
         self._config_follower = ConfigFollower(config, self.cluster)
         crew = Crew(
             config=self._config_follower,
+            connections=self.connections,
             directory=self.directory,
             dispatcher=self._dispatcher,
             health=self._health,
@@ -89,6 +98,7 @@ class Services:
             jobs=self.jobs,
             load_watch=LoadWatch(self._dispatcher),
             log_writer=self._log_writer,
+            recorder=self.recorder,
             switchboard=self.switchboard,
         )
         self._duties = DutyLoop(crew, node=digest(f"{platform.node()} {settings.data_dir}"))
@@ -97,12 +107,17 @@ class Services:
     def settings(self) -> Settings:
         return self.config.settings
 
+    def _answer(self, question: Json) -> list[Json]:
+        if question == CHANGED:
+            return [{}] if self.directory.refresh() else []
+        return self.jobs.answer(question)
+
     def start(self) -> None:
         """Returns once this process knows its keys and backends, and so can take requests."""
         self._config_follower.follow(settle=0)  # the master's settings may be a moment old
         first_probes = self._health.probe_due()
+        self._heartbeat.beat()  # first, so that no change goes unannounced and unread
         self.directory.refresh()
-        self._heartbeat.beat()
         # Quotas are seeded from SQL, so it should first have what a crash left behind.
         gevent.spawn(self._log_writer.recover).join(_RECOVERY_SECONDS)
         gevent.joinall(first_probes)
@@ -118,6 +133,7 @@ class Services:
 
     def stop(self) -> None:
         """What cannot be written or told in time is recovered from the journal and the lease."""
+        self.recorder.sum_up_refusals()
         with give_up_after(_LAST_WORDS_SECONDS):
             self._log_writer.flush()
             self._log_writer.flush()  # the first may only have finished an older file

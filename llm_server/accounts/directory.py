@@ -1,13 +1,16 @@
 """An in-memory copy of what requests need from SQL, so that none of them waits for it."""
 
 import logging
+from collections.abc import Callable
+from typing import Any
 
+from llm_server.accounts.caller import Caller
 from llm_server.cluster.cluster import Cluster
 from llm_server.database.connection import DatabaseError, DatabaseThread
 from llm_server.database.drains import load_drained
-from llm_server.database.keys import Key, load_keys
+from llm_server.database.keys import Key, KeyReader
 from llm_server.database.usage import active_users
-from llm_server.errors import Unauthorized, Unavailable
+from llm_server.errors import Revoked, ServerError, Unauthorized, Unavailable
 from llm_server.secrecy import digest
 
 log = logging.getLogger(__name__)
@@ -16,16 +19,18 @@ log = logging.getLogger(__name__)
 class Directory:
     def __init__(self, database: DatabaseThread, cluster: Cluster) -> None:
         self.active_users: dict[str, int] = {}
+        self.on_change: Callable[[], None] = lambda: None
         self._database = database
         self._cluster = cluster
+        self._reader = KeyReader()
         self._keys: dict[str, Key] | None = None
+        self._by_id: dict[str, Key] = {}
         self._failing = False
 
-    def refresh(self) -> None:
+    def refresh(self) -> bool:
+        """Returns whether the database could be read."""
         try:
-            self._keys, drained, self.active_users = self._database.run(
-                lambda sql: (load_keys(sql), load_drained(sql), active_users(sql))
-            )
+            drained, self.active_users = self._database.run(self._read)
         except DatabaseError as error:
             if not self._failing:
                 log.warning("Changes to keys cannot be read for now: %s", error.reason)
@@ -33,6 +38,19 @@ class Directory:
         else:
             self._failing = False
             self._cluster.set_drained(drained)
+            self.on_change()
+        return not self._failing
+
+    def _read(self, sql: Any) -> tuple[set[str], dict[str, int]]:
+        """On the database's thread, which keeps readings in their order."""
+        if (keys := self._reader.changed_keys(sql)) is not None:
+            self._keys, self._by_id = keys, {key.id: key for key in keys.values()}
+        return load_drained(sql), active_users(sql)
+
+    def why_barred(self, caller: Caller) -> ServerError | None:
+        """For a request that is under way."""
+        key = caller.key and self._by_id.get(caller.key.id)
+        return Revoked() if caller.key and (not key or key.revoked) else None
 
     def find_key(self, secret: str) -> Key | None:
         if self._keys is None:

@@ -9,6 +9,8 @@ from llm_server.errors import Forbidden, ServerError, TooManyRequests, Unavailab
 from llm_server.queue.priority_queue import Verdict
 from llm_server.queue.ticket import UNLIMITED, Limits
 
+_LONGEST_GUESS_SECONDS = 30
+
 
 def holder_of(caller: Caller) -> str:
     """Whose simultaneous requests these count among. A key with a limit of its own, or with none at
@@ -49,10 +51,17 @@ def refusal(verdict: Verdict, limits: Limits, next_end: float, next_place: float
                 limit=limits.per_minute,
                 retry_after=verdict.detail,
             )
+        case "set_aside":
+            return TooManyRequests(
+                f"What is left of this key's {limits.daily_tokens} tokens a day is reserved for "
+                "its requests in progress. Let one finish, or ask for shorter replies.",
+                limit=limits.daily_tokens,
+                retry_after=min(next_end, _LONGEST_GUESS_SECONDS),
+            )
         case "daily_tokens":
             return TooManyRequests(
-                f"This key has spent its budget of {limits.daily_tokens} tokens a day, counting "
-                "requests in progress. It renews at midnight UTC.",
+                f"This key has spent its budget of {limits.daily_tokens} tokens a day. "
+                "It renews at midnight UTC.",
                 limit=limits.daily_tokens,
                 retry_after=DAY - time.time() % DAY,
             )

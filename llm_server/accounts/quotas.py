@@ -11,7 +11,8 @@ from llm_server.database.connection import DatabaseError, DatabaseThread
 from llm_server.database.usage import DAY, Totals, day_of, key_totals, last_minute
 from llm_server.deadlines import give_up_after
 from llm_server.generation import Json
-from llm_server.queue.priority_queue import PriorityQueue
+from llm_server.queue.connection import QueueUnavailable
+from llm_server.queue.priority_queue import PriorityQueue, Use
 
 _SEEDING_SECONDS = 2
 _RESEED_SECONDS = 10
@@ -22,6 +23,7 @@ class _Charge:
     key_id: str
     tokens: int
     at: float
+    is_set_aside: bool = False
 
 
 class Quotas:
@@ -38,8 +40,24 @@ class Quotas:
         if tokens is None:
             self._unwritten.pop(request_id, None)
         else:
-            new = _Charge(key_id, tokens, time.monotonic())
-            self._unwritten.setdefault(request_id, new).tokens = tokens
+            known = self._unwritten.setdefault(
+                request_id, _Charge(key_id, tokens, time.monotonic())
+            )
+            known.tokens, known.is_set_aside = tokens, False
+
+    def reserve(self, request_id: str, key_id: str, tokens: int) -> None:
+        """The most that a request in progress may come to."""
+        self._unwritten.setdefault(request_id, _Charge(key_id, tokens, time.monotonic(), True))
+
+    def use_of(self, key_id: str) -> Use:
+        """As the limits see it, so with what has not reached SQL. Raises DatabaseError."""
+        with contextlib.suppress(QueueUnavailable):
+            if not (use := self._queue.use_of(key_id, day_of(time.time()))):
+                self.seed(key_id)
+                use = self._queue.use_of(key_id, day_of(time.time()))
+            if use:
+                return use
+        return Use(*self._database.run(key_totals, [key_id]).get(key_id, Totals()))
 
     def written(self, rows: Iterable[Json], totals: dict[str, Totals], day: str) -> None:
         """These rows are in SQL, and `totals`, which were read on `day`, include them."""
@@ -76,11 +94,13 @@ class Quotas:
         )
 
     @contextlib.contextmanager
-    def restoring(self) -> Iterator[list[tuple[str, str, int, float]]]:
+    def restoring(self) -> Iterator[list[tuple[str, str, int, float, bool]]]:
         with self._telling_redis:
             now = time.monotonic()
-            unwritten = self._unwritten.items()
-            yield [(it.key_id, request, it.tokens, now - it.at) for request, it in unwritten]
+            yield [
+                (it.key_id, request, it.tokens, now - it.at, it.is_set_aside)
+                for request, it in self._unwritten.items()
+            ]
 
 
 def _entry(key_id: str, totals: Totals, day: str) -> Json:

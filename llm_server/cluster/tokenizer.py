@@ -9,9 +9,11 @@ from dataclasses import replace
 from typing import TypeVar
 
 from cachetools import LRUCache
+from gevent.lock import Semaphore
 
 from llm_server.cluster.backend import Backend, NoAnswer, answered_within
 from llm_server.cluster.model import RECHECK_SECONDS, Model
+from llm_server.descriptors import for_questions
 from llm_server.errors import BackendError, ServerError, Unavailable
 from llm_server.generation import Generation
 from llm_server.llm.base import LLMBackend
@@ -28,6 +30,7 @@ _ENTRY_OVERHEAD_TOKENS = 64
 
 class Tokenizer:
     def __init__(self) -> None:
+        self._descriptors = Semaphore(for_questions())
         self._cache: LRUCache[bytes, array[int]] = LRUCache(
             _CACHE_TOKENS, getsizeof=lambda tokens: len(tokens) + _ENTRY_OVERHEAD_TOKENS
         )
@@ -45,7 +48,7 @@ class Tokenizer:
             ids = engine.tokenize(name, text)
             return None if ids is None else array("q", ids)
 
-        if (tokens := _ask(model, ask)) is None:
+        if (tokens := self._ask(model, ask)) is None:
             return [0] * estimate_tokens(Generation(prompt=text))
         with contextlib.suppress(ValueError):  # larger than the whole cache
             self._cache[key] = tokens
@@ -62,8 +65,12 @@ class Tokenizer:
                 return engine.count_prompt(flattened(named))
 
         with contextlib.suppress(ServerError):
-            return _ask(model, ask)
+            return self._ask(model, ask)
         return None
+
+    def _ask(self, model: Model, question: Callable[[LLMBackend, str], T | None]) -> T | None:
+        with self._descriptors:
+            return _ask(model, question)
 
 
 def retry_stalled(backend: Backend) -> None:

@@ -3,12 +3,14 @@
 import csv
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
 import orjson
 
+from llm_server.commands.announcing import announce_change
 from llm_server.config.loading import ConfigSource
 from llm_server.database.connection import Database
 from llm_server.database.migrations import open_database
@@ -26,6 +28,14 @@ format_option = click.option(
 
 def database_of(config: Path | None) -> Database:
     return open_database(ConfigSource.find(config).load())
+
+
+@contextmanager
+def changing(config: Path | None) -> Iterator[Database]:
+    """The block ends when every running process obeys what was changed in it."""
+    settings = ConfigSource.find(config).load()
+    yield open_database(settings)
+    announce_change(settings)
 
 
 def show(columns: Sequence[str], rows: list[Json], output: str) -> None:

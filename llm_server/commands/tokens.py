@@ -9,7 +9,7 @@ from typing import Any
 import click
 from pydantic import ValidationError
 
-from llm_server.commands.common import config_option, database_of, format_option, show
+from llm_server.commands.common import changing, config_option, database_of, format_option, show
 from llm_server.database.keys import Key, KeyChanges, edit_key, issue_key, load_keys
 from llm_server.database.usage import Totals, key_totals
 from llm_server.errors import SetupError
@@ -44,7 +44,7 @@ def _key_options(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.group()
 def token() -> None:
-    """Manage API keys. Changes reach every node within five seconds."""
+    """Manage API keys. A change holds on every node when the command returns."""
 
 
 @token.command()
@@ -52,9 +52,10 @@ def token() -> None:
 @_key_options
 def add(config: Path | None, **options: Any) -> None:
     """Issue a key and print it. It cannot be shown again."""
-    changes, database = _changes(options), database_of(config)
-    secret, key = database.run(issue_key, changes)
-    click.echo(secret)
+    changes = _changes(options)
+    with changing(config) as database:
+        secret, key = database.run(issue_key, changes)
+        click.echo(secret)
     click.echo(f"Issued the key with id {key.id}, {key.state}, in the {database.name}.", err=True)
 
 
@@ -77,7 +78,8 @@ def edit(key: str, config: Path | None, **options: Any) -> None:
     """Change KEY, given by its id, its name or itself. The value `none` removes a limit."""
     if all(value is None for value in options.values()):
         raise SetupError("Nothing to change. `llm-server token edit --help` lists the options.")
-    edited = database_of(config).run(edit_key, key, _changes(options))
+    with changing(config) as database:
+        edited = database.run(edit_key, key, _changes(options))
     click.echo(f"Changed the key with id {edited.id}.", err=True)
 
 
@@ -86,7 +88,8 @@ def edit(key: str, config: Path | None, **options: Any) -> None:
 @config_option
 def revoke(key: str, config: Path | None) -> None:
     """Revoke KEY, given by its id, its name or itself. Its usage is kept."""
-    revoked = database_of(config).run(edit_key, key, KeyChanges(revoked=True))
+    with changing(config) as database:
+        revoked = database.run(edit_key, key, KeyChanges(revoked=True))
     click.echo(f"Revoked the key with id {revoked.id}.", err=True)
 
 

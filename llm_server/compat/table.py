@@ -39,6 +39,8 @@ MOVED_NAMES = {
         "Working": "events",
     },
     "llm.openai": {"delta_of": "llm.chunks"},
+    "routes.http.body": {"too_large": "routes.http.receiving"},
+    "routes.http.callers": dict.fromkeys(("Address", "Network"), "accounts.addresses"),
     "routes.openai.completions": {"TokenIds": "routes.http.fields"},
     "text.fitting": {"fit": "compat.functions"},
     "cluster.backend": {"DEFAULT_SLOTS": "llm.base"},

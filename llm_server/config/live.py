@@ -4,8 +4,9 @@ import logging
 import time
 
 from llm_server.config.loading import ConfigSource
-from llm_server.config.schema import NEEDS_RESTART, Settings
+from llm_server.config.schema import KEPT_AT_RELOAD, NEEDS_RESTART, Settings
 from llm_server.errors import SetupError
+from llm_server.generation import Json
 
 log = logging.getLogger(__name__)
 
@@ -14,17 +15,25 @@ SETTLE_SECONDS = 2.0
 
 
 class LiveConfig:
-    def __init__(self, source: ConfigSource) -> None:
-        self._source = source
-        self._judged: bytes | None = source.read()
+    def __init__(
+        self, source: ConfigSource, content: bytes | None = None, kept: Json | None = None
+    ) -> None:
+        """At a reload, `content` is the file as it was checked, and `kept` what cannot change."""
+        self.source = source
+        self._judged: bytes | None = source.read() if content is None else content
         self._seen: bytes | None = self._judged
         self._seen_at = float("-inf")
         self.settings = source.load(self._judged)
+        if kept:
+            running = Settings.model_validate(kept)
+            self.settings = self.settings.model_copy(
+                update={it: getattr(running, it) for it in kept}
+            )
 
     def refresh(self, settle: float = SETTLE_SECONDS, *, quietly: bool = False) -> bool:
         """Adopt the file once it has stopped changing. Returns whether the settings changed."""
         try:
-            content = self._source.read()
+            content = self.source.read()
         except SetupError:
             content = None
         if content != self._seen:
@@ -42,14 +51,15 @@ class LiveConfig:
         self.settings = new.model_copy(update=fixed)
         if not quietly:
             for key in (key for key, value in fixed.items() if getattr(new, key) != value):
-                log.warning("The change to %s needs a restart.", key)
+                or_reload = "" if key in KEPT_AT_RELOAD else " or a reload"
+                log.warning("The change to %s needs a restart%s.", key, or_reload)
             log.info("Applied the new config.")
         return True
 
     def _successor(self, content: bytes | None) -> Settings:
         if content is not None and not content.strip():
-            raise SetupError(f"{self._source.path} is empty.")
-        old, new = self.settings, self._source.load(content)
+            raise SetupError(f"{self.source.path} is empty.")
+        old, new = self.settings, self.source.load(content)
         if old.cluster and not new.cluster:
-            raise SetupError(f"{self._source.path} names no backend, as if it were half saved.")
+            raise SetupError(f"{self.source.path} names no backend, as if it were half saved.")
         return new

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from llm_server.config.schema import (
+    KEPT_AT_RELOAD,
     NEEDS_RESTART,
     BackendSettings,
     ModelSettings,
@@ -81,7 +82,8 @@ def _extra(info: FieldInfo) -> Json:
 
 
 def _meaning(key: str, info: FieldInfo) -> str:
-    return f"{info.description} Needs a restart." if key in NEEDS_RESTART else f"{info.description}"
+    step = "restart" if key in KEPT_AT_RELOAD else "reload"
+    return f"{info.description} Needs a {step}." if key in NEEDS_RESTART else f"{info.description}"
 
 
 def _comment(text: str, indent: str = "") -> list[str]:

@@ -24,10 +24,8 @@ from llm_server.generation import Json, Kind
 from llm_server.llm.detection import BACKENDS
 from llm_server.sampling import Samplers
 
-NEEDS_RESTART = (
-    *("host", "port", "workers", "shutdown_grace", "lease_timeout"),
-    *("data_dir", "redis_url", "database_path", "mysql"),
-)
+KEPT_AT_RELOAD = ("host", "port", "data_dir", "redis_url", "database_path", "mysql")
+NEEDS_RESTART = (*KEPT_AT_RELOAD, "workers", "shutdown_grace", "lease_timeout")
 
 
 def _url(*schemes: str) -> AfterValidator:
@@ -288,6 +286,14 @@ class Settings(Section):
     max_stop_strings: Count = setting(512, "Stop strings in a request.")
     max_stop_length: Count = setting(1024, "Characters in a stop string.")
     max_token_count_length: Count = setting(2000000, "Characters in a text to be counted.")
+    max_address_bytes: Size = setting(
+        "96MiB", "Of one address's requests that a process is receiving or has in hand."
+    )
+    max_process_bytes: Size = setting("640MiB", "The same, for all addresses together.")
+    max_connections_per_ip: Count = setting(256, "To each process. A trusted proxy has no limit.")
+    refusals_per_minute: Count = setting(
+        500, "For each address and process. Further ones are 429s, counted in one row."
+    )
     request_timeout: Seconds = setting(60, "Seconds to send a request's headers, then its body.")
     send_timeout: Seconds = setting(60, "Seconds that a client may leave our output unread.")
     websocket_idle_timeout: Seconds = setting(30, "Seconds that a websocket may stay unused.")

@@ -62,6 +62,7 @@ class Segment:
 
 class Journal:
     def __init__(self, folder: Path) -> None:
+        self.dropped: list[Json] = []  # the usage of rows that found no room, which still counts
         self._folder = folder
         self._open: Segment | None = None
         self._sealed: list[Segment] = []

@@ -30,6 +30,16 @@ def insert_rows(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, To
         del fresh[request_id]
     if fresh:
         _insert(connection, list(fresh.values()))
+    return _totals(connection, rows)
+
+
+def insert_usage(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, Totals]:
+    """The same for requests whose rows are lost."""
+    add_usage(connection, rows)
+    return _totals(connection, rows)
+
+
+def _totals(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, Totals]:
     key_ids = {row["token"] for row in rows if row["token"]}
     return key_totals(connection, key_ids) if key_ids else {}
 

@@ -14,6 +14,12 @@ from llm_server.generation import Json
 HOUR = 3600
 DAY = 24 * HOUR
 
+# All that is read of a row to count it.
+USAGE_COLUMNS = (
+    *("request_id", "timestamp", "ip", "token", "model"),
+    *("charged", "prompt_tokens", "response_tokens"),
+)
+
 _COUNTS = ("requests", "prompt_tokens", "response_tokens")
 
 

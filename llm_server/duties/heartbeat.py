@@ -45,6 +45,8 @@ class Heartbeat:
         if audit := now >= self._next_audit:
             self._next_audit = now + len(self._dispatcher.claims) / _AUDITED_PER_SECOND
         try:
+            if self._queue.inspect():
+                log.warning("Redis has lost a key of ours. The queue is being rebuilt.")
             self._declare()
             self._renew(audit)
             self._release_leftovers()

@@ -11,13 +11,14 @@ from llm_server.accounts.quotas import Quotas
 from llm_server.config.live import LiveConfig
 from llm_server.database.connection import DatabaseError, DatabaseThread
 from llm_server.database.journal import Journal
-from llm_server.database.request_log import TEXT_COLUMNS, insert_rows, prune
+from llm_server.database.request_log import TEXT_COLUMNS, insert_rows, insert_usage, prune
 from llm_server.database.usage import DAY, day_of, forget_old_activity
 from llm_server.generation import Json
 from llm_server.queue.connection import QueueUnavailable
 
 log = logging.getLogger(__name__)
 
+_USAGE_BATCH = 500
 _PRUNE_PAUSE_SECONDS = 0.02  # lets the other processes' rows in
 
 
@@ -36,6 +37,7 @@ class LogWriter:
             with self._flushing:
                 for rows in self._journal.unwritten():
                     self._write(rows)
+                self._count_dropped()
         except DatabaseError as error:
             if not self._failing:
                 log.warning("Rows will wait in the journal for the database: %s", error.reason)
@@ -62,6 +64,13 @@ class LogWriter:
             self._write_apart(rows, repr(error))
         with contextlib.suppress(QueueUnavailable):  # the heartbeat tries again
             self._quotas.settle()
+
+    def _count_dropped(self) -> None:
+        dropped = self._journal.dropped
+        while rows := dropped[:_USAGE_BATCH]:
+            day = day_of(time.time())
+            self._quotas.written(rows, self._database.run(insert_usage, rows), day)
+            del dropped[: len(rows)]
 
     def _write_apart(self, rows: list[Json], reason: str) -> None:
         """One row that the database will not take must not cost the others."""

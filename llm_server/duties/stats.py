@@ -37,7 +37,8 @@ class Stats:
             return str(shutting_down())
         if not self._cluster.can_serve:
             return str(self._cluster.unavailable())
-        return None if self._dispatcher.connected.is_set() else str(queue_unavailable())
+        dispatcher = self._dispatcher
+        return None if dispatcher.connected.is_set() else str(queue_unavailable(dispatcher.outage))
 
     def survey(self, fresh_seconds: float = _FRESH_SECONDS) -> Survey:
         dispatcher = self._dispatcher

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from llm_server.accounts.connections import Connections
 from llm_server.accounts.directory import Directory
 from llm_server.duties.config_follower import ConfigFollower
 from llm_server.duties.health import HealthChecker
@@ -12,7 +13,9 @@ from llm_server.duties.load_watch import LEARNING_SECONDS, LoadWatch
 from llm_server.duties.log_writer import LogWriter
 from llm_server.workers.dispatcher import Dispatcher
 from llm_server.workers.jobs import Jobs
+from llm_server.workers.recorder import Recorder
 from llm_server.workers.switchboard import Switchboard
+from llm_server.workers.tally import WINDOW_SECONDS
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Crew:
     """The parts of a process that have duties."""
 
     config: ConfigFollower
+    connections: Connections
     directory: Directory
     dispatcher: Dispatcher
     health: HealthChecker
@@ -27,6 +31,7 @@ class Crew:
     jobs: Jobs
     load_watch: LoadWatch
     log_writer: LogWriter
+    recorder: Recorder
     switchboard: Switchboard
 
 
@@ -47,7 +52,9 @@ DUTIES = (
     Duty("load", lambda crew: crew.load_watch.watch(), LEARNING_SECONDS),
     Duty("log", lambda crew: crew.log_writer.flush(), 0.25),
     Duty("config", lambda crew: crew.config.follow(), 0.5),
-    Duty("keys", lambda crew: crew.directory.refresh(), 1),
+    Duty("keys", lambda crew: crew.directory.refresh(), 2),  # for edits that nobody announced
+    Duty("connections", lambda crew: crew.connections.make_room(), 0.25),
+    Duty("refusals", lambda crew: crew.recorder.sum_up_refusals(), WINDOW_SECONDS),
     Duty("recovery", lambda crew: crew.log_writer.recover(), 5, "node"),
     Duty("pruning", lambda crew: crew.log_writer.prune(), 10, "node"),
 )

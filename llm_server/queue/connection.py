@@ -68,6 +68,11 @@ class Connections:
         except redis.exceptions.NoScriptError:
             raise
         except redis.RedisError as error:
+            if isinstance(
+                error, redis.ResponseError
+            ):  # after a failover they all lead to a replica
+                for stale in (connection, *self._idle):
+                    stale.disconnect()  # type: ignore[no-untyped-call]
             raise QueueUnavailable(str(error)) from None
         finally:
             self._idle.append(connection)  # redis-py has closed it if an answer is still due

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import orjson
 
 from llm_server.generation import Json
+from llm_server.layout import REDIS_LAYOUT
 from llm_server.queue.backends import Declaration, Finding, Observation
-from llm_server.queue.connection import TIMEOUT_SECONDS, Connections, Script
+from llm_server.queue.connection import TIMEOUT_SECONDS, Connections, QueueUnavailable, Script
 from llm_server.queue.survey import Survey, pairs
 from llm_server.queue.ticket import Limits, Release, Ticket
 
@@ -21,6 +22,7 @@ GRACE_SECONDS = 2 * BEAT_SECONDS
 _SCRIPTS = (
     *("admit", "release", "nudge", "beat", "restore", "leave", "settle", "survey"),
     *("declare", "judge", "overfull", "observe", "learn", "post", "throttle"),
+    *("check", "use", "inspect"),
 )
 
 
@@ -30,13 +32,25 @@ class Verdict(NamedTuple):
     arrival: str = ""
 
 
+class Use(NamedTuple):
+    uses: int
+    tokens_today: int
+    running: int = 0  # requests in progress, which the others leave out
+    tokens_set_aside: int = 0
+
+
+class ForeignLayout(QueueUnavailable):
+    def __init__(self) -> None:
+        super().__init__("nodes of another release are using it. Stop or upgrade those.")
+
+
 class PriorityQueue:
     """Every method may raise QueueUnavailable."""
 
     def __init__(
         self, url: str, lease: float = LEASE_SECONDS, grace: float = GRACE_SECONDS
     ) -> None:
-        self.owner = secrets.token_hex(8)
+        self.owner = f"{REDIS_LAYOUT}-{secrets.token_hex(8)}"
         self._lease = lease
         self.grace = grace
         self._redis = Connections(url)
@@ -46,12 +60,35 @@ class PriorityQueue:
     def with_lease(cls, url: str, lease: float) -> "PriorityQueue":
         return cls(url, lease, lease * GRACE_SECONDS / LEASE_SECONDS)
 
+    @classmethod
+    def for_command(cls, url: str) -> "PriorityQueue":
+        """It has no lease, but can be answered."""
+        queue = cls(url)
+        queue.owner += "-command"
+        return queue
+
     @property
     def beat_seconds(self) -> float:
         return self.grace / 2
 
     def admit(self, ticket: Ticket, limits: Limits, today: str = "") -> Verdict:
         return Verdict(*self._run("admit", orjson.dumps(ticket), orjson.dumps(limits), today))
+
+    def check(self, key: str, holder: str, limits: Limits, today: str) -> Verdict | None:
+        found = self._run("check", key, holder, orjson.dumps(limits), today)
+        return Verdict(*found) if found else None
+
+    def use_of(self, key: str, today: str) -> Use | None:
+        """None if the key must be seeded first."""
+        found = self._run("use", key, today)
+        return Use(*found) if found else None
+
+    def inspect(self) -> bool:
+        """Returns whether Redis had lost a key, and has been emptied for that."""
+        finding = self._run("inspect", REDIS_LAYOUT, self.grace)
+        if finding == "foreign":
+            raise ForeignLayout
+        return bool(finding == "emptied")
 
     def release(self, ticket_id: str, release: Release) -> None:
         tokens = -1 if release.tokens is None else release.tokens
@@ -92,7 +129,7 @@ class PriorityQueue:
     def restore(
         self,
         tickets: Iterable[Ticket] = (),
-        charges: Iterable[tuple[str, str, int, float]] = (),
+        charges: Iterable[Sequence[object]] = (),
         *,
         first_start: bool = False,
     ) -> None:

@@ -66,7 +66,9 @@ def generating(replies: Mapping[str, object], request: type[BaseModel], example:
 
 
 def counting(reply: object, request: type[BaseModel], example: Json) -> Operation:
-    return Operation({JSON: reply}, (400, 404, 408, 413, 415, 429, 503), request, example=example)
+    return Operation(
+        {JSON: reply}, (400, 401, 404, 408, 413, 415, 429, 503), request, example=example
+    )
 
 
 def about_a_model(reply: object) -> Operation:

@@ -1,13 +1,17 @@
 """The base of every generating route."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from itertools import chain
 from typing import ClassVar
 from wsgiref.types import WSGIEnvironment
 
 from flask import Response, request
 
+from llm_server.accounts.ledger import Holding
 from llm_server.cluster.model import Model
+from llm_server.deadlines import give_up_after
 from llm_server.errors import ClientLeft, InvalidRequest, ServerError
 from llm_server.events import Content, Event, Failed, Finished, KeepAlive, Queued, Working
 from llm_server.generation import Json
@@ -20,11 +24,13 @@ from llm_server.routes.http.callers import (
     storable_url,
 )
 from llm_server.routes.http.client_socket import ClientSocket
-from llm_server.routes.http.context import json_response, services
+from llm_server.routes.http.context import error_response, json_response, services
 from llm_server.routes.http.models import check_model, model_for
+from llm_server.routes.http.receiving import HOLDING, is_small
 from llm_server.tasks import Task
 from llm_server.workers.job import Job, as_server_error
 
+_GLANCE_SECONDS = 0.1
 _KEEP_ALIVES = (Queued, Working)
 _STREAM_HEADERS = (("Cache-Control", "no-cache"), ("X-Accel-Buffering", "no"))
 
@@ -50,6 +56,7 @@ class RequestHandler(ABC):
             storable_url(self.environ, self.secrets),
             storable_headers(self.environ, self.secrets),
         )
+        self.job.holding = Holding(self.services.ledger, self.job.caller.network)
 
     @abstractmethod
     def parse(self, body: Json) -> Task:
@@ -86,24 +93,34 @@ class RequestHandler(ABC):
         return {}
 
     def handle(self) -> Response:
-        job, client = self.job, ClientSocket(self.environ)
+        client = ClientSocket(self.environ)
+        self.environ[HOLDING] = self.job.holding
         self.submit()
-        if not job.mailbox.is_closed:
+        del self.environ[HOLDING]  # it lasts as long as the reply
+        if not self.job.mailbox.is_closed:
             client.watch(self.abandon)
-        # The status line waits for the first event, so that a quick failure keeps its status.
-        events = job.mailbox.take()
-        if isinstance(first := events[0], Failed):
-            response = self.render_error(first.error)
-        else:
-            if isinstance(first, Finished) and not self.streaming:
-                response = json_response(self.encode_reply(first))
-            else:
-                stream = self._stream(events, client)
-                response = Response(stream, 200, _STREAM_HEADERS, content_type=self.stream_type)
-            response.headers.extend(self.success_headers())
-        response.headers.add("X-Request-Id", job.id)
+        try:
+            # The status line waits for the first event, so that a quick failure keeps its status.
+            response = self._respond(self.job.mailbox.take(), client)
+        except Exception as problem:
+            self.job.cancel(error := as_server_error(problem, self.job))
+            response = error_response(error)
+        response.headers.add("X-Request-Id", self.job.id)
         response.call_on_close(client.stop_watching)
         response.call_on_close(self.abandon)
+        return response
+
+    def _respond(self, events: list[Event], client: ClientSocket) -> Response:
+        if isinstance(first := events[0], Failed):
+            return self.render_error(first.error)
+        if isinstance(first, Finished) and not self.streaming:
+            response = json_response(self.encode_reply(first))
+            self.job.holding.settle(self.job.holding.size + (response.content_length or 0))
+        else:
+            stream = self._stream(events, client)
+            stream = chain([next(stream)], stream)  # so that a mistake of ours is still a 500
+            response = Response(stream, 200, _STREAM_HEADERS, content_type=self.stream_type)
+        response.headers.extend(self.success_headers())
         return response
 
     def _stream(self, events: list[Event], client: ClientSocket) -> Iterator[bytes]:
@@ -111,11 +128,19 @@ class RequestHandler(ABC):
             content = self.encode_all(events)
             return client.offer(b"%x\r\n%b\r\n" % (len(content), content))
 
-        while not isinstance(events[-1], Finished | Failed):
-            yield self.encode_all(events)
-            events = self.job.mailbox.take(shortcut if client.is_plain else None)
-            client.sendall()
-        yield from self.encode_last(events)
+        has_begun = False
+        try:
+            while not isinstance(events[-1], Finished | Failed):
+                yield self.encode_all(events)
+                has_begun = True
+                events = self.job.mailbox.take(shortcut if client.is_plain else None)
+                client.sendall()
+            yield from self.encode_last(events)
+        except Exception as problem:
+            if not has_begun or isinstance(problem, OSError):  # the client's connection broke
+                raise
+            self.job.cancel(error := as_server_error(problem, self.job))
+            yield from self.encode_last([Failed(error)])
 
     def encode_last(self, events: list[Event]) -> Iterator[bytes]:
         """The chunks that end a stream."""
@@ -135,25 +160,45 @@ class RequestHandler(ABC):
     def abandon(self) -> None:
         """The client is gone. If its reply is already whole, this does nothing."""
         self.job.cancel(ClientLeft())
+        self.job.holding.release()
 
     def submit(self) -> None:
         """Start the job. Refused or not, it will have one row and one last event."""
         try:
             self._accept()
         except Exception as problem:
-            error = as_server_error(problem, self.job)
-            self.services.recorder.record(self.job, error)
+            recorder, network = self.services.recorder, self.job.caller.network
+            error = recorder.tally.answer_to(network, as_server_error(problem, self.job))
+            recorder.record(self.job, error)
             self.job.mailbox.close(Failed(error))
 
     def read(self) -> Json:
         return read_object(self.environ, self.settings)
 
+    def check_before_reading(self) -> None:
+        """What can be refused by the headers alone. A small body costs less than asking Redis."""
+        caller = self.job.caller
+        addresses().refuse_if_blocked(caller, self.settings)
+        try:
+            authenticate(caller, self.secrets, self.services, self.settings.auth_required)
+        except ServerError:
+            self._glance_at_body()
+            raise
+        if not is_small(self.environ):
+            self.services.jobs.check(caller)
+
+    def _glance_at_body(self) -> None:
+        """A small one that is there already shows in the log, and tells whether to stream."""
+        if is_small(self.environ):
+            with contextlib.suppress(ServerError), give_up_after(_GLANCE_SECONDS):
+                self.job.task = self.parse(self.read())
+
     def _accept(self) -> None:
         job, settings = self.job, self.settings
-        addresses().refuse_if_blocked(job.caller, settings)
+        self.check_before_reading()
         try:
             job.task = self.parse(self.read())
-        finally:  # a missing key is the first thing to hear about, whatever else is wrong
+        finally:  # the key may have come with the body, or been revoked while that came
             authenticate(job.caller, self.secrets, self.services, settings.auth_required)
         cluster = self.services.cluster
         model = model_for(job.task, job.caller, self.environ, cluster, self.ignores_unknown_model)

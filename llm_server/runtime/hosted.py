@@ -2,9 +2,14 @@
 
 import atexit
 import contextlib
+import os
+import signal
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 from wsgiref.types import WSGIApplication
 
+import gevent
 from gevent import monkey
 
 from llm_server.app import create_app
@@ -16,6 +21,8 @@ from llm_server.logs import configure_logging
 from llm_server.routes.description import Dialect
 from llm_server.routes.dialects import DIALECTS
 from llm_server.services import Services
+
+_LAST_WORDS_SECONDS = 5  # before gunicorn kills the worker
 
 
 def hosted_app(dialects: Sequence[Dialect] = DIALECTS) -> WSGIApplication:
@@ -29,9 +36,36 @@ def hosted_app(dialects: Sequence[Dialect] = DIALECTS) -> WSGIApplication:
     services = Services(config, config.settings.redis_url)
     services.start()
 
+    _drain_at_sigterm(services)
+
     @atexit.register
     def stop() -> None:
         with contextlib.suppress(SystemExit):  # Ctrl-C reaches a worker twice
             services.stop()
 
     return create_app(services, dialects)
+
+
+def _drain_at_sigterm(services: Services) -> None:
+    """Before gunicorn's own handler, which closes the listener and only waits for connections."""
+    gunicorns = signal.getsignal(signal.SIGTERM)
+    if not (callable(gunicorns) and (worker := getattr(gunicorns, "__self__", None))):
+        return
+
+    def drain() -> None:
+        if not _is_being_replaced(worker):
+            most = max(worker.cfg.graceful_timeout - _LAST_WORDS_SECONDS, 0)
+            services.drain(min(services.settings.shutdown_grace, most))
+        gunicorns(signal.SIGTERM, None)
+
+    signal.signal(signal.SIGTERM, lambda *_: gevent.spawn(drain))
+
+
+def _is_being_replaced(worker: Any) -> bool:
+    """A master that is stopping has closed its listeners. Else others will take new requests."""
+    listeners = {
+        f"socket:[{os.fstat(it.fileno()).st_ino}]" for it in worker.sockets if it.fileno() >= 0
+    }
+    with contextlib.suppress(OSError):
+        return any(os.readlink(it) in listeners for it in Path(f"/proc/{worker.ppid}/fd").iterdir())
+    return False

@@ -1,62 +1,49 @@
-"""The gunicorn master, which also looks after the companions."""
+"""The gunicorn master, which also looks after the companions.
+
+It keeps the code with which it started. After a reload, each worker that it forks turns at once
+into a fresh Python, and so runs the code that is installed.
+"""
 
 import logging
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+import signal
+import time
+from collections.abc import Callable, Sequence
 
-from gunicorn.app.base import BaseApplication
 from gunicorn.arbiter import Arbiter
 
-from llm_server.config.live import LiveConfig
 from llm_server.errors import SetupError
-from llm_server.generation import Json
+from llm_server.layout import REDIS_LAYOUT
 from llm_server.logs import configure_logging
+from llm_server.runtime.application import Application
+from llm_server.runtime.handover import Handover, Marks, write_outcome
 from llm_server.runtime.launched_engine import LaunchedEngine
+from llm_server.runtime.lock import publish_pid
 from llm_server.runtime.private_redis import PrivateRedis
-
-if TYPE_CHECKING:
-    from llm_server.services import Services
 
 log = logging.getLogger(__name__)
 
-
-class Application(BaseApplication):  # type: ignore[misc]
-    def __init__(self, config: LiveConfig, redis_url: str, started: float, options: Json) -> None:
-        self.config = config
-        self.services: Services | None = None
-        self.banner = ""
-        self._redis_url = redis_url
-        self._started = started
-        self._options = options
-        super().__init__()
-
-    def load_config(self) -> None:
-        for name, value in self._options.items():
-            self.cfg.set(name, value)
-
-    def load(self) -> Any:
-        # Imported in the worker: requests and redis must come after gevent has patched the sockets.
-        from llm_server.app import create_app
-        from llm_server.routes.dialects import DIALECTS
-        from llm_server.routes.pages.connections import banner
-        from llm_server.services import Services
-
-        self.banner = banner(DIALECTS, self.config.settings)
-        services = Services(self.config, self._redis_url, self._started)
-        services.start()
-        self.services = services
-        return create_app(services)
+_STARTING_SECONDS = 60
+_RETIRING_SECONDS = 5
 
 
 class Master(Arbiter):  # type: ignore[misc]
+    num_workers: int
+
     def __init__(
         self, app: Application, companions: Sequence[PrivateRedis | LaunchedEngine]
     ) -> None:
         self._companions = companions
+        self._data_dir = app.config.settings.data_dir
+        self._marks = Marks(self._data_dir)
+        self._retired: set[int] = set()
         self.failure: SetupError | None = None
         super().__init__(app)
         configure_logging(app.config.settings)  # gunicorn has just put its own handlers in
+
+    def start(self) -> None:
+        super().start()
+        publish_pid(self._data_dir)
 
     def manage_workers(self) -> None:
         # A new worker starts from these settings, and the file may be broken just then.
@@ -67,7 +54,18 @@ class Master(Arbiter):  # type: ignore[misc]
         except SetupError as error:
             self.failure = error
             raise StopIteration from None
-        super().manage_workers()
+        self._retired &= self.WORKERS.keys()
+        serving = [pid for pid in self.WORKERS if pid not in self._retired]
+        for _ in range(self.num_workers - len(serving)):
+            self.spawn_worker()
+        self._retired.update(serving[self.num_workers :])
+        self._dismiss_retired()
+
+    def _dismiss_retired(self) -> None:
+        """Again and again, since one that is only starting may miss the signal."""
+        for pid in self._retired & self.WORKERS.keys():
+            if not self._marks.have("retired", [pid]):
+                self.kill_worker(pid, signal.SIGHUP)
 
     def spawn_worker(self) -> int:
         try:
@@ -78,7 +76,48 @@ class Master(Arbiter):  # type: ignore[misc]
             raise
 
     def handle_hup(self) -> None:
-        log.info("SIGHUP is not needed: edits to the config apply by themselves.")
+        began, problem = time.time(), ""
+        log.info("Reloading, at SIGHUP.")
+        try:
+            self._reload()
+            log.info("Reloaded. The old processes finish the requests that they have.")
+        except SetupError as error:
+            problem = str(error)
+            log.error("Not reloaded: %s", problem.replace("\n", "; "))
+        write_outcome(self._data_dir, began, problem)
 
     def handle_usr2(self) -> None:
         log.info("SIGUSR2 is ignored: only one server can use a data_dir at a time.")
+
+    def _reload(self) -> None:
+        app = self.app
+        handover = Handover.of(app.config, app.redis_url, app.started, REDIS_LAYOUT)
+        workers, grace = handover.rehearse()
+        old, earlier = self.WORKERS.keys() - self._retired, app.handover
+        app.handover = handover
+        new = {self.spawn_worker() for _ in range(workers)}
+
+        def has_settled() -> bool:
+            return not new <= self.WORKERS.keys() or self._marks.have("ready", new)
+
+        if not (self._wait(has_settled, _STARTING_SECONDS) and new <= self.WORKERS.keys()):
+            app.handover = earlier
+            self._retire(new)
+            raise SetupError("A new process did not start. The server's log has the reason.")
+        self.num_workers = workers
+        self.cfg.set("graceful_timeout", max(grace, self.cfg.graceful_timeout))
+        self._retire(old)
+
+    def _retire(self, pids: set[int]) -> None:
+        self._retired |= pids
+        self._dismiss_retired()
+        self._wait(
+            lambda: self._marks.have("retired", pids & self.WORKERS.keys()), _RETIRING_SECONDS
+        )
+
+    def _wait(self, condition: Callable[[], bool], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(0.02)
+            self.reap_workers()
+        return condition()

@@ -21,11 +21,9 @@ _START_SECONDS = 10
 
 class PrivateRedis(Companion):
     def __init__(self, data_dir: Path) -> None:
-        self._socket = data_dir / "redis.sock"
-        if len(os.fsencode(self._socket)) > _LONGEST_SOCKET_PATH:
-            self._socket = scratch_folder(data_dir) / "redis.sock"
+        self._socket = _socket_in(data_dir)
         self._log = data_dir / "redis.log"
-        self.url = f"unix://{quote(str(self._socket))}"
+        self.url = private_url(data_dir)
         options = {
             "port": "0",
             "unixsocket": self._socket.name,
@@ -63,6 +61,15 @@ class PrivateRedis(Companion):
             connection.sendall(command + b"\r\n")
             return connection.recv(64)
         return b""
+
+
+def private_url(data_dir: Path) -> str:
+    return f"unix://{quote(str(_socket_in(data_dir)))}"
+
+
+def _socket_in(data_dir: Path) -> Path:
+    is_short = len(os.fsencode(data_dir / "redis.sock")) <= _LONGEST_SOCKET_PATH
+    return (data_dir if is_short else scratch_folder(data_dir)) / "redis.sock"
 
 
 def _find_program() -> str:

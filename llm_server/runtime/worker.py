@@ -1,29 +1,62 @@
 """The gunicorn worker: gevent's, with a shutdown that waits for replies, not for connections."""
 
+import contextlib
 import gc
 import os
 import signal
 import socket
 import sys
+from functools import partial
 from typing import Any
 
 import gevent
+from gevent.pool import Pool
+from gevent.server import StreamServer
+from gunicorn.http.message import Request
+from gunicorn.http.parser import RequestParser
 from gunicorn.workers.ggevent import GeventWorker
 
 from llm_server.deadlines import give_up_after, wait_until
 from llm_server.runtime.companion import die_with_parent
+from llm_server.runtime.handover import Marks
 
 _LAST_BYTES_SECONDS = 1
 _ALLOCATIONS_PER_COLLECTION = 20_000
+_MOST_HEADER_BYTES = 64 << 10
+_LOOK_SECONDS = 0.2
+_QUIET_SECONDS = 1  # after which a kept-alive connection is unlikely to be bringing a request
+_TOO_MANY = (
+    b'{"error":{"message":"Your address has too many connections.","code":"rate_limit_exceeded"}}'
+)
+_REFUSAL = (
+    b"HTTP/1.1 429 Too Many Requests\r\nContent-Type: application/json\r\nRetry-After: 5\r\n"
+    b"Connection: close\r\nContent-Length: %d\r\n\r\n%b" % (len(_TOO_MANY), _TOO_MANY)
+)
+
+
+class _BoundedRequest(Request):  # type: ignore[misc]
+    """Gunicorn limits each header but has no setting for their sum, which it lets reach 800 KB."""
+
+    def parse(self, unreader: Any) -> Any:
+        self.max_buffer_headers = _MOST_HEADER_BYTES
+        return super().parse(unreader)
 
 
 class Worker(GeventWorker):  # type: ignore[misc]
+    alive: bool  # once it is false, gunicorn ends each connection after its next answer
     _responses = 0
 
     def init_process(self) -> None:
         die_with_parent(signal.SIGKILL)
+        if handover := self.app.handover:
+            handover.become_worker(self.sockets[0].fileno(), self.tmp.fileno())
         gevent.config.track_greenlet_tree = False  # it records a stack for every spawn
+        RequestParser.mesg_class = _BoundedRequest
         super().init_process()
+
+    def init_signals(self) -> None:
+        super().init_signals()
+        signal.signal(signal.SIGHUP, lambda *_: setattr(self, "alive", False))
 
     def run(self) -> None:
         if self.age == 1:  # not the master, which cannot import the routes
@@ -36,7 +69,44 @@ class Worker(GeventWorker):  # type: ignore[misc]
         # never at what was imported.
         gc.freeze()
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-        super().run()
+        self._connections = self.app.services.connections
+        marks = Marks(self.app.config.settings.data_dir)
+        server = self._listen()
+        marks.leave("ready")
+        while self.alive:
+            self.notify()
+            gevent.sleep(_LOOK_SECONDS)
+        server.close()
+        gevent.sleep(_LOOK_SECONDS)  # one that was accepted last has yet to be counted
+        self._retire(marks)
+
+    def _listen(self) -> StreamServer:
+        (listener,) = self.sockets
+        listener.setblocking(True)
+        server = StreamServer(
+            listener, partial(self.handle, listener), spawn=Pool(self._connections.most)
+        )
+        server.max_accept = 1  # so that the workers share a burst
+        server.start()
+        return server
+
+    def _retire(self, marks: Marks) -> None:
+        """Others have taken over. What this one has, it finishes, however long that takes."""
+        gevent.spawn_later(_QUIET_SECONDS + 2 * _LOOK_SECONDS, marks.leave, "retired")
+        while self._connections or self.app.services.jobs:
+            self.notify()
+            gevent.sleep(_LOOK_SECONDS)
+            self._connections.close_answered(_QUIET_SECONDS)
+        self._stop(0)
+
+    def handle(self, listener: Any, client: socket.socket, peer: Any) -> None:
+        try:
+            if self._connections.admit(client, peer[0]):
+                super().handle(listener, client, peer)
+            else:
+                _turn_away(client)
+        finally:
+            self._connections.forget()
 
     def timeout_ctx(self) -> gevent.Timeout:
         """Covers the wait for a request's headers, and so an idle connection too."""
@@ -44,6 +114,7 @@ class Worker(GeventWorker):  # type: ignore[misc]
 
     def handle_request(self, listener: Any, request: Any, client: socket.socket, peer: Any) -> None:
         self._responses += 1
+        self._connections.note_busy()
         client.settimeout(self.app.config.settings.send_timeout)
         try:
             super().handle_request(listener, request, client, peer)
@@ -52,6 +123,7 @@ class Worker(GeventWorker):  # type: ignore[misc]
         finally:
             self._responses -= 1
         client.settimeout(None)
+        self._connections.note_idle(has_been_answered=True)
 
     def handle_exit(self, *_: object) -> None:
         gevent.spawn(self._stop, self.app.config.settings.shutdown_grace)
@@ -67,3 +139,14 @@ class Worker(GeventWorker):  # type: ignore[misc]
             services.stop()
         sys.stderr.flush()
         os._exit(0)
+
+
+def _turn_away(client: socket.socket) -> None:
+    """Its request is read first: closing with that unread would lose our answer."""
+    with contextlib.suppress(OSError):
+        with give_up_after(0.1):
+            client.recv(1 << 16)
+        client.sendall(_REFUSAL)
+        client.shutdown(socket.SHUT_WR)
+        with give_up_after(0.1):
+            client.recv(1 << 16)

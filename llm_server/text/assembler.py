@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import orjson
 
+from llm_server.errors import blaming_the_engine
 from llm_server.events import (
     Logprobs,
     Part,
@@ -61,7 +62,7 @@ class _Growing:
 
 
 class Assembler:
-    """Raises one of MALFORMED for a piece that cannot be understood."""
+    """Raises BackendError for a piece that cannot be understood."""
 
     def __init__(self, choice: int) -> None:
         self._choice = choice
@@ -77,7 +78,11 @@ class Assembler:
             growing.texts.append(text)
             growing.shown += 1
             return [PartDelta(self._ended, growing.head, text, self._choice)]
-        self._take(text, extra or {})
+        with blaming_the_engine():
+            self._take(text, extra or {})
+            for name, values in (logprobs or {}).items():
+                if values is not None:
+                    self.logprobs.setdefault(name, []).extend(values)
         pieces = self._show(closing=False)
         if logprobs:
             self._score(logprobs, pieces)
@@ -92,6 +97,11 @@ class Assembler:
     @property
     def text(self) -> str:
         return "".join(["".join(it.texts) for it in self._parts if isinstance(it.head, Text)])
+
+    @property
+    def size(self) -> int:
+        """The characters in all its parts."""
+        return sum(sum(map(len, growing.texts)) for growing in self._parts)
 
     @property
     def is_plain(self) -> bool:
@@ -149,9 +159,6 @@ class Assembler:
         return at
 
     def _score(self, logprobs: Json, pieces: list[Piece]) -> None:
-        for name, values in logprobs.items():
-            if values is not None:
-                self.logprobs.setdefault(name, []).extend(values)
         if pieces and isinstance(last := pieces[-1], PartDelta):
             last.logprobs = logprobs
         else:

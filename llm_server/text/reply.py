@@ -10,7 +10,7 @@ from llm_server.errors import BackendError
 from llm_server.events import Choice, Finished, Piece, Reason, ToolCall, Usage
 from llm_server.generation import ECHO_ONLY, UNSTATED, Delta, Generation, Json
 from llm_server.text.assembler import Assembler
-from llm_server.text.fitting import estimate_tokens
+from llm_server.text.charges import prompt_charge, reply_charge, written_in
 from llm_server.text.prompts import continued, is_continuable
 from llm_server.text.stop_strings import StopFilter
 
@@ -35,6 +35,14 @@ class _Draft:
     parts: Assembler
     finish_reason: str | None = None
     stop_string: str | None = None
+    # Of this leg:
+    chunks: int = 0
+    reported: int = 0  # vLLM counts each choice alone until its last report
+    earlier_characters: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.reported or written_in(self.chunks, self.parts.size - self.earlier_characters)
 
 
 class Reply:
@@ -52,28 +60,36 @@ class Reply:
         self._engine_stops = False
         self._earlier_tokens = 0
         self._prompt_tokens = 0
-        self._leg_tokens = 0
         self._leg_usage: Json | None = None
+        self._is_usage_final = False  # no text has come since, and it is of all choices
+        self._most_chunks = _most_chunks(generation.max_tokens)
+        self._is_unseen = False
 
     def next_leg(self) -> Generation:
         """What to ask of a backend: all of the reply, or the rest of it."""
         self._earlier_tokens, self._prompt_tokens = self.tokens, self._reported_prompt_tokens
-        self._leg_tokens, self._leg_usage = 0, None
+        self._leg_usage = None
         if self.first_token is None:
             self._earlier_tokens = 0
             self._drafts.clear()
             return self.generation
         draft = self._drafts[0]
+        draft.chunks, draft.reported, draft.earlier_characters = 0, 0, draft.parts.size
         text = draft.parts.text + (draft.stops.held if draft.stops else "")
         if draft.stops is None or draft.stops.stops != self.generation.stop:  # it was flattened
             held, draft.stops = draft.stops, self._new_filter()
             if held and draft.stops:
                 draft.stops.held = held.held
         left = self.generation.max_tokens - self._earlier_tokens
+        self._most_chunks = _most_chunks(left)
         return replace(continued(self.generation, text), max_tokens=left)
 
     def expect_stops(self, from_engine: bool) -> None:
         self._engine_stops = from_engine
+
+    def assume_written(self) -> None:
+        """The engine was left in the middle of work that it shows only at the end."""
+        self._is_unseen = True
 
     def add(self, delta: Delta) -> bool:
         """Returns whether the engine has made progress."""
@@ -87,12 +103,11 @@ class Reply:
         draft = self._drafts.get(delta.index) or self._new_draft(delta.index)
         progress = bool(delta.text or delta.extra)
         if progress:
-            self._leg_tokens += 1
+            draft.chunks += 1
             self.first_token = self.first_token or time.monotonic()
+            self._is_usage_final = False
         if delta.usage:
-            # Tokens may be made while the engine holds their text back.
-            progress = progress or (delta.usage != self._leg_usage and bool(self._leg_tokens))
-            self._leg_usage = delta.usage
+            progress = self._note_usage(draft, delta) or progress
         if draft.finish_reason:  # past a stop string, waiting only for the usage report
             self.overrun = bool(delta.text) and self.is_complete
             delta.text, delta.extra, delta.logprobs = "", None, None
@@ -104,6 +119,18 @@ class Reply:
             self._allowance -= len(orjson.dumps(delta.logprobs)) // _LOGPROBS_DISCOUNT
         self.news = draft.parts.add(delta.text, delta.extra, delta.logprobs)
         return progress
+
+    def _note_usage(self, draft: _Draft, delta: Delta) -> bool:
+        """Returns whether it shows progress: tokens may be made while their text is held back."""
+        is_new, self._leg_usage = delta.usage != self._leg_usage, delta.usage
+        if self.generation.choices == 1:
+            self._is_usage_final = True
+        else:
+            self._is_usage_final = not (delta.text or delta.extra or delta.finish_reason)
+            own = _count(delta.usage, "completion_tokens")
+            if (delta.text or delta.extra) and own <= self.generation.max_tokens:
+                draft.reported = own
+        return is_new and draft.chunks > 0
 
     def _cut_at_stop(self, draft: _Draft, delta: Delta) -> None:
         if stops := draft.stops:
@@ -118,6 +145,9 @@ class Reply:
             draft.finish_reason = str(delta.finish_reason)
             if delta.stop_string in self.generation.stop:
                 draft.stop_string = delta.stop_string
+        elif draft.chunks > self._most_chunks:  # the engine pays no heed to max_tokens
+            draft.finish_reason = "length"
+            self.overrun = self.is_complete
 
     def _new_draft(self, index: int) -> _Draft:
         if not 0 <= index < self.generation.choices:
@@ -186,12 +216,24 @@ class Reply:
 
     @property
     def tokens(self) -> int:
-        """By the engine's report; for a leg that was cut short without one, by its chunks."""
-        if ECHO_ONLY in self.generation.options:
+        """What it is charged for."""
+        generation = self.generation
+        if ECHO_ONLY in generation.options:
             return 0
-        return self._earlier_tokens + (
-            _count(self._leg_usage, "completion_tokens") or self._leg_tokens
+        beams = max(generation.samplers.get("num_beams", 1), generation.n)
+        most = (
+            (generation.max_tokens - self._earlier_tokens)
+            * generation.choices
+            // generation.n
+            * beams
         )
+        if self._is_unseen:
+            return most
+        reported = _count(self._leg_usage, "completion_tokens")
+        if self._is_usage_final and 0 < reported <= most:
+            return self._earlier_tokens + reported
+        seen = sum(draft.tokens for draft in self._drafts.values())
+        return self._earlier_tokens + reply_charge(most, reported if reported >= seen else 0, seen)
 
     @property
     def _reported_prompt_tokens(self) -> int:
@@ -200,7 +242,7 @@ class Reply:
         return self._prompt_tokens or (reported and max(reported - self._earlier_tokens, 1))
 
     def _usage(self) -> Usage:
-        usage = Usage(self._reported_prompt_tokens or estimate_tokens(self.generation), self.tokens)
+        usage = Usage(prompt_charge(self.generation, self._reported_prompt_tokens), self.tokens)
         if isinstance(reported := self._leg_usage, dict):
             usage.details = {name: reported[name] for name in _DETAILS if reported.get(name)}
         if usage.details:
@@ -208,6 +250,11 @@ class Reply:
             usage.cached = min(_count(of_input, "cached_tokens"), usage.input)
             usage.reasoning = min(_count(of_output, "reasoning_tokens"), usage.output)
         return usage
+
+
+def _most_chunks(max_tokens: int) -> int:
+    """A few more than that, since a tool call's markup may take chunks of its own."""
+    return max_tokens + max_tokens // 4 + 8
 
 
 def _count(usage: object, name: str) -> int:

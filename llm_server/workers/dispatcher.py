@@ -1,5 +1,6 @@
 """This process's tickets: gets them into the queue, hands over their grants, and takes them out."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -8,13 +9,15 @@ from dataclasses import dataclass, field
 import gevent
 from gevent.event import Event
 
+from llm_server.accounts.caller import Caller
+from llm_server.accounts.limits import holder_of
 from llm_server.accounts.quotas import Quotas
 from llm_server.database.usage import day_of
 from llm_server.errors import Unavailable
 from llm_server.generation import Json
 from llm_server.queue.backends import Finding
 from llm_server.queue.connection import QueueUnavailable
-from llm_server.queue.priority_queue import GRACE_SECONDS, PriorityQueue, Verdict
+from llm_server.queue.priority_queue import GRACE_SECONDS, ForeignLayout, PriorityQueue, Verdict
 from llm_server.queue.survey import Survey
 from llm_server.queue.ticket import Capacity, Limits, Release, Ticket
 from llm_server.workers.attempt import Attempt
@@ -25,9 +28,11 @@ log = logging.getLogger(__name__)
 RETRY_SECONDS = 0.2
 
 
-def queue_unavailable() -> Unavailable:
+def queue_unavailable(cause: QueueUnavailable | None = None) -> Unavailable:
+    is_foreign = isinstance(cause, ForeignLayout)
+    why = "nodes of another release are using its Redis" if is_foreign else "Redis does not answer"
     return Unavailable(
-        "The queue is not available: Redis does not answer.",
+        f"The queue is not available: {why}.",
         code="queue_unavailable",
         retry_after=GRACE_SECONDS,
     )
@@ -53,6 +58,7 @@ class Dispatcher:
         self.unreleased: dict[str, Release] = {}  # what Redis has yet to confirm
         self.survey = Survey()  # as of the last beat
         self.connected = Event()  # Redis answers and knows our tickets
+        self.outage: QueueUnavailable | None = None  # the latest
         self.beat_wanted = Event()
         self._quotas = quotas
         self._pace: dict[str, list[float]] = {}
@@ -71,7 +77,7 @@ class Dispatcher:
                 with claim.job.waits:
                     gevent.sleep(RETRY_SECONDS)
             elif time.monotonic() >= deadline:
-                raise queue_unavailable()
+                raise queue_unavailable(self.outage)
         if not verdict.arrival:
             del self.claims[ticket.id]
             return verdict
@@ -82,6 +88,18 @@ class Dispatcher:
         if not claim.decided.is_set():
             claim.job.place.estimated_wait = self._place(claim, verdict.detail)
         return verdict
+
+    def check(self, caller: Caller, limits: Limits) -> Verdict | None:
+        """The limit that the caller has reached, as far as Redis can tell at once."""
+        key = caller.key.id if caller.key else ""
+        verdict = None
+        if self.connected.is_set():
+            with contextlib.suppress(QueueUnavailable):
+                verdict = self.queue.check(key, holder_of(caller), limits, day_of(time.time()))
+                if verdict and verdict.name == "unseeded":
+                    self._quotas.seed(key)
+                    verdict = self.queue.check(key, holder_of(caller), limits, day_of(time.time()))
+        return verdict if verdict and verdict.name not in ("unseeded", "recounting") else None
 
     def wait(self, claim: Claim, since: float, seconds: float | None) -> bool:
         """Whether the claim was decided within that many seconds of `since`."""
@@ -187,6 +205,7 @@ class Dispatcher:
         return pace
 
     def lost(self, error: QueueUnavailable) -> None:
+        self.outage = error.with_traceback(None)
         if self.connected.is_set():
             log.warning("Lost Redis: %s. Running replies go on.", str(error).rstrip("."))
             self.connected.clear()

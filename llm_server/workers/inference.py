@@ -1,6 +1,7 @@
 """The one path of every task: prepare, wait for a slot, run, fail over, finish."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +15,7 @@ from llm_server.queue.ticket import Leg, Release, cost_of
 from llm_server.tasks import Batch, Outputs, Rerank
 from llm_server.text.batches import sizes, slices
 from llm_server.text.reply import Reply
+from llm_server.text.sizes import footprint
 from llm_server.workers.attempt import Attempt
 from llm_server.workers.job import Job, as_server_error
 from llm_server.workers.preparation import plan_of_slice
@@ -32,6 +34,7 @@ class InferenceWorker:
         self._job = job
         self._model = model
         self._queueing = Queueing(shop, job)
+        self._release: Release | None = None  # once its row is made
 
     def run(self) -> None:
         """Ends, whatever happens, with the ticket released, one row logged and a last event."""
@@ -44,13 +47,20 @@ class InferenceWorker:
                 self._work_through(job.task)
         except Exception as problem:
             error = as_server_error(problem, job)
-        self._finish(error)
+        try:
+            self._finish(error)
+        except Exception as problem:
+            self._give_up(as_server_error(problem, job))
 
     def _generate(self) -> None:
         job, shop = self._job, self._shop
         with job.waits:
+            job.holding.breathe()
             plan = shop.preparer.plan(job, self._model, shop.config.settings)
         assert isinstance(plan.task, Generation), "as it was asked"
+        if job.holding.is_large:
+            job.holding.breathe()
+            _keep_only(plan.task, job)
         job.reply = reply = Reply(plan.task)
         if plan.may_not_fit:  # an engine's refusal should still find the status line unsent
             job.mailbox.put_off_keep_alives(_DOUBT_SECONDS)
@@ -78,9 +88,10 @@ class InferenceWorker:
         while True:
             claim = self._queueing.wait_for_slot(route)
             backend = shop.cluster.backends[claim.ticket.backend]
-            claim.attempt = attempt = attempt_on(backend, route.model.offer_of(backend))
-            job.attempts.append(attempt)
-            attempt.run(shop.config.settings, job.waits, route.can_move)
+            with self._descriptor():
+                claim.attempt = attempt = attempt_on(backend, route.model.offer_of(backend))
+                job.attempts.append(attempt)
+                attempt.run(shop.config.settings, job.waits, route.can_move)
             if attempt.is_whole:
                 return
             if attempt.is_paused:
@@ -91,9 +102,23 @@ class InferenceWorker:
             elif attempt.failure:
                 route.fail_over(backend, attempt.failure, self._queueing.has_queued)
 
+    @contextmanager
+    def _descriptor(self) -> Iterator[None]:
+        """Near the file limit, a request that has a slot may still have to wait for one."""
+        descriptors = self._shop.descriptors
+        if not descriptors.acquire(blocking=False):
+            with self._job.waits:
+                descriptors.acquire()
+        try:
+            self._job.holding.breathe()
+            yield
+        finally:
+            descriptors.release()
+
     def _finish(self, error: ServerError | None) -> None:
         job, shop = self._job, self._shop
         failure = None if isinstance(error, Aborted) else error
+        job.holding.breathe()
         result = _result(job, failed=failure is not None)
         usage = result.usage
         counts = _counts(job, error, usage)
@@ -105,11 +130,33 @@ class InferenceWorker:
             shop.dispatcher.note_pace(job.model, seconds, usage.output)
         if job.caller.key:
             shop.quotas.charge(job.id, job.caller.key.id, release.tokens)
+        self._release = release
         shop.recorder.record(job, error, result if counts else None)
         # Before the last event, so that the client's next request finds its place free.
         self._queueing.release(release)
         last_pieces = job.reply.news if job.reply and job.heartbeat else ()
         job.mailbox.close(*last_pieces, Failed(failure) if failure else result)
+
+    def _give_up(self, error: ServerError) -> None:
+        """After a mistake of ours in finishing."""
+        job, shop = self._job, self._shop
+        if self._release is None:
+            if job.caller.key:
+                shop.quotas.charge(job.id, job.caller.key.id, None)
+            shop.recorder.record(job, error)
+        try:
+            self._queueing.release(self._release or Release())
+        finally:
+            job.mailbox.close(Failed(error))
+
+
+def _keep_only(sent: Generation, job: Job) -> None:
+    """Let go of what was trimmed away. The log then has what the engine was given."""
+    assert isinstance(job.task, Generation), "it was planned from this"
+    memory = sent.memory[sent.pinned :]
+    job.task = replace(job.task, prompt=sent.prompt, memory=memory, messages=sent.messages)
+    job.holding.breathe()
+    job.holding.settle(footprint(sent))
 
 
 def _result(job: Job, failed: bool) -> Finished:

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field
 
 from llm_server.accounts.caller import Caller
+from llm_server.accounts.ledger import Holding
 from llm_server.errors import InternalError, ServerError
 from llm_server.events import Queued, Working
 from llm_server.generation import Generation
@@ -46,8 +47,9 @@ class Job:
     model: str = ""  # set once it is known to be one of ours
     genkey: str = ""  # by which its own client may check on it or abort it
     heartbeat: float | None = None  # seconds between keep-alives; None for a blocking reply
+    holding: Holding = field(default_factory=Holding, init=False)
 
-    # The worker writes these.
+    # The worker writes these, and cuts a large task down to what is sent.
     reply: Reply | None = None
     outputs: Outputs | None = field(default=None, init=False)  # of a batch, so far
     attempts: list[Attempt] = field(default_factory=list, init=False)

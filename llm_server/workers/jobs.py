@@ -6,14 +6,17 @@ from collections.abc import Callable
 
 import gevent
 
+from llm_server.accounts.caller import Caller
+from llm_server.accounts.limits import limits_of, refusal
 from llm_server.cluster.model import Model
-from llm_server.errors import Aborted, Cancelled, Unavailable
+from llm_server.errors import Aborted, Cancelled, ServerError, Unavailable
 from llm_server.generation import Json
 from llm_server.workers.inference import InferenceWorker
 from llm_server.workers.job import Job
 from llm_server.workers.workshop import Workshop
 
 _MOST_LISTED = 200
+_SOON_SECONDS = 2
 
 
 def shutting_down() -> Unavailable:
@@ -40,6 +43,19 @@ class Jobs:
             raise model.unavailable()
         self._by_id[job.id] = job
         gevent.spawn(self._run, job, model)
+
+    def check(self, caller: Caller) -> None:
+        """Raises if a request of this caller's would be refused now, whatever it held."""
+        if self.closed:
+            raise shutting_down()
+        limits = limits_of(caller, self._shop.config.settings)
+        if verdict := self._shop.dispatcher.check(caller, limits):
+            raise refusal(verdict, limits, _SOON_SECONDS, _SOON_SECONDS)
+
+    def end_those_of(self, is_barred: Callable[[Caller], ServerError | None]) -> None:
+        for job in self._by_id.values():
+            if reason := is_barred(job.caller):
+                job.cancel(reason)
 
     def _run(self, job: Job, model: Model) -> None:
         genkey = job.genkey and job.caller.scope(job.genkey)

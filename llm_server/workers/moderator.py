@@ -1,24 +1,35 @@
 """Asks a moderation service about a request before it takes a slot."""
 
+import hashlib
 import logging
+from collections.abc import Callable
 from http.cookiejar import DefaultCookiePolicy
 
 import requests
+from cachetools import TTLCache
+from gevent.lock import Semaphore
 
 from llm_server.accounts.caller import Caller
 from llm_server.config.schema import Settings
 from llm_server.deadlines import give_up_after
+from llm_server.descriptors import for_questions
 from llm_server.errors import MALFORMED, Flagged
-from llm_server.generation import Generation
+from llm_server.generation import Generation, Json
 from llm_server.text.prompts import with_system_text
 
 log = logging.getLogger(__name__)
 
 _RAW_PROMPT_CHARACTERS = 4000
+_KEPT_VERDICTS = 50_000
+_KEPT_SECONDS = 86_400
 
 
 class Moderator:
-    def __init__(self) -> None:
+    def __init__(self, on_unchecked: Callable[[], None] = lambda: None) -> None:
+        self._on_unchecked = on_unchecked
+        self._descriptors = Semaphore(for_questions())
+        # By a text's digest: the categories for which it was flagged, or None.
+        self._verdicts: TTLCache[bytes, list[str] | None] = TTLCache(_KEPT_VERDICTS, _KEPT_SECONDS)
         self._session = requests.Session()
         self._session.cookies.set_policy(DefaultCookiePolicy(allowed_domains=[]))
 
@@ -53,12 +64,24 @@ class Moderator:
         return with_system_text(generation, instruction, last=True)
 
     def _flagged(self, texts: list[str], settings: Settings) -> list[str] | None:
-        """The categories, or None if nothing was flagged or the service could not say."""
-        if not texts:
-            return None
+        """The categories, or None if nothing was flagged. A chat sends its old messages again on
+        every turn, and the service limits what we send it, so each is asked about once."""
+        by_digest = {_digest(settings.openai_moderation_url, text): text for text in texts}
+        verdicts = {it: self._verdicts[it] for it in by_digest if it in self._verdicts}
+        if new := {it: text for it, text in by_digest.items() if it not in verdicts}:
+            answers = self._ask(list(new.values()), settings)
+            fresh = dict(zip(new, answers, strict=False))
+            if len(answers) == len(new):
+                self._verdicts.update(fresh)
+            verdicts |= fresh
+        hits = [names for names in verdicts.values() if names is not None]
+        return sorted({name for names in hits for name in names}) if hits else None
+
+    def _ask(self, texts: list[str], settings: Settings) -> list[list[str] | None]:
+        """Empty if the service could not say."""
         key = settings.openai_api_key
         problem = "it is too slow"
-        with give_up_after(settings.openai_moderation_timeout):
+        with give_up_after(settings.openai_moderation_timeout), self._descriptors:
             try:
                 response = self._session.post(
                     settings.openai_moderation_url,
@@ -67,11 +90,18 @@ class Moderator:
                     allow_redirects=False,
                 )
                 if response.status_code == 200:
-                    hits = [result for result in response.json()["results"] if result["flagged"]]
-                    names = {name for hit in hits for name, on in hit["categories"].items() if on}
-                    return sorted(names) if hits else None
+                    return [_verdict(result) for result in response.json()["results"]]
                 problem = f"it answered with status {response.status_code}"
             except (OSError, *MALFORMED) as error:
                 problem = f"asking it ended in {type(error).__name__}"
         log.warning("Serving a request without moderation: %s.", problem)
-        return None
+        self._on_unchecked()
+        return []
+
+
+def _verdict(result: Json) -> list[str] | None:
+    return [name for name, on in result["categories"].items() if on] if result["flagged"] else None
+
+
+def _digest(service: str, text: str) -> bytes:
+    return hashlib.blake2b(f"{service} {text}".encode(), digest_size=16).digest()

@@ -39,9 +39,9 @@ def _plan_of(generation: Generation, tokens: int, needs: Needs, may_not_fit: boo
 
 
 class Preparer:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, moderator: Moderator | None = None) -> None:
         self._tokenizer = tokenizer
-        self._moderator = Moderator()
+        self._moderator = moderator or Moderator()
         self._in_progress: Counter[str] = Counter()
 
     def plan(self, job: Job, model: Model, settings: Settings) -> Plan:

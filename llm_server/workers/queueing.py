@@ -70,7 +70,7 @@ class Queueing:
             next_end = survey.wait_on(candidates, model, everyone) / 2
             raise refusal(verdict, limits, next_end, survey.wait_on(candidates, model, 1))
         if ticket.key:
-            self._shop.quotas.charge(job.id, ticket.key, limits.reserve)
+            self._shop.quotas.reserve(job.id, ticket.key, limits.reserve)
         return claim
 
     def _new_ticket(self, route: Route) -> Ticket:

@@ -7,6 +7,7 @@ import orjson
 
 from llm_server.config.live import LiveConfig
 from llm_server.database.journal import Journal
+from llm_server.database.usage import USAGE_COLUMNS
 from llm_server.errors import Aborted, ServerError
 from llm_server.events import Choice, Finished
 from llm_server.generation import Generation, Json
@@ -14,6 +15,7 @@ from llm_server.metrics import Metrics
 from llm_server.tasks import Embedding, Rerank, Task
 from llm_server.text.messages import beside_content
 from llm_server.workers.job import Job
+from llm_server.workers.tally import Tally
 
 log = logging.getLogger(__name__)
 request_log = logging.getLogger("llm_server.requests")
@@ -32,6 +34,7 @@ class Recorder:
         self._config = config
         self._journal = journal
         self._metrics = metrics
+        self.tally = Tally(config)
         self._dropped = 0
         self._warned_at = float("-inf")
 
@@ -39,21 +42,37 @@ class Recorder:
         """`result` is given for a request that counts as use. Never raises: the request still has
         a slot to release and a client to answer."""
         try:
-            self._record(job, error, result)
-        except OSError as problem:
-            self._drop(problem)
+            row = _facts(job, error, result)
+            self._metrics.count_request(row)
+            self._keep(job, row, self._texts(job, error, result))
         except Exception as problem:
             log.exception("Request %s could not be recorded.", job.id)
             self._drop(problem)
 
-    def _record(self, job: Job, error: ServerError | None, result: Finished | None) -> None:
-        settings = self._config.settings
-        row = _facts(job, error, result)
-        request_log.info("", extra={"fields": {name: row[name] for name in _LINE_FIELDS}})
-        self._metrics.count_request(row)
-        if settings.log_prompts:
-            row |= _texts(job.task, error, result)
-        self._journal.append(row, settings.max_journal_bytes)
+    def sum_up_refusals(self) -> None:
+        for row in self.tally.end_window():
+            self._append(row)
+
+    def _texts(self, job: Job, error: ServerError | None, result: Finished | None) -> Json:
+        try:
+            return _texts(job.task, error, result) if self._config.settings.log_prompts else {}
+        except Exception:  # the charge must stand all the same
+            log.exception("The text of request %s could not be recorded.", job.id)
+            return {}
+
+    def _keep(self, job: Job, facts: Json, texts: Json) -> None:
+        row = facts | texts
+        if kept := row if row["charged"] else self.tally.to_store(job.caller.network, row):
+            request_log.info("", extra={"fields": {name: facts[name] for name in _LINE_FIELDS}})
+            self._append(kept)
+
+    def _append(self, row: Json) -> None:
+        try:
+            self._journal.append(row, self._config.settings.max_journal_bytes)
+        except OSError as problem:
+            self._drop(problem)
+            if row["charged"]:
+                self._journal.dropped.append({name: row[name] for name in USAGE_COLUMNS})
 
     def _drop(self, problem: Exception) -> None:
         self._dropped += 1

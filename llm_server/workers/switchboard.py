@@ -1,7 +1,8 @@
-"""Puts a question about jobs to every process on every node, through their inboxes."""
+"""Puts a question to every process on every node, through their inboxes."""
 
 import contextlib
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from itertools import count
 
 import gevent
@@ -10,6 +11,9 @@ from gevent.queue import Empty, Queue
 from llm_server.generation import Json
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.priority_queue import PriorityQueue
+
+CHANGED: Json = {"changed": True}  # a process that has obeyed it gives one entry
+OBEYING_SECONDS = 5
 
 _PATIENCE_SECONDS = 1.0  # a process that has just died still has an inbox
 
@@ -25,18 +29,30 @@ class Switchboard:
         found = self._answer(question)
         if found and first_only:
             return found
-        number = next(self._numbers)
+        with contextlib.suppress(QueueUnavailable, Empty):
+            for answer in self._answers(question, _PATIENCE_SECONDS):
+                found += answer
+                if found and first_only:
+                    break
+        return found
+
+    def announce_change(self) -> bool:
+        """Have every process read SQL again. Returns whether all have done so."""
+        is_obeyed = bool(self._answer(CHANGED))
+        try:
+            return all(list(self._answers(CHANGED, OBEYING_SECONDS))) and is_obeyed
+        except (QueueUnavailable, Empty):
+            return False
+
+    def _answers(self, question: Json, seconds: float) -> Iterator[list[Json]]:
+        number, deadline = next(self._numbers), time.monotonic() + seconds
         answers = self._awaited[number] = Queue()
         try:
             message = {"question": question, "from": self._queue.owner, "number": number}
-            with contextlib.suppress(QueueUnavailable, Empty):
-                for _ in range(self._queue.post(message)):
-                    found += answers.get(timeout=_PATIENCE_SECONDS)
-                    if found and first_only:
-                        break
+            for _ in range(self._queue.post(message)):
+                yield answers.get(timeout=max(deadline - time.monotonic(), 0))
         finally:
             del self._awaited[number]
-        return found
 
     def receive(self, message: Json) -> None:
         if "question" in message:

@@ -1,10 +1,13 @@
 """What all the inference workers of a process share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from gevent.lock import Semaphore
 
 from llm_server.accounts.quotas import Quotas
 from llm_server.cluster.cluster import Cluster
 from llm_server.config.live import LiveConfig
+from llm_server.descriptors import for_attempts
 from llm_server.metrics import Metrics
 from llm_server.workers.dispatcher import Dispatcher
 from llm_server.workers.preparation import Preparer
@@ -20,3 +23,4 @@ class Workshop:
     quotas: Quotas
     recorder: Recorder
     metrics: Metrics
+    descriptors: Semaphore = field(default_factory=lambda: Semaphore(for_attempts()), init=False)

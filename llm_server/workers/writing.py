@@ -8,13 +8,15 @@ from llm_server.cluster.backend import Backend, NoAnswer
 from llm_server.cluster.offers import Offer
 from llm_server.config.schema import Settings
 from llm_server.errors import (
-    MALFORMED,
     BackendError,
+    Cancelled,
     ContextTooLong,
     GenerationFailed,
     InvalidRequest,
+    blaming_the_engine,
 )
 from llm_server.generation import Delta, Generation
+from llm_server.llm.base import Deltas
 from llm_server.llm.echo import echoing
 from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, shortened
 from llm_server.text.prompts import flattened
@@ -79,13 +81,14 @@ class Writing(Attempt):
         patience, silence = self.patience(settings, wanted.model), settings.silence_timeout
         if "tools" in generation.options:  # engines say nothing while they gather a call
             silence = max(silence, settings.first_token_timeout)
+        is_unseen = generation.uses_beams and "beams" not in engine.lacks
         stream = (
             echoing(engine, generation)
             if "echo" in generation.options
             else engine.generate(generation)
         )
         try:
-            with waits, closing(stream) as deltas:
+            with waits, closing(_blamed(stream)) as deltas:
                 waits.deadline = time.monotonic() + patience
                 for delta in deltas:
                     self.status = 200
@@ -106,12 +109,15 @@ class Writing(Attempt):
                     if reply.overrun:
                         break
         except TimeoutError:
-            raise NoAnswer(
-                f"sent no token for {silence if self.first_token else patience:g} s"
-            ) from None
-        except MALFORMED as problem:
-            detail = type(problem).__name__  # its message could quote users' text
-            raise BackendError("sent an event of the wrong shape", detail) from None
+            waited = f"{silence if self.first_token else patience:g} s"
+            if is_unseen and not self.first_token:  # another engine would take as long
+                reply.assume_written()
+                raise GenerationFailed(f"The beam search did not end within {waited}.") from None
+            raise NoAnswer(f"sent no token for {waited}") from None
+        except Cancelled:
+            if is_unseen and not self.first_token:
+                reply.assume_written()
+            raise
         if not (reply.is_concluded or self._has_outgrown):
             raise BackendError("ended its answer before the reply was finished")
 
@@ -152,3 +158,8 @@ class Writing(Attempt):
         if trimmable and (shorter := shortened(generation)):
             return shorter
         raise refused
+
+
+def _blamed(deltas: Deltas) -> Deltas:
+    with blaming_the_engine():
+        yield from deltas

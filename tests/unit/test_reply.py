@@ -120,7 +120,7 @@ def test_each_choice_ends_at_its_own_first_stop_string(choices, stops, random):
 @seeded
 @given(texts, cuts, cuts, stop_lists, st.lists(st.booleans(), min_size=1, max_size=3))
 def test_legs_join_with_no_gap_or_repeat_and_are_counted_once(text, at, breaks, stops, reporting):
-    tokens = [*filter(None, split(text, at))]
+    tokens = [it[n : n + 7] for it in split(text, at) for n in range(0, len(it), 7)]  # one a chunk
     client = reader(stop=stops)
     reply, made = client.reply, []
 

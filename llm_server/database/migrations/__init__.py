@@ -1,5 +1,6 @@
 """Brings a database to today's schema. Any number of processes may try at once."""
 
+import hashlib
 import time
 from pathlib import Path
 
@@ -10,7 +11,6 @@ from llm_server.database.connection import Database, DatabaseError
 from llm_server.errors import SetupError
 
 _HERE = Path(__file__).parent
-_LOCK = "CONCAT('llm-server:', MD5(DATABASE()))"
 _PATIENCE_SECONDS = 100
 
 
@@ -27,17 +27,23 @@ def open_database(settings: Settings) -> Database:
     return database
 
 
+def is_up_to_date(connection: sa.Connection) -> bool:
+    return _revision(connection) == latest_revision()
+
+
 def migrate(connection: sa.Connection) -> None:
-    if _revision(connection) == latest_revision():
+    if is_up_to_date(connection):
         return
     if connection.dialect.name == "mysql":
-        if not connection.scalar(sa.text(f"SELECT GET_LOCK({_LOCK}, {_PATIENCE_SECONDS})")):
+        name = str(connection.engine.url.database).encode()  # may be too long for a lock's name
+        lock = f"llm-server:{hashlib.md5(name, usedforsecurity=False).hexdigest()}"
+        if not connection.scalar(sa.select(sa.func.get_lock(lock, _PATIENCE_SECONDS))):
             raise TimeoutError("another node is still migrating it")
         try:
             _upgrade(connection)
             connection.exec_driver_sql("COMMIT")  # the next node must see the new revision
         finally:
-            connection.execute(sa.text(f"SELECT RELEASE_LOCK({_LOCK})"))
+            connection.execute(sa.select(sa.func.release_lock(lock)))
     else:
         _use_write_ahead_log(connection)
         connection.exec_driver_sql("BEGIN IMMEDIATE")  # one at a time, and all or nothing

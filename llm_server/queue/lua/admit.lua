@@ -19,34 +19,6 @@ local function standing(of)
   return { 'waiting', waiting_ahead(of), of.arrival }
 end
 
-local function over_quota()
-  if limits.uses < 0 and limits.daily_tokens < 0 and limits.per_minute < 0 then return end
-  if paused then return { 'recounting' } end
-  local stored = call('HMGET', 'llm:quota:' .. ticket.key, 'seeded_until', 'uses', 'day', 'tokens')
-  if (tonumber(stored[1]) or 0) < now then return { 'unseeded' } end
-  local unwritten = 'llm:unwritten:' .. ticket.key
-  if limits.uses >= 0 and stored[2] + call('HLEN', unwritten) >= limits.uses then
-    return { 'uses' }
-  end
-  if limits.daily_tokens >= 0 then
-    local tokens = stored[3] == today and tonumber(stored[4]) or 0
-    for _, more in ipairs(call('HVALS', unwritten)) do tokens = tokens + more end
-    if tokens >= limits.daily_tokens then return { 'daily_tokens' } end
-  end
-  if limits.per_minute >= 0 then
-    -- One more fits once the request that many from the end is a minute old.
-    local from_end = -max(limits.per_minute, 1)
-    local at = call('ZRANGE', 'llm:minute:' .. ticket.key, from_end, from_end, 'WITHSCORES')[2]
-    local wait = limits.per_minute == 0 and 60 or at and at + 60 - now or 0
-    if wait > 0 then return { 'per_minute', math.ceil(wait) } end
-  end
-end
-
-local function over_limit()
-  local is_over = limits.held >= 0 and call('SCARD', 'llm:held:' .. ticket.holder) >= limits.held
-  return is_over and { 'held' }
-end
-
 local function wait_for_turn()
   enqueue(ticket)
   grant_free_slots(ticket.id)
@@ -80,7 +52,7 @@ if known then return standing(known) end
 find_home(ticket)
 if ticket.replaces ~= '' then return standing(take_over()) end
 
-local refusal = over_quota() or over_limit()
+local refusal = over_limit(ticket.key, ticket.holder, limits, today)
 if refusal then return refusal end
 
 local pool = pool_of(paused and {} or ticket.backends)
@@ -93,5 +65,5 @@ if is_full and admitted.backend == '' then
   forget(admitted, 0)
   return { 'waiting_full' }
 end
-if ticket.key ~= '' then charge(ticket.owner, ticket.key, ticket.request, limits.reserve, now) end
+if ticket.key ~= '' then charge(ticket.owner, ticket.key, ticket.request, limits.reserve, now, true) end
 return standing(admitted)

@@ -22,7 +22,9 @@ end
 local function forget_the_undeclared()
   for _, id in ipairs(call('HKEYS', 'llm:backends')) do
     local declared_at = read_json('llm:backends', id).declared_at or now
-    if now - declared_at > FORGOTTEN_SECONDS then call('HDEL', 'llm:backends', id) end
+    if now - declared_at > FORGOTTEN_SECONDS and call('EXISTS', 'llm:slots:' .. id) == 0 then
+      call('HDEL', 'llm:backends', id)
+    end
   end
 end
 

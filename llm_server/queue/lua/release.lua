@@ -16,7 +16,7 @@ forget(ticket, spent)
 if ticket.key ~= '' and tokens < 0 then
   discharge(ticket.owner, ticket.key, ticket.request)
   call('ZREM', 'llm:minute:' .. ticket.key, ticket.request)
-elseif ticket.key ~= '' and call('HEXISTS', 'llm:unwritten:' .. ticket.key, ticket.request) == 1 then
-  call('HSET', 'llm:unwritten:' .. ticket.key, ticket.request, tokens)
+elseif ticket.key ~= '' then
+  correct_charge(ticket.key, ticket.request, tokens)
 end
 grant_free_slots()

@@ -2,7 +2,7 @@
 -- A missing ticket is put back as it was. A waiting one whose backends changed moves to their lane.
 -- A running one that has outgrown its estimate counts for more.
 -- ARGV     owner, lease seconds, seconds to pause if Redis has lost the owner (0 on a first start),
---          tickets, unwritten charges as [key, request, tokens, seconds ago]
+--          tickets, unwritten charges as [key, request, tokens, seconds ago, only set aside]
 local owner, lease, pause = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
 
 if call('ZADD', 'llm:leases', 'NX', now + lease, owner) == 1 and pause > 0 then
@@ -31,6 +31,6 @@ for _, ticket in ipairs(cjson.decode(ARGV[4])) do
 end
 
 for _, owed in ipairs(cjson.decode(ARGV[5])) do
-  charge(owner, owed[1], owed[2], owed[3], now - owed[4])
+  charge(owner, owed[1], owed[2], owed[3], now - owed[4], owed[5])
 end
 grant_free_slots()

@@ -83,7 +83,7 @@ def drain(reference: str, drained: bool) -> Json:
     if not backend:
         raise NotFound("No backend has that name.")
     services().database.run(set_drained, backend["id"], drained)
-    services().directory.refresh()
+    _announce()
     _note(f"{'drained' if drained else 'resumed'} {backend['name']}")
     return next((it for it in backends() if it["id"] == backend["id"]), backend)
 
@@ -111,7 +111,7 @@ def one_key(key_id: str) -> Json:
 def create_key(changes: KeyChanges) -> Json:
     """The only time that the key itself is shown."""
     secret, key = services().database.run(issue_key, changes)
-    services().directory.refresh()
+    _announce()
     _note(f"issued key {key.id}")
     return {"token": secret, **key.describe(), **Totals()._asdict()}
 
@@ -120,7 +120,7 @@ def change_key(key_id: str, changes: KeyChanges) -> Json:
     key = services().database.run(edit_key, key_id, changes)
     if not may_administer(key):  # now, so that restoring the key restores no cookie
         services().database.run(end_sessions_of, key.id)
-    services().directory.refresh()
+    _announce()
     _note(f"{'revoked' if changes.revoked else 'changed'} key {key.id}")
     return one_key(key.id)
 
@@ -150,6 +150,11 @@ def requests() -> Json:
 
 def one_request(request_id: str) -> Json:
     return services().database.run(browsing.load_request, request_id)
+
+
+def _announce() -> None:
+    if not services().switchboard.announce_change():
+        log.warning("Not every process has confirmed a change. They follow within five seconds.")
 
 
 def _note(deed: str) -> None:

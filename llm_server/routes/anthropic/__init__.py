@@ -1,6 +1,6 @@
 """The routes of Anthropic's Messages API. Its list of models is OpenAI's, which has both shapes."""
 
-from flask import Blueprint, Response, request
+from flask import Blueprint, Response
 
 from llm_server.errors import ServerError
 from llm_server.routes.anthropic import replies
@@ -8,8 +8,7 @@ from llm_server.routes.anthropic.errors import anthropic_error
 from llm_server.routes.anthropic.fields import MessageFields
 from llm_server.routes.anthropic.handler import MessagesHandler
 from llm_server.routes.description import JSON, Connection, Dialect, counting, generating
-from llm_server.routes.http.body import read_object, validated
-from llm_server.routes.http.context import json_response, services
+from llm_server.routes.http.context import json_response
 from llm_server.routes.http.counting import count_chat
 from llm_server.routes.http.sse import EVENT_STREAM, StreamEvent
 
@@ -26,9 +25,7 @@ def messages() -> Response:
 @blueprint.post("/v1/messages/count_tokens")
 def count_tokens() -> Response:
     """Count a chat's tokens, as Anthropic does."""
-    settings = services().settings
-    fields = validated(MessageFields, read_object(request.environ, settings))
-    return json_response({"input_tokens": count_chat(fields.generation(settings))})
+    return json_response({"input_tokens": count_chat(MessageFields)})
 
 
 _EXAMPLE = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}

@@ -7,11 +7,11 @@ from flask import Blueprint, Response, request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from llm_server.cluster.backend import Backend
-from llm_server.database.usage import DAY, Totals, day_of, key_totals, usage_report
+from llm_server.database.usage import DAY, day_of, usage_report
 from llm_server.metrics import Gauge
 from llm_server.routes.description import JSON, TEXT, Dialect, Operation
 from llm_server.routes.general.replies import Figures, Health, OwnUsage
-from llm_server.routes.http.callers import addresses, authenticate, offered_keys
+from llm_server.routes.http.callers import known_caller
 from llm_server.routes.http.context import json_response, services
 
 blueprint = Blueprint("operations", __name__)
@@ -36,21 +36,21 @@ def stats() -> Response:
 @blueprint.get("/usage")
 def usage() -> Response:
     """The calling key's limits, what it has used, and what is left."""
-    caller = addresses().caller(request.environ, services().settings)
-    authenticate(caller, offered_keys(request.environ), services(), required=True)
-    key, database = caller.key, services().database
+    key = known_caller(request.environ, services(), required=True).key
     assert key, "it was required"
-    used = database.run(key_totals, [key.id]).get(key.id, Totals())
     since = day_of(time.time() - _USAGE_DAYS * DAY)
+    report = services().database.run(usage_report, ("day", "model"), since, key.id)
+    use = services().quotas.use_of(key.id)
     return json_response(
         {
             "key": key.describe(),
-            "used": used._asdict(),
+            "used": {"uses": use.uses, "tokens_today": use.tokens_today},
+            "in_progress": {"uses": use.running, "tokens_today": use.tokens_set_aside},
             "remaining": {
-                "uses": _left(key.max_uses, used.uses),
-                "tokens_today": _left(key.daily_tokens, used.tokens_today),
+                "uses": _left(key.max_uses, use.uses + use.running),
+                "tokens_today": _left(key.daily_tokens, use.tokens_today + use.tokens_set_aside),
             },
-            "usage": database.run(usage_report, ("day", "model"), since, key.id),
+            "usage": report,
         }
     )
 

@@ -68,5 +68,6 @@ Key = create_model("Key", **_KEY_FIELDS)
 class OwnUsage(TypedDict):
     key: Key
     used: Used
+    in_progress: Used
     remaining: Remaining
     usage: list[DailyUsage]

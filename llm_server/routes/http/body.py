@@ -1,22 +1,24 @@
-"""Reads a JSON body however sloppily it was sent, within the limits, and checks its fields."""
+"""Parses a JSON body however sloppily it was sent, within the limits, and checks its fields."""
 
 import json
 import re
 from typing import Any, NoReturn, TypeVar
 from wsgiref.types import WSGIEnvironment
 
-import gevent
 import orjson
-from gunicorn.http.errors import ParseException
 from pydantic import BaseModel, ValidationError
 
 from llm_server.config.schema import Settings
-from llm_server.errors import InvalidRequest, RequestTimeout, TooLarge, UnsupportedEncoding
+from llm_server.deadlines import let_others_run
+from llm_server.errors import InvalidRequest
 from llm_server.generation import Json
+from llm_server.routes.http.receiving import breathe, holding_of, read_body
 
 Fields = TypeVar("Fields", bound=BaseModel)
 
-_COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd", "compress")  # some clients say "utf-8"
+_HALF_CHARACTER = re.compile(
+    rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|[c-fC-F](?<!\\u[dD][89abAB]..\\u[dD].)\w\w)"
+)
 _UNION_TAGS = ("str", "int", "float", "bool", "[key]")
 _REASONS = {"missing": "is required", "extra_forbidden": "is unknown"}
 _SUBJECT = re.compile(r"^(Value error, |\w+ (?=should))")  # with which pydantic's messages begin
@@ -27,35 +29,10 @@ def read_object(
 ) -> Json:
     """The request's body, as `parse_object` gives it. One that is `optional` may be empty."""
     content = read_body(environ, settings)
-    return {} if optional and not content.strip() else parse_object(content, settings, nulls=nulls)
-
-
-def read_body(environ: WSGIEnvironment, settings: Settings) -> bytes:
-    """Content-Type is not looked at: `curl -d` and several clients get it wrong."""
-    limit = settings.max_request_bytes
-    if int(environ.get("CONTENT_LENGTH") or 0) > limit:
-        raise too_large(limit)
-    encoding = environ.get("HTTP_CONTENT_ENCODING", "").strip().lower()
-    if encoding and any(name.strip() in _COMPRESSIONS for name in encoding.split(",")):
-        message = (
-            f"The request is compressed with {encoding[:32]}. Send it with no Content-Encoding."
-        )
-        raise UnsupportedEncoding(message)
-    try:
-        with gevent.Timeout(settings.request_timeout, TimeoutError):
-            content: bytes = environ["wsgi.input"].read(limit + 1)
-    except TimeoutError:
-        seconds = settings.request_timeout
-        raise RequestTimeout(f"The request did not arrive within {seconds:g} s.") from None
-    except (OSError, ParseException):
-        raise InvalidRequest("The request's body is cut off or badly chunked.") from None
-    if len(content) > limit:
-        raise too_large(limit)
-    return content
-
-
-def too_large(limit: int) -> TooLarge:
-    return TooLarge(f"The request is too large: the limit is {int(limit)} bytes.")
+    if optional and not content.strip():
+        return {}
+    with holding_of(environ).turn():
+        return parse_object(content, settings, nulls=nulls)
 
 
 def parse_object(content: bytes, settings: Settings, *, nulls: bool = False) -> Json:
@@ -66,7 +43,7 @@ def parse_object(content: bytes, settings: Settings, *, nulls: bool = False) -> 
         limit = settings.max_json_values
         raise InvalidRequest(f"The request holds too many values: the limit is {limit}.")
     try:
-        body = orjson.loads(content)
+        body = _parse(content)
     except orjson.JSONDecodeError:
         body = _parse_leniently(content, settings)
     if not isinstance(body, dict):
@@ -76,13 +53,26 @@ def parse_object(content: bytes, settings: Settings, *, nulls: bool = False) -> 
     return body if nulls else {name: value for name, value in body.items() if value is not None}
 
 
+def _parse(content: bytes) -> Any:
+    """JavaScript leaves half an emoji when it cuts a text. That is mended in the bytes, at a fifth
+    of the cost; meanwhile a byte that UTF-8 never has stands for each escaped backslash."""
+    try:
+        return orjson.loads(content)
+    except orjson.JSONDecodeError as error:
+        if "surrogate" not in error.msg or b"\xff" in content:
+            raise
+    let_others_run()
+    mended = _HALF_CHARACTER.sub(rb"\\ufffd", content.replace(b"\\\\", b"\xff"))
+    return orjson.loads(mended.replace(b"\xff", b"\\\\"))
+
+
 def _parse_leniently(content: bytes, settings: Settings) -> Any:
-    """Takes a BOM, UTF-16, and the half of an emoji that JavaScript leaves when it cuts a text."""
+    """Takes a BOM, UTF-16 and raw control characters."""
     try:
         body = json.loads(content, parse_constant=_refuse_constant, strict=False)
+        let_others_run()
         _check_depth(body, settings)
-        text = json.dumps(body, ensure_ascii=False, allow_nan=False)
-        return orjson.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+        return _as_orjson_would(body)
     except RecursionError:
         raise _too_deep(settings) from None
     except json.JSONDecodeError as error:
@@ -92,6 +82,20 @@ def _parse_leniently(content: bytes, settings: Settings) -> Any:
     except ValueError:
         problem = "a number in it is too large"
     raise InvalidRequest(f"The request is not valid JSON: {problem}.")
+
+
+def _as_orjson_would(value: Any) -> Any:
+    """With whole characters only, and no number that could not be written again."""
+    if isinstance(value, str):
+        if value.isascii():
+            return value
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, dict):
+        return {_as_orjson_would(name): _as_orjson_would(it) for name, it in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_orjson_would, value))
+    is_odd = isinstance(value, int | float) and not -(2**63) <= value < 2**64
+    return orjson.loads(json.dumps(value, allow_nan=False)) if is_odd else value
 
 
 def _refuse_constant(name: str) -> NoReturn:
@@ -114,7 +118,9 @@ def _too_deep(settings: Settings) -> InvalidRequest:
 
 def validated(fields: type[Fields], body: Json) -> Fields:
     try:
-        return fields.model_validate(body)
+        checked = fields.model_validate(body)
+        breathe()
+        return checked
     except ValidationError as error:
         problems = error.errors(include_url=False, include_context=False, include_input=False)
     # Where a field has several forms, the one that got furthest is the one that was meant.

@@ -1,40 +1,34 @@
 """Who is calling: their address, their key, and what of their request may be stored."""
 
-import contextlib
 import logging
 import re
-import socket
 from functools import lru_cache
-from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from urllib.parse import parse_qs
 from wsgiref.types import WSGIEnvironment
 
 from flask import current_app
 
+from llm_server.accounts.addresses import is_within, parse_address
 from llm_server.accounts.caller import Caller
 from llm_server.accounts.directory import check_key
 from llm_server.config.schema import Settings
-from llm_server.errors import Forbidden
+from llm_server.errors import Forbidden, Unauthorized
 from llm_server.routes.http.paths import PATH_KEY, PREFIX
 from llm_server.secrecy import REDACTED, without_keys
 from llm_server.services import Services
 
 log = logging.getLogger(__name__)
 
-Address = IPv4Address | IPv6Address
-Network = IPv4Network | IPv6Network
-
 _CREDENTIALS = "AUTH|KEY|TOKEN|SECRET|COOKIE|PASS|SESSION|JWT|SIGNATURE|PROTOCOL"
 _STORABLE_HEADER = re.compile(rf"^HTTP_(?!.*(?:{_CREDENTIALS})).+", re.MULTILINE)
 _MOST_HEADERS = 40
-_WITH_PORT = re.compile(r"\[(.+)\](?::\d+)?|([\d.]+):\d+")
 _LONGEST_HEADER = 500
 _SHORTEST_SECRET = 8  # shorter ones are placeholders such as "x", and would match ordinary text
 
 
 class Addresses:
     def __init__(self) -> None:
-        self._parse = lru_cache(maxsize=4096)(_parse)
+        self._parse = lru_cache(maxsize=4096)(parse_address)
         self._warned = False
 
     def caller(self, environ: WSGIEnvironment, settings: Settings) -> Caller:
@@ -43,20 +37,20 @@ class Addresses:
         found = self._parse(environ.get("REMOTE_ADDR", ""))
         header = "HTTP_" + settings.client_ip_header.upper().replace("-", "_")
         if forwarded := environ.get(header):
-            if found and not _within(found[0], settings.trusted_proxies):
+            if found and not is_within(found[0], settings.trusted_proxies):
                 self._warn_once(found[1], settings)
             else:
                 for entry in reversed(forwarded.split(",")):
                     if not (hop := self._parse(entry.strip()[:64])):
                         break
                     found = hop
-                    if not _within(hop[0], settings.trusted_proxies):
+                    if not is_within(hop[0], settings.trusted_proxies):
                         break
         return Caller(*found[1:]) if found else Caller("local", "local")
 
     def refuse_if_blocked(self, caller: Caller, settings: Settings) -> None:
         found = settings.blocked_addresses and self._parse(caller.address)
-        if found and _within(found[0], settings.blocked_addresses):
+        if found and is_within(found[0], settings.blocked_addresses):
             raise Forbidden("Your address is blocked on this server.", code="address_blocked")
 
     def _warn_once(self, peer: str, settings: Settings) -> None:
@@ -73,27 +67,6 @@ class Addresses:
 def addresses() -> Addresses:
     found: Addresses = current_app.extensions["llm_server.addresses"]
     return found
-
-
-def _parse(text: str) -> tuple[Address, str, str] | None:
-    """The address, its usual spelling, and the network that counts as one client."""
-    with contextlib.suppress(OSError, ValueError):  # the usual case, without the slow parser
-        return IPv4Address(socket.inet_pton(socket.AF_INET, text)), text, text
-    if match := _WITH_PORT.fullmatch(text):
-        text = match[1] or match[2]
-    try:
-        address = ip_address(text.partition("%")[0])
-    except ValueError:
-        return None
-    if isinstance(address, IPv6Address):
-        address = address.ipv4_mapped or address
-    # One subscriber has a whole /64, and could otherwise use a new address for each request.
-    network = ip_network((address, 64), strict=False) if address.version == 6 else address
-    return address, str(address), str(network)
-
-
-def _within(address: Address, networks: tuple[Network, ...]) -> bool:
-    return any(address in network for network in networks)
 
 
 def offered_keys(environ: WSGIEnvironment) -> list[str]:
@@ -113,6 +86,16 @@ def authenticate(caller: Caller, secrets: list[str], services: Services, require
     """Sets the caller's key even if it is refused, so that the log shows whose it was."""
     caller.key = next(filter(None, map(services.directory.find_key, secrets)), None)
     check_key(caller.key, sent=bool(secrets), required=required)
+
+
+def known_caller(environ: WSGIEnvironment, services: Services, required: bool) -> Caller:
+    """For routes that have no RequestHandler. Guessing at keys is bounded here too."""
+    caller = addresses().caller(environ, services.settings)
+    try:
+        authenticate(caller, offered_keys(environ), services, required)
+    except Unauthorized as error:
+        raise services.recorder.tally.answer_to(caller.network, error) from None
+    return caller
 
 
 def storable_headers(environ: WSGIEnvironment, secrets: list[str]) -> dict[str, str]:

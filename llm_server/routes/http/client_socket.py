@@ -1,11 +1,9 @@
 """What WSGI hides about a client's connection: that it has closed, or is ready for more."""
 
 import contextlib
-import fcntl
 import os
 import socket
 import ssl
-import termios
 from collections.abc import Callable
 from typing import Any
 from wsgiref.types import WSGIEnvironment
@@ -13,10 +11,10 @@ from wsgiref.types import WSGIEnvironment
 from gevent.lock import Semaphore
 
 from llm_server.deadlines import give_up_after, let_others_run, readable
+from llm_server.descriptors import has_unread_bytes
 
 SOCKET = "gunicorn.socket"
 
-_NOTHING = bytes(4)
 _LINGER_SECONDS = 2
 
 
@@ -52,7 +50,7 @@ class ClientSocket:
         def check() -> None:
             self.stop_watching()
             # Readable with nothing to read means closed. Anything else is the next request.
-            if fcntl.ioctl(self._descriptor, termios.FIONREAD, _NOTHING) == _NOTHING:
+            if not has_unread_bytes(self._descriptor):
                 on_close()
 
         self._watcher = readable(self._descriptor)
@@ -70,6 +68,6 @@ def hang_up(client: socket.socket) -> None:
     lose our answer; reading it all would let the client keep us busy."""
     with contextlib.suppress(OSError), give_up_after(_LINGER_SECONDS):
         client.shutdown(socket.SHUT_WR)
-        while client.recv(1 << 16):
+        while client.recv(1 << 18):
             let_others_run()
     raise StopIteration  # gunicorn's signal to close without reading on

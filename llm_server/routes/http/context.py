@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import orjson
-from flask import Response, current_app, request
+from flask import Response, current_app
 
-from llm_server.errors import RequestTimeout, ServerError, TooLarge, UnsupportedEncoding
+from llm_server.errors import ServerError
 from llm_server.generation import Json
 from llm_server.routes.description import Dialect
-from llm_server.routes.http.client_socket import SOCKET, hang_up
 from llm_server.services import Services
 
 
@@ -44,6 +42,4 @@ def error_response(error: ServerError, body: Json | None = None) -> Response:
     response = json_response(body or error_body(error), error.status)
     if error.retry_after is not None:
         response.headers["Retry-After"] = str(max(math.ceil(error.retry_after), 1))
-    if isinstance(error, TooLarge | RequestTimeout | UnsupportedEncoding):
-        response.call_on_close(partial(hang_up, request.environ[SOCKET]))
     return response

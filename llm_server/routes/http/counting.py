@@ -1,4 +1,4 @@
-"""What the routes that count tokens share. They need no key, so they have a rate limit."""
+"""What the routes that count tokens share. Most need no key, so they have a rate limit."""
 
 import contextlib
 from dataclasses import replace
@@ -6,19 +6,22 @@ from dataclasses import replace
 from flask import request
 
 from llm_server.errors import TooManyRequests
-from llm_server.generation import Generation
 from llm_server.queue.connection import QueueUnavailable
-from llm_server.routes.http.callers import addresses
+from llm_server.routes.http.body import read_object, validated
+from llm_server.routes.http.callers import addresses, known_caller
 from llm_server.routes.http.context import services
-from llm_server.routes.http.fields import at_most
+from llm_server.routes.http.fields import GenerationFields, at_most
 from llm_server.routes.http.paths import addressed_model
 from llm_server.text.fitting import estimate_tokens
 from llm_server.text.prompts import with_system_text
 
 
-def count_chat(chat: Generation) -> int:
+def count_chat(fields: type[GenerationFields]) -> int:
     """What the engine would read, template and tools included; estimated if it cannot say."""
-    limit = services().settings.max_token_count_length
+    settings = services().settings
+    known_caller(request.environ, services(), settings.auth_required)
+    chat = validated(fields, read_object(request.environ, settings)).generation(settings)
+    limit = settings.max_token_count_length
     at_most(limit, sum(map(len, chat.texts())), "characters to count", "messages")
     model = addressed_model(request.environ, services().cluster, chat.model)
     throttle_counts()

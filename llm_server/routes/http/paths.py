@@ -14,6 +14,7 @@ from llm_server.cluster.model import Model
 
 PREFIX = "llm_server.prefix"  # what stood before the route, without any key
 PATH_KEY = "llm_server.key"
+FORCE_CLOSE = "llm_server.force_close"  # has gunicorn say that the connection ends
 
 _BEFORE_ENDPOINT = "llm_server.before_endpoint"  # the same, if a whole endpoint was the base URL
 _FILLER = ("api", "openai", "v1")
@@ -33,6 +34,9 @@ class PrefixedRoutes:
         self._routes = frozenset(routes)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        environ[FORCE_CLOSE] = getattr(
+            getattr(start_response, "__self__", None), "force_close", None
+        )
         segments = [segment for segment in environ["PATH_INFO"].split("/") if segment]
         if segments[:1] == ["key"] and len(segments) > 1:
             environ[PATH_KEY], segments = segments[1], segments[2:]

@@ -12,7 +12,7 @@ from llm_server.routes.description import (
     generating,
 )
 from llm_server.routes.http.body import read_object, validated
-from llm_server.routes.http.callers import addresses, authenticate, offered_keys
+from llm_server.routes.http.callers import known_caller
 from llm_server.routes.http.context import json_response, services
 from llm_server.routes.http.paths import addressed_model
 from llm_server.routes.http.sse import EVENT_STREAM, StreamEvent
@@ -59,8 +59,7 @@ def _ask(action: str) -> list[Json]:
     genkey = validated(GenkeyFields, read_object(environ, settings, optional=True)).genkey
     if not genkey:  # those clients also disconnect, which is what stops their generation
         return []
-    caller = addresses().caller(environ, settings)
-    authenticate(caller, offered_keys(environ), services(), required=False)
+    caller = known_caller(environ, services(), required=False)
     return services().switchboard.ask({action: caller.scope(genkey)}, first_only=True)
 
 

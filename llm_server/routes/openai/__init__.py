@@ -67,6 +67,8 @@ def _describe(name: str, model: Model) -> ListedModel:
         "kind": model.kind,
         "type": "model",  # this and the rest are Anthropic's
         "display_name": name,
+        "lifecycle": "active",
+        "max_input_tokens": model.context_size,
         "created_at": "1970-01-01T00:00:00Z",
     }
 

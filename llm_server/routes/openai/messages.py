@@ -1,5 +1,6 @@
 """A chat's messages. Only the fields named here reach an engine."""
 
+from itertools import groupby
 from typing import Annotated, Literal, NotRequired, cast
 
 from pydantic import BeforeValidator, Field
@@ -10,6 +11,8 @@ from llm_server.errors import InvalidRequest
 from llm_server.generation import Json
 from llm_server.routes.http.media import check_link
 from llm_server.sampling import FAIL_FAST
+
+_MANY_PARTS = 40
 
 
 class Link(TypedDict):
@@ -39,11 +42,30 @@ class Part(TypedDict):
     input_audio: NotRequired[Audio | None]
 
 
+def _with_text_joined(parts: object) -> object:
+    """Where there are very many. Engines join them too, and each costs us at every step."""
+    if not isinstance(parts, list) or len(parts) <= _MANY_PARTS:
+        return parts
+    joined: list[object] = []
+    for is_text, group in groupby(parts, _is_text):
+        run = list(group)
+        joined += (
+            [{"type": "text", "text": "\n".join([it["text"] for it in run])}] if is_text else run
+        )
+    return joined
+
+
+def _is_text(part: object) -> bool:
+    return type(part) is dict and part.get("type") == "text" and type(part.get("text")) is str
+
+
 class Message(TypedDict):
     role: Annotated[
         str, Field(min_length=1, max_length=64)
     ]  # a template may know more than the usual
-    content: NotRequired[str | Annotated[list[Part], FAIL_FAST] | None]
+    content: NotRequired[
+        str | Annotated[list[Part], FAIL_FAST, BeforeValidator(_with_text_joined)] | None
+    ]
     name: NotRequired[str | None]
     tool_calls: NotRequired[Annotated[list[Json], FAIL_FAST] | None]
     tool_call_id: NotRequired[str | None]

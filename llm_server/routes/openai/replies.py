@@ -63,6 +63,8 @@ class ListedModel(TypedDict):
     kind: str
     type: str
     display_name: str
+    lifecycle: str
+    max_input_tokens: int | None
     created_at: str
 
 

@@ -1,13 +1,12 @@
 """The routes of OpenAI's Responses API. Nothing is stored, so clients send the whole history."""
 
-from flask import Blueprint, Response, request
+from flask import Blueprint, Response
 from typing_extensions import TypedDict
 
 from llm_server.errors import ServerError
 from llm_server.generation import Json
 from llm_server.routes.description import JSON, Dialect, counting, generating
-from llm_server.routes.http.body import read_object, validated
-from llm_server.routes.http.context import json_response, services
+from llm_server.routes.http.context import json_response
 from llm_server.routes.http.counting import count_chat
 from llm_server.routes.http.sse import EVENT_STREAM, StreamEvent
 from llm_server.routes.openai.errors import openai_error
@@ -29,9 +28,7 @@ def respond() -> Response:
 @blueprint.post("/responses/input_tokens")
 def input_tokens() -> Response:
     """Count a chat's tokens, as OpenAI's Responses API does."""
-    settings = services().settings
-    fields = validated(ResponseFields, read_object(request.environ, settings))
-    count = count_chat(fields.generation(settings))
+    count = count_chat(ResponseFields)
     return json_response({"object": "response.input_tokens", "input_tokens": count})
 
 

@@ -37,7 +37,9 @@ def stream(websocket: Server) -> None:
     try:
         with contextlib.suppress(ConnectionClosed, OSError):
             for frame in frames(websocket, services()):
-                OobaHandler(websocket, frame).serve()
+                handler = OobaHandler(websocket, frame)
+                del frame  # it would stay in memory while the request waits
+                handler.serve()
     finally:
         close(websocket)
 

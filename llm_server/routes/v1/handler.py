@@ -3,14 +3,16 @@
 from itertools import count
 
 import orjson
-from simple_websocket import Server
+from simple_websocket import ConnectionClosed, Server
 from wsproto.events import TextMessage
 
 from llm_server.errors import ServerError
 from llm_server.events import Event, Failed, Finished, PartDelta, Text
 from llm_server.generation import Json
 from llm_server.routes.http.body import parse_object
+from llm_server.routes.http.callers import addresses
 from llm_server.routes.kobold.handler import KoboldHandler
+from llm_server.workers.job import as_server_error
 
 
 class OobaHandler(KoboldHandler):
@@ -24,10 +26,17 @@ class OobaHandler(KoboldHandler):
         self._frame = frame
         self._numbers = count()
 
+    def check_before_reading(self) -> None:
+        """Its key may be in the frame."""
+        addresses().refuse_if_blocked(self.job.caller, self.settings)
+
     def read(self) -> Json:
-        if isinstance(self._frame, ServerError):
-            raise self._frame
-        body = parse_object(self._frame, self.settings)
+        frame, self._frame = self._frame, b""
+        if isinstance(frame, ServerError):
+            raise frame
+        self.job.holding.settle(len(frame))
+        with self.job.holding.turn():
+            body = parse_object(frame, self.settings)
         for name, value in body.items():
             if name.lower() == "x-api-key" and isinstance(value, str) and value.strip():
                 self.secrets.insert(0, value.strip())
@@ -40,6 +49,11 @@ class OobaHandler(KoboldHandler):
         try:
             while not self._send(self.job.mailbox.take(self._offer if client.is_plain else None)):
                 pass
+        except (ConnectionClosed, OSError):
+            raise
+        except Exception as problem:
+            self.job.cancel(error := as_server_error(problem, self.job))
+            self._send([Failed(error)])
         finally:
             self.abandon()
 

@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from wsgiref.types import WSGIEnvironment
 
+from flask import request
 from simple_websocket import ConnectionClosed, Server
 
 from llm_server.deadlines import let_others_run
 from llm_server.errors import ServerError
-from llm_server.routes.http.body import too_large
 from llm_server.routes.http.client_socket import ClientSocket
+from llm_server.routes.http.receiving import holding_of, too_large
 from llm_server.services import Services
 
 _LOOK_UP_SECONDS = 0.5  # how often an idle socket checks for a shutdown
@@ -65,27 +66,59 @@ def is_handshake(environ: WSGIEnvironment) -> bool:
 
 def frames(websocket: Server, services: Services) -> Iterator[bytes | ServerError]:
     """Each request, until the socket has been idle for too long. An error is the last."""
-    limit = services.settings.max_request_bytes
+    inbox = _Inbox(websocket, services)
+    websocket.sock.is_flooded = inbox.is_flooded
+    has_been_answered = False
+    while not inbox.refusal and inbox.wait(has_been_answered):
+        yield inbox.take()
+        has_been_answered = True
+    if inbox.refusal and not inbox.is_told:
+        yield inbox.take()
 
-    def is_flooded() -> bool:
-        unread = websocket.input_buffer
-        too_much = websocket.incoming_message_len + sum(map(len, unread)) > limit
-        return too_much or len(unread) > _MOST_UNREAD_FRAMES
 
-    websocket.sock.is_flooded = is_flooded
-    idle_since = time.monotonic()
-    while not services.jobs.closed:
-        left = idle_since + services.settings.websocket_idle_timeout - time.monotonic()
-        if left <= 0:
-            return
-        frame = websocket.receive(min(left, _LOOK_UP_SECONDS))
+class _Inbox:
+    """What has come on a websocket and is not yet a request. It counts in the ledger."""
+
+    def __init__(self, websocket: Server, services: Services) -> None:
+        self.refusal: ServerError | None = None
+        self.is_told = False
+        self._websocket = websocket
+        self._services = services
+        self._limit = services.settings.max_request_bytes
+        self._holding = holding_of(request.environ)
+        self._frame: str | bytes | None = None
+
+    def is_flooded(self) -> bool:
+        unread = self._websocket.input_buffer
+        size = self._websocket.incoming_message_len + sum(map(len, unread))
+        if size > self._limit or len(unread) > _MOST_UNREAD_FRAMES:
+            self.refusal = self.refusal or too_large(self._limit)
+        if not self.refusal:
+            try:
+                self._holding.grow_to(size)
+            except ServerError as error:
+                self.refusal = error
+        return bool(self.refusal)
+
+    def wait(self, has_been_answered: bool) -> bool:
+        services = self._services
+        deadline = time.monotonic() + services.settings.websocket_idle_timeout
+        services.connections.note_idle(has_been_answered)
+        while self._frame is None and not self.refusal:
+            if services.jobs.closed or (left := deadline - time.monotonic()) <= 0:
+                return False
+            self._frame = self._websocket.receive(min(left, _LOOK_UP_SECONDS))
+        services.connections.note_busy()
+        return True
+
+    def take(self) -> bytes | ServerError:
+        frame, self._frame = self._frame or b"", None
         content = frame.encode() if isinstance(frame, str) else frame
-        if websocket.sock.discarding or len(content or b"") > limit:
-            yield too_large(limit)
-            return
-        if content is not None:
-            yield content
-            idle_since = time.monotonic()
+        self._holding.settle(sum(map(len, self._websocket.input_buffer)))
+        if len(content) > self._limit:
+            self.refusal = too_large(self._limit)
+        self.is_told = bool(self.refusal)
+        return self.refusal or content
 
 
 def close(websocket: Server) -> None:

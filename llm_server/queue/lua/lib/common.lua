@@ -26,16 +26,15 @@ local function read_json(key, field)
 end
 
 local function load(id)
-  local ticket = read_json('llm:tickets', id)
-  if ticket and not ticket.prompt then -- the first release's, until its owner's lease ends
-    ticket.prompt, ticket.reply, ticket.patience, ticket.started_at = 0, 0, 0, 0
-    ticket.endings, ticket.ladder = {}, ''
-  end
-  return ticket
+  return read_json('llm:tickets', id)
 end
 
 local function save(ticket)
   call('HSET', 'llm:tickets', ticket.id, cjson.encode(ticket))
+end
+
+local function layout_of(owner)
+  return string.match(owner, '^(%w+)%-')
 end
 
 local function tell(owner, message)

@@ -32,6 +32,7 @@ local function start(ticket, backend, share)
   for _, pair in ipairs(ticket.backends) do -- its owner may know the backend by another id
     if ticket.backend == '' and backend_of(pair[1]) == backend then ticket.backend = pair[1] end
   end
+  if not next(backend.record) then store(backend) end -- its slots are found by its record
   backend.running = backend.running + 1
   ticket.seat, ticket.started_at, ticket.load = backend.id, now, backend.running
   ticket.marks, ticket.endings, ticket.ladder = {}, {}, ''
@@ -49,10 +50,10 @@ local function forget(ticket, spent)
     call('ZREM', 'llm:line:' .. ticket.lane, entry_of(ticket))
     running = running_of(ticket)
   else
-    local seat = ticket.seat or ticket.backend -- the first release's tickets have none
+    local seat = ticket.seat
     local loaded = loaded_backends[seat]
     if call('SREM', 'llm:slots:' .. seat, ticket.id) == 1 and loaded then loaded.running = loaded.running - 1 end
-    running = ticket.seat and count_running(ticket, -1) or 0
+    running = count_running(ticket, -1)
     share.used, share.pending = share.used + spent, max(share.pending - ticket.cost, 0)
     -- Service that kept nobody waiting is not held against a client.
     if share.pending + waiting_clients == 0 and not is_awaited(ticket.model) then call('DEL', share.key) else write_share(share) end

@@ -1,0 +1,36 @@
+"""Has a running server obey what a command has changed in SQL."""
+
+import time
+
+import click
+
+from llm_server.config.schema import Settings
+from llm_server.runtime.lock import running_server
+from llm_server.runtime.private_redis import private_url
+
+
+def announce_change(settings: Settings) -> None:
+    if not (settings.redis_url or running_server(settings.data_dir)):
+        return
+    if problem := _announce(settings.redis_url or private_url(settings.data_dir)):
+        click.echo(f"Warning: {problem}. A running server follows within five seconds.", err=True)
+
+
+def _announce(redis_url: str) -> str | None:
+    # Imported only now: `serve` must not import redis before gevent has patched the sockets.
+    from llm_server.queue.connection import QueueUnavailable
+    from llm_server.queue.priority_queue import PriorityQueue
+    from llm_server.workers.switchboard import CHANGED, OBEYING_SECONDS
+
+    queue, deadline = PriorityQueue.for_command(redis_url), time.monotonic() + OBEYING_SECONDS
+    try:
+        awaited = queue.post({"question": CHANGED, "from": queue.owner, "number": 0})
+        while awaited and time.monotonic() < deadline:
+            awaited -= bool((message := queue.receive()) and message["answer"])
+    except QueueUnavailable:
+        return "the change is stored, but Redis does not answer"
+    return (
+        f"the change is stored, but {awaited} of the processes did not confirm it"
+        if awaited
+        else None
+    )
