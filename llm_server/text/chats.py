@@ -13,6 +13,8 @@ import orjson
 
 from llm_server.generation import Generation, Json
 
+_DEEPEST_ARGUMENTS = 200  # a reply that holds deeper ones could not be encoded
+
 
 @dataclass(frozen=True, slots=True)
 class Image:
@@ -30,6 +32,11 @@ class _Turn:
     calls: list[Json] = field(default_factory=list)
     results: list[Json] = field(default_factory=list)  # of its calls, as tool messages
 
+    @property
+    def is_blank(self) -> bool:
+        """As a reply is that ran out of tokens while reasoning."""
+        return not (self.messages or self.calls or self.results)
+
 
 class Chat:
     def __init__(self) -> None:
@@ -44,9 +51,12 @@ class Chat:
     def user(self, content: Content) -> None:
         self._turn("user").messages.append(content)
 
-    def assistant(self, text: str) -> None:
+    def assistant(self, text: str, goes_on: bool = False) -> None:
+        """A text that `goes_on` is more of the last, which a call or reasoning interrupted."""
         turn = self._turn("assistant")
-        if text:
+        if goes_on and turn.messages:
+            turn.messages[-1] = [f"{turn.messages[-1][0]}{text}"]
+        elif text:
             turn.messages.append([text])
 
     def reasoning(self, text: str) -> None:
@@ -78,6 +88,8 @@ class Chat:
             generation.options |= {"continue_final_message": True, "add_generation_prompt": False}
 
     def _turn(self, role: str) -> _Turn:
+        if role != "assistant" and self._turns and self._turns[-1].is_blank:
+            self._turns.pop()  # it would give no message, so its neighbours must merge
         if not self._turns or self._turns[-1].role != role or self._turns[-1].results:
             self._turns.append(_Turn(role))
         return self._turns[-1]
@@ -94,9 +106,18 @@ def is_whole(arguments: str) -> bool:
 
 def _object_in(text: str) -> Json | None:
     with contextlib.suppress(orjson.JSONDecodeError):
-        if isinstance(parsed := orjson.loads(text), dict):
+        if isinstance(parsed := orjson.loads(text), dict) and _is_shallow(parsed):
             return parsed
     return None
+
+
+def _is_shallow(arguments: Json) -> bool:
+    level: list[Json | list[object]] = [arguments]
+    for _ in range(_DEEPEST_ARGUMENTS):
+        values = (v for it in level for v in (it.values() if isinstance(it, dict) else it))
+        if not (level := [value for value in values if isinstance(value, dict | list)]):
+            return True
+    return False
 
 
 def _messages(turn: _Turn) -> list[Json]:

@@ -1,5 +1,6 @@
 """Tools, formats and thinking as the options of a Generation, for dialects with other names."""
 
+from llm_server.errors import InvalidRequest
 from llm_server.generation import Json
 
 ANY_JSON: Json = {"response_format": {"type": "json_object"}}
@@ -19,12 +20,21 @@ def forced(name: str) -> Json:
 
 def using(tools: list[Json], choice: str | Json | None = None, parallel: bool = True) -> Json:
     """What is the default anyway is left unsaid, since not every engine takes it."""
+    if isinstance(choice, dict):
+        _check_offered(choice["function"]["name"], tools)
     if not tools:
         return {}
     options: Json = {"tools": tools}
     if choice and choice != "auto":
         options["tool_choice"] = choice
     return options if parallel else options | {"parallel_tool_calls": False}
+
+
+def _check_offered(name: str, tools: list[Json]) -> None:
+    """Some engines would answer in prose, and the client take that for the tool's work."""
+    if all(it["function"]["name"] != name for it in tools):
+        message = f"The field tool_choice must name a function in tools, not {name[:64]!r}."
+        raise InvalidRequest(message, field="tool_choice")
 
 
 def matching(schema: Json, name: str = "reply") -> Json:

@@ -36,7 +36,7 @@ from llm_server.routes.http.body import validated
 from llm_server.routes.http.context import error_response
 from llm_server.routes.ollama.fields import OllamaChatFields, OllamaFields, OllamaGenerateFields
 from llm_server.routes.request_handler import RequestHandler
-from llm_server.text.chats import arguments_of
+from llm_server.text.chats import arguments_of, is_whole
 
 NDJSON = "application/x-ndjson"
 
@@ -77,7 +77,7 @@ class OllamaHandler(RequestHandler):
         return self.job.mailbox.close(Finished([Choice(0, [], "stop")], Usage(0, 0)))
 
     def encode_reply(self, result: Finished) -> Json:
-        return self._line(result.choices[0].parts) | self._ending(result)
+        return self._line(_runnable(result.choices[0])) | self._ending(result)
 
     def render_error(self, error: ServerError) -> Response:
         if not self.streaming:
@@ -88,7 +88,8 @@ class OllamaHandler(RequestHandler):
 
     def encode(self, event: Content) -> bytes:
         if isinstance(event, Finished):
-            return _dumped(self._line(()) | self._ending(event))
+            late = filter(_is_doubtful, _runnable(event.choices[0]))
+            return _dumped(self._line(late) | self._ending(event))
         if isinstance(event, Failed):
             return _dumped({"error": str(event.error)})
         return self.encode_all([event])
@@ -160,7 +161,19 @@ def _shown(event: Event) -> Part | None:
     """Text as it comes, and a call once it is whole."""
     if isinstance(event, PartDelta) and not isinstance(event.part, ToolCall):
         return Reasoning(event.text) if isinstance(event.part, Reasoning) else Text(event.text)
-    return event.part if isinstance(event, PartEnd) and isinstance(event.part, ToolCall) else None
+    if isinstance(event, PartEnd) and isinstance(event.part, ToolCall):
+        return None if _is_doubtful(event.part) else event.part
+    return None
+
+
+def _is_doubtful(part: Part) -> bool:
+    """Only the reply's end tells whether such a call was cut short."""
+    return isinstance(part, ToolCall) and not is_whole(part.arguments)
+
+
+def _runnable(choice: Choice) -> list[Part]:
+    """Clients run every call, whatever the reason for which the reply ended."""
+    return [it for it in choice.parts if choice.reason != "length" or not _is_doubtful(it)]
 
 
 def _call(call: ToolCall) -> Json:

@@ -1,6 +1,7 @@
 """A request to the Responses API, and the Generation that it stands for."""
 
 from functools import cached_property
+from itertools import pairwise
 from typing import Annotated, Literal, NotRequired
 
 import orjson
@@ -108,8 +109,8 @@ class ResponseFields(GenerationFields):
         )
         chat = Chat()
         chat.system([self.instructions or ""])
-        for item in items:
-            _add(item, chat, settings)
+        for before, item in pairwise([Item(), *items]):
+            _add(item, before, chat, settings)
         is_answered = bool(items) and items[-1].get("status") == "completed"
         fill(generation, chat, "input", may_continue=not is_answered)
         return generation
@@ -117,9 +118,9 @@ class ResponseFields(GenerationFields):
     def _choice(self) -> str | Json:
         if isinstance(choice := self.tool_choice, str):
             return choice
-        return (
-            wishes.forced(flat_name(choice.name, choice.namespace)) if choice.name else choice.mode
-        )
+        if choice.type == "allowed_tools":
+            return choice.mode
+        return wishes.forced(flat_name(choice.name, choice.namespace))
 
     def _format(self) -> Json:
         wanted = self.text.format or TextFormat()
@@ -128,12 +129,12 @@ class ResponseFields(GenerationFields):
         return wishes.ANY_JSON if wanted.type == "json_object" else {}
 
 
-def _add(item: Item, chat: Chat, settings: Settings) -> None:
+def _add(item: Item, before: Item, chat: Chat, settings: Settings) -> None:
     match item.get("type") or "message":
         case "message":
             role, content = needed(item, "role"), _content(item.get("content"), settings)
             if role == "assistant":
-                chat.assistant(_text(content))
+                chat.assistant(_text(content), goes_on="role" not in before)
             elif role == "user":
                 chat.user(content)
             else:
