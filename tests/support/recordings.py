@@ -16,6 +16,11 @@ def client_requests():
     return {path.stem: _load(path) for path in sorted((FOLDER / "clients").glob("*.json"))}
 
 
+def dialect_requests():
+    """The same for the Anthropic, Responses and Ollama APIs, embeddings and rerank."""
+    return {request["name"]: request for request in _load(FOLDER / "dialect-requests.json")}
+
+
 def engine_exchanges(flavour, topic):
     """The cases of one file by name, each with its `request`, `status`, `headers` and `body`."""
     return _load(FOLDER / "engines" / ENGINE_FOLDERS[flavour] / f"{topic}.json")
