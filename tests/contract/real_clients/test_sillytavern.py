@@ -21,8 +21,10 @@ STREAMING = [
     ("1.19.0", "koboldcpp", ""),
     ("1.19.0", "vllm", "/openai"),
     ("1.19.0", "chat", "/openai/v1"),
+    ("1.19.0", "claude", "/v1"),
+    ("1.19.0", "ollama", ""),
 ]
-BLOCKING = [it for it in STREAMING if it[1] in ("kobold", "koboldcpp", "chat")]
+BLOCKING = [it for it in STREAMING if it[1] in ("kobold", "koboldcpp", "chat", "claude", "ollama")]
 REFUSAL = "Too many requests at once"
 
 
@@ -67,7 +69,8 @@ def connect(taverns, server, engine, version, mode, path):
 
     def connect(**options):
         tavern = taverns(version)
-        state = tavern.do("connect", server=server.url + path, mode=mode, **options)
+        key = "none" if mode == "claude" else ""  # it sends nothing without a proxy password
+        state = tavern.do("connect", server=server.url + path, mode=mode, key=key, **options)
         assert state["connected"], state
         return tavern
 
@@ -75,12 +78,12 @@ def connect(taverns, server, engine, version, mode, path):
     server.wait_idle()
 
 
-def see_a_refusal(tavern, server, engine):
+def see_a_refusal(tavern, server, engine, shown=REFUSAL):
     gate = engine.hold()
     with begin(server):  # takes this address's only place
         gate.wait()
         tavern.do("say", message="Hello?")
-        return tavern.wait_for(REFUSAL, busy=False)
+        return tavern.wait_for(shown, busy=False)
 
 
 @pytest.mark.parametrize("mode", ["ooba", "kobold-sse"])
@@ -119,10 +122,11 @@ def test_a_reply_streams_in_the_next_is_stopped_and_a_refusal_is_readable(connec
 
 
 @each_of(BLOCKING)
-def test_without_streaming_a_reply_arrives_and_a_refusal_shows(connect, server, engine):
+def test_without_streaming_a_reply_arrives_and_a_refusal_shows(connect, server, engine, mode):
     tavern = connect(blocking=True)
 
     tavern.do("say", message="When does the ferry leave?")
 
     assert tavern.wait_for("noon", busy=False)["reply"] == "The ferry leaves at noon."
-    assert see_a_refusal(tavern, server, engine)["errors"]
+    shown = "Internal Server Error" if mode == "claude" else REFUSAL  # it drops the reason
+    assert see_a_refusal(tavern, server, engine, shown)["errors"]

@@ -1,5 +1,5 @@
-// Drives SillyTavern 1.19.0. Modes: kobold, chat, and the Text Completion types koboldcpp,
-// ooba, vllm and generic. The first run compiles its front end and is slow.
+// Drives SillyTavern 1.19.0. Modes: kobold, chat, claude, and the Text Completion types koboldcpp,
+// ooba, vllm, ollama and generic. The first run compiles its front end and is slow.
 const fs = require('node:fs');
 const path = require('node:path');
 const { CHARACTER, freePort, openPage, serve, sleep, startTavern, tavernControls, until } = require('./common');
@@ -57,22 +57,36 @@ async function open({ server }) {
     } else if (mode === 'chat') {
       button = '#api_button_openai';
       await ui.set('#custom_api_url_text', server);
+      await ui.set('#openai_reverse_proxy', '');
+      await ui.set('#chat_completion_source', 'custom');
       await ui.set('#main_api', 'openai');
       await ui.set('#api_key_custom', key);
       await ui.set('#custom_model_id', model);
       await ui.set('#stream_toggle', !blocking);
+    } else if (mode === 'claude') {
+      await page.evaluate(async (url) => { // as if its question about a new proxy had been answered
+        const { getStringHash } = await import('/scripts/utils.js');
+        SillyTavern.getContext().accountStorage.setItem(`Proxy_SkipConfirm_${getStringHash(url)}`, 'true');
+      }, server);
+      await ui.set('#openai_reverse_proxy', server);
+      await ui.set('#openai_proxy_access_key', key);
+      await ui.set('#chat_completion_source', 'claude');
+      await ui.set('#main_api', 'openai');
+      await ui.set('#stream_toggle', !blocking);
+      button = '#api_button_openai';
     } else {
       button = '#api_button_textgenerationwebui';
       await ui.set(`#${mode === 'ooba' ? 'textgenerationwebui' : mode}_api_url_text`, server);
       await ui.set('#textgen_type', mode);
       await ui.set('#main_api', 'textgenerationwebui');
-      await ui.set(`#api_key_${mode}`, key);
+      if (mode !== 'ollama') await ui.set(`#api_key_${mode}`, key);
       if (mode === 'generic') await ui.set('#generic_model_textgenerationwebui', model);
       if (mode === 'ooba') await ui.set('#custom_model_textgenerationwebui', model);
       await ui.set('#streaming_textgenerationwebui', !blocking);
     }
     await sleep(500); // changing the API can start a status check of its own
-    await Promise.all([page.waitForResponse('**/api/backends/*/status'), ui.click(button)]);
+    const checked = mode !== 'claude' && page.waitForResponse('**/api/backends/*/status'); // it has no check
+    await Promise.all([checked, ui.click(button)]);
     await sleep(300);
     const status = () => page.evaluate(() => SillyTavern.getContext().onlineStatus);
     const connected = await until('a connection', async () => await status() !== 'no_connection', 3000).catch(() => false);
