@@ -17,6 +17,7 @@ COSTLY_FIXTURES = (
     "real_llama_default",
     "real_llama_router",
     "real_ollama",
+    "real_retrievers",
     "real_vllm",
     "mariadb",
 )
@@ -161,6 +162,20 @@ def real_llama_router(tmp_path_factory):
 def real_ollama(tmp_path_factory):
     require_ollama()
     yield from _running(RealEngine("ollama", tmp_path_factory.mktemp("ollama")))
+
+
+@pytest.fixture(scope="module")
+def real_retrievers(tmp_path_factory):
+    """MiniLM: embedding on llama.cpp, reranking on llama.cpp, and embedding on Ollama."""
+    require_llama()
+    require_ollama()
+    setups = ("llamacpp-embedding", "llamacpp-rerank", "ollama-embedding")
+    engines = [RealEngine(setup, tmp_path_factory.mktemp("minilm")) for setup in setups]
+    with contextlib.ExitStack() as stack:
+        for engine in engines:
+            stack.callback(engine.kill)
+            engine.start()
+        yield engines
 
 
 @pytest.fixture(scope="session")

@@ -44,7 +44,9 @@ STATUSES = {
 def server():
     with (
         Engine() as engine,
-        serving(engine, blocked_addresses=["192.0.2.1"]) as it,
+        Engine(model="embedder", kind="embedding") as embedder,
+        Engine(model="ranker", kind="rerank") as ranker,
+        serving(engine, embedder, ranker, blocked_addresses=["192.0.2.1"]) as it,
     ):
         yield it
 

@@ -39,6 +39,7 @@ class Engine:
         flavour="vllm",
         *,
         model="test-model",
+        kind="chat",
         context=8192,
         slots=4,
         api_key=None,
@@ -55,6 +56,7 @@ class Engine:
     ):
         self.flavour = flavour
         self.model = model
+        self.kind = kind  # or embedding or rerank, for vllm, llamacpp and ollama
         self.context = context
         self.slots = slots  # only reported: an overrun must show in `peak`
         self.api_key = api_key
@@ -122,6 +124,10 @@ class Engine:
         assert isinstance(fault, Fault), "Pass an instance, such as faults.Die(after=3)."
         self._faults.add(fault, times, when)
 
+    def share_faults(self, other):
+        """From now on one script fails both, so `times=1` strikes whichever is asked first."""
+        other._faults = self._faults
+
     def recover(self):
         self._faults.clear()
         self.healthy = True
@@ -159,6 +165,11 @@ class Engine:
     @property
     def prompts(self):
         return [generation.prompt for generation in self.generations]
+
+    @property
+    def batches(self):
+        """The texts of each embedding request, or each rerank's documents after its query."""
+        return [generation.job.prompts for generation in self.generations]
 
     @property
     def cancelled(self):

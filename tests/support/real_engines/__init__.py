@@ -1,4 +1,4 @@
-"""Real engines serving SmolLM2-135M on the CPU. The first start installs them in the cache."""
+"""Real engines serving small models on the CPU. The first start installs them in the cache."""
 
 import contextlib
 import fcntl
@@ -31,6 +31,11 @@ SETUPS = {
     # Its script makes beta last.
     "ollama": Setup(
         "ollama", "start-ollama.sh", {"alpha:135m": 512, "beta:latest": 4096}, "/v1/models/beta"
+    ),
+    "llamacpp-embedding": Setup("llamacpp", "start-llama-embedding.sh", {"minilm": 512}),
+    "llamacpp-rerank": Setup("llamacpp", "start-llama-rerank.sh", {"marco": 512}),
+    "ollama-embedding": Setup(
+        "ollama", "start-ollama-embedding.sh", {"minilm:latest": 512}, "/v1/models/minilm"
     ),
     "vllm": Setup("vllm", "start-vllm.sh", {"smollm2": 2048}),
 }

@@ -7,11 +7,7 @@
 set -euo pipefail
 port=${1:-11434}
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
-from_conda ollama-0.24.0 'ollama=0.24.0=cpu*'
-
-export HOME=$base/ollama-home # its key and its models, apart from the user's own
-export OLLAMA_MODELS=$HOME/models OLLAMA_HOST=127.0.0.1:$port OLLAMA_NO_CLOUD=1
-mkdir -p "$HOME"
+use_ollama ollama-home "$port"
 
 create() {
     { echo "FROM $gguf"; cat "$here/Modelfile.in"; echo "${2:-}"; } >"$HOME/Modelfile"
@@ -20,10 +16,7 @@ create() {
 
 if [ ! -e "$OLLAMA_MODELS/manifests/registry.ollama.ai/library/beta/latest" ]; then
     (
-        until ollama list >/dev/null 2>&1; do
-            kill -0 $$ # give up if the server has ended
-            sleep 0.2
-        done
+        wait_for_ollama
         create alpha:135m 'PARAMETER num_ctx 512'
         sleep 1 # the list is newest first, by whole seconds
         create beta

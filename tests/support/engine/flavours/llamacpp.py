@@ -4,8 +4,9 @@ import json
 import threading
 import weakref
 from dataclasses import dataclass, replace
+from functools import partial
 
-from tests.support.engine import tokenizer
+from tests.support.engine import retrieval, tokenizer
 from tests.support.engine.faults import Fault, Status
 from tests.support.engine.flavours import compatible
 from tests.support.engine.flavours.base import as_list, given, has_lone_surrogate, is_number
@@ -25,6 +26,12 @@ NO_IMAGES = (
     "image input is not supported - hint: if this is unexpected, you may need to provide the mmproj"
 )
 NO_METRICS = "This server does not support metrics endpoint. Start it with `--metrics`"
+NOT_STARTED_FOR = "This server does not support {0}. Start it with `--{0}`"
+NULL_FOR_TEXT = "[json.exception.type_error.302] type must be string, but is null"
+TOO_LARGE = (
+    "input ({} tokens) is too large to process. "
+    "increase the physical batch size (current batch size: {})"
+)
 
 
 class PoolIsFull(Fault):
@@ -49,6 +56,7 @@ class LlamaCpp(Compatible):
         refuses_images: bool = False
         has_metrics: bool = True
         models: dict | None = None  # turns on router mode: each model's context by its name
+        flags: dict | None = None  # in router mode: more of a model's flags, by its name
         models_max: int = 1
         load_delay: float = 0.0
 
@@ -65,6 +73,8 @@ class LlamaCpp(Compatible):
             ("POST", "/tokenize"): self.tokenize,
             ("POST", "/detokenize"): self.detokenize,
             ("POST", "/apply-template"): self.apply_template,
+            ("POST", "/v1/embeddings"): self.embed,
+            ("POST", "/v1/rerank"): self.rerank,
         }
 
     def handle(self, request, connection):
@@ -131,8 +141,38 @@ class LlamaCpp(Compatible):
     def apply_template(self, request, connection):
         return {"prompt": self._templated(self._read(request))}
 
+    def embed(self, request, connection):
+        """A reranker answers too, with vectors that mean nothing. `dimensions` is ignored."""
+        model, body = self.engine.model, self._read(request)
+        if self.engine.kind == "chat":
+            raise self.refusal(501, NOT_STARTED_FOR.format("embeddings"))
+        if request.body.get("encoding_format", "float") is None:
+            raise self.refusal(500, NULL_FOR_TEXT)
+        if not (texts := compatible.raw_prompts(body["input"])):
+            raise self.refusal(500, '"prompt" must not be empty')
+        vectors = [retrieval.vector(text, model) for text in texts]
+        self._pool(request, connection, texts, partial(retrieval.embedding_list, model, vectors))
+
+    def rerank(self, request, connection):
+        if self.engine.kind != "rerank":
+            raise self.refusal(501, NOT_STARTED_FOR.format("reranking"))
+        body = self._read(request)
+        query, documents = body["query"], body["documents"]
+        if not documents or not all(isinstance(document, str) for document in documents):
+            raise self.refusal(400, '"documents" must be a non-empty string array')
+        scores = [retrieval.raw_score(query, document) for document in documents]
+        ranking = partial(retrieval.ranking, self.engine.model, scores, body.get("top_n"))
+        self._pool(request, connection, [f"{query} {it}" for it in documents], ranking)
+
+    def _pool(self, request, connection, texts, body_for):
+        if (size := max(map(tokenizer.count, texts))) > self.engine.context:
+            raise self.refusal(500, TOO_LARGE.format(size, self.engine.context))
+        retrieval.answer(self.engine, request, connection, texts, body_for)
+
     def parse(self, request):
         body = self._read(request)
+        if self.engine.kind != "chat":
+            raise self.refusal(500, "the current context does not logits computation. skipping")
         chat = is_chat(request)
         if not chat and "prompt" not in body:
             raise self.refusal(400, "[json.exception.out_of_range.403] key 'prompt' not found")

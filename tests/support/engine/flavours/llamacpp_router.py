@@ -97,6 +97,7 @@ class Router(Flavour):
         resident = self.engine.memory.residents.get(name)
         state = "unloaded" if not resident else "loaded" if resident.is_ready else "loading"
         flags = ["llama-server", "--alias", name, "--ctx-size", str(context)]
+        flags += (self.engine.quirks.flags or {}).get(name, [])
         model = {
             "id": name,
             "aliases": [],

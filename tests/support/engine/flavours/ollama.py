@@ -5,7 +5,7 @@ import contextlib
 import json
 from dataclasses import dataclass
 
-from tests.support.engine import tokenizer
+from tests.support.engine import retrieval, tokenizer
 from tests.support.engine.flavours import compatible
 from tests.support.engine.flavours.base import Refusal, as_list, given, is_number
 from tests.support.engine.flavours.plain import Plain, ends_with_assistant
@@ -54,6 +54,7 @@ class Ollama(Plain):
             ("POST", "/api/show"): self.show,
             ("POST", "/api/chat"): self.native,
             ("POST", "/api/generate"): self.native,
+            ("POST", "/api/embed"): self.embed,
         }
 
     def check_access(self, request):
@@ -131,6 +132,24 @@ class Ollama(Plain):
             self.engine.generate(request, connection, job, send_lines if job.stream else send_whole)
         return None
 
+    def embed(self, request, connection):
+        body = self.read(request)
+        model, texts = self._find(body), as_list(body["input"])
+        if not all(isinstance(text, str) for text in texts):
+            raise self.refusal(400, "invalid input type")
+        if "embedding" not in model.capabilities:
+            raise self.refusal(501, "this model does not support embeddings")
+        with self._loaded(model, body, connection) as context:
+            kept = [retrieval.cut(text, context) for text in texts]
+            if kept != texts and not body.get("truncate", True):
+                raise self.refusal(400, "the input length exceeds the context length")
+            size = body.get("dimensions", retrieval.DIMENSIONS)
+            vectors = [retrieval.vector(text, model.name, size) for text in kept]
+            reply = {"model": body["model"], "embeddings": vectors}
+            retrieval.answer(
+                self.engine, request, connection, kept, lambda n: reply | {"prompt_eval_count": n}
+            )
+
     def complete(self, request, connection):
         """The prompt of /v1/completions goes through the chat template too."""
         try:
@@ -166,6 +185,8 @@ class Ollama(Plain):
     def _models(self):
         described = self.engine.quirks.models
         defaults = {"trained_context": self.engine.context * 4}
+        if self.engine.kind != "chat":
+            defaults["capabilities"] = ("embedding",)
         return [
             Model(tagged(name), **defaults | fields)
             for name, fields in (

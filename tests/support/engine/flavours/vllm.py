@@ -2,8 +2,9 @@
 
 import itertools
 from dataclasses import dataclass, field
+from functools import partial
 
-from tests.support.engine import tokenizer
+from tests.support.engine import retrieval, tokenizer
 from tests.support.engine.faults import ErrorEvent
 from tests.support.engine.flavours import compatible
 from tests.support.engine.flavours.base import (
@@ -43,6 +44,7 @@ class Vllm(Compatible):
     class Quirks:
         loras: list = field(default_factory=list)  # names, listed after their base model
         embedding_model: str | None = None  # listed first, as a gateway before two engines may
+        is_matryoshka: bool = False
 
     def __init__(self, engine):
         super().__init__(engine)
@@ -54,6 +56,11 @@ class Vllm(Compatible):
             ("POST", "/tokenize"): self.tokenize,
             ("POST", "/detokenize"): self.detokenize,
         }
+        if engine.kind != "chat":
+            del self.routes["POST", "/v1/completions"], self.routes["POST", "/v1/chat/completions"]
+            self.routes["POST", "/v1/rerank"] = self.routes["POST", "/v2/rerank"] = self.rerank
+        if engine.kind == "embedding":
+            self.routes["POST", "/v1/embeddings"] = self.embed
 
     def check_access(self, request):
         super().check_access(request)
@@ -106,6 +113,32 @@ class Vllm(Compatible):
 
     def detokenize(self, request, connection):
         return {"prompt": tokenizer.decode(self._read(request)["tokens"])}
+
+    def embed(self, request, connection):
+        model, body = self.engine.model, self._read(request)
+        if "dimensions" in body and not self.engine.quirks.is_matryoshka:
+            raise self.refusal(400, f'Model "{model}" does not support matryoshka representation')
+        texts = self._fitted(compatible.raw_prompts(body["input"]), body)
+        size = body.get("dimensions", retrieval.DIMENSIONS)
+        vectors = [retrieval.vector(text, model, size) for text in texts]
+        listing = partial(retrieval.embedding_list, model, vectors)
+        retrieval.answer(self.engine, request, connection, texts, listing)
+
+    def rerank(self, request, connection):
+        body = self._read(request)
+        query, documents, top_n = body["query"], body["documents"], body.get("top_n") or None
+        pairs = self._fitted([f"{query} {document}" for document in documents], body)
+        scores = [retrieval.activated_score(query, pair[len(query) :]) for pair in pairs]
+        ranking = partial(retrieval.ranking, self.engine.model, scores, top_n, documents=documents)
+        retrieval.answer(self.engine, request, connection, pairs, ranking)
+
+    def _fitted(self, texts, body):
+        context = self.engine.context
+        if body.get("truncate_prompt_tokens") == -1:
+            return [retrieval.cut(text, context) for text in texts]
+        if max(map(tokenizer.count, texts)) > context:
+            raise self.refusal(400, f"This model's maximum context length is {context} tokens.")
+        return texts
 
     def parse(self, request):
         body = self._read(request)
