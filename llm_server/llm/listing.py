@@ -27,6 +27,10 @@ def context_sizes(listed: list[Json]) -> dict[str, int | None]:
     return {it["id"]: own[it["id"]] or own.get(it.get("parent")) for it in listed}
 
 
+def is_llama_swap(listed: list[Json]) -> bool:
+    return any(model.get("owned_by") == "llama-swap" for model in listed)
+
+
 def _entries(answer: Any) -> Any:
     return answer if isinstance(answer, list) else answer["data" if "data" in answer else "models"]
 

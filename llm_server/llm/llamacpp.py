@@ -11,6 +11,7 @@ from llm_server.errors import BackendError
 from llm_server.generation import Feature, Generation, Json, Kind
 from llm_server.llm.base import Deltas, EngineInfo, EngineSettings
 from llm_server.llm.chunks import completion_logprobs
+from llm_server.llm.listing import is_llama_swap
 from llm_server.llm.openai import OpenAIBackend
 from llm_server.llm.refusals import Refusals
 from llm_server.sampling import ANY, COUNT, FRACTION, INT32, Rule, Rules
@@ -57,10 +58,6 @@ _REFUSALS = Refusals(
     lacking={"image input is not supported": "images", "requires --jinja": "tools"},
 )
 _USUAL_SLOTS = 4
-_KINDS: dict[str, Kind] = {
-    **dict.fromkeys(("--rerank", "--reranking"), "rerank"),
-    **dict.fromkeys(("--embedding", "--embeddings"), "embedding"),
-}
 
 
 class LlamaCppBackend(OpenAIBackend):
@@ -91,12 +88,9 @@ class LlamaCppBackend(OpenAIBackend):
             return self._probe_router(listed, own.get("max_instances", 1))
         names = [model["id"] for model in listed] or [self.settings.model or ""]
         self._properties = dict.fromkeys(names, own)
-        info = self._info(listed)
-        return replace(
-            info,
-            slots=own.get("total_slots"),
-            kinds=self.kinds_of(list(info.contexts), if_both="rerank"),
-        )
+        info = replace(self._info(listed), swaps_models=is_llama_swap(listed))
+        kinds = self.kinds_of(info, if_both="rerank")
+        return replace(info, slots=own.get("total_slots"), kinds=kinds)
 
     def _probe_router(self, listed: list[Json], room: int) -> EngineInfo:
         loaded = [it["id"] for it in listed if it.get("status", {}).get("value") == "loaded"]
@@ -113,12 +107,7 @@ class LlamaCppBackend(OpenAIBackend):
         return replace(
             self._info(listed),
             slots=min(slots, default=None),
-            kinds={
-                it["id"]: _KINDS[flag]
-                for it in listed
-                for flag in reversed(_KINDS)
-                if flag in _flags(it)
-            },
+            kinds={it["id"]: kind for it in listed if (kind := _kind_by_flags(it))},
             swaps_models=0 < room < len(listed),
             loaded=tuple(loaded),
         )
@@ -189,6 +178,13 @@ def _flags(model: Json) -> list[str]:
 def _flag(model: Json, name: str) -> int:
     value = dict(pairwise(_flags(model))).get(name, "")
     return int(value) if value.isdecimal() else 0
+
+
+def _kind_by_flags(model: Json) -> Kind | None:
+    flags = _flags(model)
+    if {"--rerank", "--reranking"} & {*flags} or ("--pooling", "rank") in pairwise(flags):
+        return "rerank"
+    return "embedding" if {"--embedding", "--embeddings"} & {*flags} else None
 
 
 def _lacking(properties: Json) -> frozenset[Feature]:

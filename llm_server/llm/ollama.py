@@ -13,6 +13,7 @@ from llm_server.errors import MALFORMED, BackendError, InvalidRequest
 from llm_server.generation import Delta, Feature, Generation, Json, Kind
 from llm_server.llm.base import Deltas, EngineInfo, EngineSettings, LLMBackend
 from llm_server.llm.chunks import completion_logprobs
+from llm_server.llm.kinds import kind_by_name, may_pass
 from llm_server.llm.ollama_messages import native_messages, offered_tools
 from llm_server.llm.openai import schema_of
 from llm_server.llm.refusals import ONE_AT_A_TIME, Refusals
@@ -97,7 +98,7 @@ class OllamaBackend(LLMBackend):
                 )
                 for name, model in models.items()
             },
-            kinds={name: _kind(model) for name, model in models.items() if model.abilities},
+            kinds={name: _kind(name, model) for name, model in models.items() if model.abilities},
             swaps_models=True,
             loaded=None if running is None else tuple(loaded),
         )
@@ -111,12 +112,19 @@ class OllamaBackend(LLMBackend):
         }
         deadline = time.monotonic() + _SHOWING_SECONDS
         for name in listed.keys() - known.keys():
-            if time.monotonic() < deadline:
-                known[name] = _Model(listed[name].get("digest"))
-                with suppress(BackendError, InvalidRequest):  # one broken model is no outage
-                    _fill_in(known[name], self.transport.call("/api/show", {"model": name}))
+            if time.monotonic() < deadline and (model := self._show(name, listed[name])):
+                known[name] = model
         self._models = known
         return {name: known.get(name) or _Model() for name in listed}
+
+    def _show(self, name: str, listed: Json) -> _Model | None:
+        """None if it is to be asked again."""
+        model = _Model(listed.get("digest"))
+        try:
+            _fill_in(model, self.transport.call("/api/show", {"model": name}))
+        except (BackendError, InvalidRequest) as error:  # one broken model is no outage
+            return None if may_pass(error) else model
+        return model
 
     def _context_size(self, model: _Model) -> int:
         wanted = model.loaded_context or model.own_context or self._default_context
@@ -222,8 +230,11 @@ def _fill_in(model: _Model, shown: Json) -> None:
     model.own_context = int(own[1]) if own else None
 
 
-def _kind(model: _Model) -> Kind:
-    return "chat" if model.can("completion") else "embedding"
+def _kind(name: str, model: _Model) -> Kind:
+    """It calls a reranker an embedding model, and gives vectors that mean nothing."""
+    if model.can("completion"):
+        return "chat"
+    return "rerank" if kind_by_name(name) == "rerank" else "embedding"
 
 
 def _think(generation: Generation) -> bool | str | None:

@@ -1,7 +1,7 @@
 """Any server that speaks OpenAI's API. Only standard fields are sent: some refuse all others."""
 
 import re
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from llm_server.errors import BackendError, InvalidRequest
@@ -10,7 +10,7 @@ from llm_server.llm.base import Deltas, EngineInfo, EngineSettings, LLMBackend
 from llm_server.llm.batches import scores_in, vectors_in
 from llm_server.llm.chunks import read_chunks
 from llm_server.llm.kinds import kind_by_trial
-from llm_server.llm.listing import context_sizes, listed_models
+from llm_server.llm.listing import context_sizes, is_llama_swap, listed_models
 from llm_server.sampling import ANY, INT64, Rule, Rules, translate
 from llm_server.tasks import Batch, Embedding, Outputs, Rerank
 from llm_server.wire.failures import EngineRefusal
@@ -65,7 +65,7 @@ class OpenAIBackend(LLMBackend):
             self._is_hosted = self.mode == "openai" and self._seems_hosted(listed)
         return EngineInfo(
             context_sizes(listed),
-            swaps_models=any(model.get("owned_by") == "llama-swap" for model in listed),
+            swaps_models=is_llama_swap(listed),
             is_hosted=self._is_hosted,
             api_root=self.transport.api_root,
         )
@@ -104,11 +104,13 @@ class OpenAIBackend(LLMBackend):
             return True
         return False
 
-    def kinds_of(self, models: list[str], if_both: Kind) -> dict[str, Kind]:
-        """Each is asked once. An engine that would have to load it is not asked."""
-        for model in () if self.settings.swaps_models else models:
+    def kinds_of(self, info: EngineInfo, if_both: Kind) -> dict[str, Kind]:
+        """Each is asked until it has answered. An engine that would have to load it is not."""
+        models = info.contexts
+        for model in () if self.settings.swaps_models or info.swaps_models else models:
             if model not in self._kinds:
-                self._kinds[model] = kind_by_trial(self.transport, model, if_both)
+                with suppress(BackendError):
+                    self._kinds[model] = kind_by_trial(self.transport, model, if_both)
         return {model: kind for model in models if (kind := self._kinds.get(model))}
 
     def enforces(self, stop: tuple[str, ...]) -> bool:

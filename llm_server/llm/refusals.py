@@ -21,6 +21,8 @@ _ENGINES = (
     r"model .{0,100}(not found|does not exist|is not loaded)|invalid model"
     r"|no models? (is |are )?loaded|credit balance|API key not valid"
 )
+# llama.cpp's, as for every model in a router's folder that has no preset.
+_MISSING_FLAG = re.compile(r"Start it with `(--embeddings|--reranking)`")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Refusals:
             words = error.detail
             if _says(self.overfull, words):
                 return Overfull("ran out of context for all its replies", words, error.status)
+            if flag := _MISSING_FLAG.search(words[:_TELLING_CHARACTERS]):
+                return BackendError(f"runs this model without {flag[1]}", words, error.status)
         elif isinstance(error, BackendError) and error.status == 404:  # a gateway's "no route"
             is_requests = _says(_REQUESTS, error.detail)
             return EngineRefusal(f"{_REFUSED}{error.detail}") if is_requests else error

@@ -73,7 +73,7 @@ class VLLMBackend(VLLMLikeBackend):
     def probe(self) -> EngineInfo:
         self.transport.call_if_there("/health")  # the model list outlives a dead engine core
         info = super().probe()
-        return replace(info, kinds=self.kinds_of(list(info.contexts), if_both="embedding"))
+        return replace(info, kinds=self.kinds_of(info, if_both="embedding"))
 
     def load(self) -> Load | None:
         running, waiting, queries, hits = read_gauges(self.transport.read("/metrics"), _GAUGES)
