@@ -23,7 +23,9 @@ def model_for(
         raise cluster.unknown_model()
     if task.kind != "chat":
         _check_default(task, cluster)
-    return cluster.default(_allowed(caller, cluster), task.kind)
+    # A key with no model of this kind gets the usual default, and so is told that it may not.
+    allowed = [it for it in _allowed(caller, cluster) if it.kind == task.kind]
+    return cluster.default(allowed, task.kind)
 
 
 def check_model(model: Model, task: Task, caller: Caller, cluster: Cluster) -> None:
@@ -31,8 +33,11 @@ def check_model(model: Model, task: Task, caller: Caller, cluster: Cluster) -> N
         message = f"This key may not use the model {model.name}, only {', '.join(names)}."
         raise Forbidden(message, code="model_not_allowed")
     if model.kind != task.kind:
+        if _is_unseen(model):
+            raise model.unavailable()
         message = f"The model {model.name} cannot {_WORK[task.kind]}: its kind is {model.kind}."
-        if able := ", ".join(it.name for it in cluster.of_kind(task.kind)):
+        offered = _allowed(caller, cluster) or cluster.models.values()
+        if able := ", ".join(it.name for it in offered if it.kind == task.kind):
             message += f" Use one of: {able}."
         raise InvalidRequest(message, code="wrong_model_kind", field="model")
 
@@ -54,6 +59,12 @@ def listed_models(environ: WSGIEnvironment, cluster: Cluster) -> list[tuple[str,
 
 def _allowed(caller: Caller, cluster: Cluster) -> list[Model]:
     return list(filter(None, map(cluster.find, caller.key.models if caller.key else ())))
+
+
+def _is_unseen(model: Model) -> bool:
+    """Then only its name speaks for its kind, and its engine may yet say otherwise."""
+    is_known = any(it.engine or model.offer_of(it).kind for it in model.backends)
+    return not (model.settings.kind or is_known)
 
 
 def _check_default(task: Task, cluster: Cluster) -> None:

@@ -32,8 +32,10 @@ class EmbeddingFields(BaseModel):
     def task(self, settings: Settings) -> Embedding:
         inputs = each_of(self.input)
         at_most(settings.max_batch_inputs, len(inputs), "inputs", "input")
-        if not all(inputs):
-            raise InvalidRequest("The field input is empty, or holds an empty text.", field="input")
+        for at, each in enumerate(inputs):
+            if not each:
+                field = f"input.{at}" if len(inputs) > 1 else "input"
+                raise InvalidRequest(f"The field {field} is empty.", field=field)
         return Embedding(inputs, self.model, self.truncate, self.dimensions)
 
 
