@@ -123,7 +123,12 @@ class Cluster:
             }
             for backend in backends
         }
-        self._memory.keep(Remembered(defaults=self.defaults, offers=offers))
+        named = [(it.name, *it.settings.aliases) for it in self.of_kind("embedding")]
+        embedders = sorted(set(self._memory.content.embedders).union(*named))
+        self._memory.keep(Remembered(defaults=self.defaults, offers=offers, embedders=embedders))
+
+    def has_embedded_as(self, name: str) -> bool:
+        return any(it in self._memory.content.embedders for it in spellings(name))
 
     def _warn_of_unserved_names(self, served: list[str]) -> None:
         for name in filter(None, (self.settings.default_model, *self.settings.models)):

@@ -20,6 +20,7 @@ class Known(BaseModel):
 class Remembered(BaseModel):
     defaults: dict[Kind, str] = {}
     offers: dict[str, dict[str, Known]] = {}  # by backend and model
+    embedders: list[str] = []  # every name that an embedding model has ever had here
 
 
 class Memory:

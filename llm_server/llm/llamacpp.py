@@ -12,6 +12,7 @@ from llm_server.generation import Feature, Generation, Json, Kind
 from llm_server.llm.base import Deltas, EngineInfo, EngineSettings
 from llm_server.llm.chunks import completion_logprobs
 from llm_server.llm.listing import is_llama_swap
+from llm_server.llm.ollama_messages import offered_tools
 from llm_server.llm.openai import OpenAIBackend
 from llm_server.llm.refusals import Refusals
 from llm_server.sampling import ANY, COUNT, FRACTION, INT32, Rule, Rules
@@ -149,7 +150,10 @@ class LlamaCppBackend(OpenAIBackend):
             properties = next(iter(self._properties.values()), None)
         if generation.messages is not None and (properties or {}).get("chat_template") == "":
             raise NoChatTemplate
-        return super().request_body(generation)
+        body = super().request_body(generation)
+        if isinstance(body.get("tool_choice"), dict):  # it would ignore that
+            body |= {"tools": offered_tools(body), "tool_choice": "required"}
+        return body
 
     def generate(self, generation: Generation) -> Deltas:
         completion_tokens = offset = 0

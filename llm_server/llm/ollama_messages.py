@@ -31,7 +31,7 @@ def native_messages(messages: list[Json]) -> list[Json]:
 
 
 def offered_tools(options: Json) -> list[Json]:
-    """It cannot be made to call a tool, so one that is demanded is the only one offered."""
+    """For an engine that cannot be made to call a certain tool: that is the only one offered."""
     tools, choice = options.get("tools", []), options.get("tool_choice")
     if choice == "none":
         return []

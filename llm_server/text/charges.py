@@ -3,6 +3,8 @@
 import orjson
 
 from llm_server.generation import Generation
+from llm_server.tasks import Batch
+from llm_server.text.batches import sizes
 from llm_server.text.fitting import estimate_tokens
 
 _TEMPLATE_TOKENS = 256
@@ -16,6 +18,11 @@ def prompt_charge(generation: Generation, reported: int) -> int:
     """`reported` is 0 if the engine gave no count."""
     is_sound = reported and (reported <= _TEMPLATE_TOKENS or reported <= _most(generation))
     return reported if is_sound else estimate_tokens(generation)
+
+
+def batch_charge(batch: Batch, reported: int) -> int:
+    most = _TEMPLATE_TOKENS + sum(len(it.encode()) + _TOKENS_PER_MESSAGE for it in batch.texts())
+    return reported if 0 < reported <= most else sum(sizes(batch))
 
 
 def reply_charge(most: int, reported: int, estimate: int) -> int:

@@ -10,6 +10,7 @@ from llm_server.errors import BackendError, ContextTooLong, InvalidRequest
 from llm_server.llm.batches import with_dimensions
 from llm_server.tasks import Batch, Embedding, Outputs
 from llm_server.text.batches import shortened, sizes
+from llm_server.text.charges import batch_charge
 from llm_server.workers.attempt import Attempt, CanMove
 from llm_server.workers.interruptions import Interruptible
 
@@ -41,7 +42,7 @@ class Reading(Attempt):
         made = engine.embed(batch) if isinstance(batch, Embedding) else engine.rerank(batch)
         if len(made.rows) != len(batch.inputs) or not all(made.rows):
             raise BackendError("did not answer every input")
-        return Outputs(made.rows, made.tokens if 0 < made.tokens < 2**30 else sum(sizes(batch)))
+        return Outputs(made.rows, batch_charge(batch, made.tokens))
 
     def _trimmed(self, batch: Batch) -> Outputs:
         """Engines do not say which input is too long, and only that one may be cut."""

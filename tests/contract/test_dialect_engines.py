@@ -77,6 +77,19 @@ def test_a_tool_is_called(server, engine, model):
         assert [call[1:] for call in answer.calls] == [("timetable", {"port": "Dover"})], answer
 
 
+@on_stand_ins
+@pytest.mark.parametrize("flavour", ["llamacpp"])
+def test_llama_cpp_is_made_to_call_a_named_tool_by_being_offered_no_other(server, engine, model):
+    roll, toss = ({"type": "function", "function": {"name": it}} for it in ("roll", "toss"))
+    body = {"model": model, "messages": [user("Hi")], "max_tokens": 3}
+
+    assert server.post(
+        "/v1/chat/completions", body | {"tools": [roll, toss], "tool_choice": toss}
+    ).ok
+
+    assert (engine.last.body["tools"], engine.last.body["tool_choice"]) == ([toss], "required")
+
+
 @pytest.fixture(scope="module")
 def real(real_llama):
     with serving(real_llama, silence_timeout=120, first_token_timeout=600) as server:

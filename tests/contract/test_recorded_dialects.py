@@ -27,6 +27,7 @@ REFUSED = {
     ),
     "responses-previous-id": ("param", "previous_response_id"),
 }
+# tests/system/test_retrieval.py replays these.
 RETRIEVAL = [name for name in REQUESTS if "embed" in name or "rerank" in name]
 GENERATIONS = [
     name
@@ -92,21 +93,3 @@ def test_a_recorded_question_is_answered_without_generating(server, engine, name
     assert (
         response.json()[QUESTIONS[name]] if QUESTIONS[name] else response.json() == {"models": []}
     )
-
-
-@pytest.fixture
-def retrieval_server(name):
-    """A server on which `test-model` is of the kind that this recording needs."""
-    pytest.skip("The stand-in engine cannot embed or rerank yet.")
-
-
-@pytest.mark.parametrize("name", RETRIEVAL)
-def test_a_recorded_embedding_or_rerank_is_served(retrieval_server, name):
-    response = replay(retrieval_server, name)
-
-    assert response.status_code == 200, response.text
-    body, answer = REQUESTS[name]["body"], response.json()
-    asked = body.get("documents") or body.get("input") or body["prompt"]
-    rows = answer.get("results") or answer.get("data") or answer.get("embeddings")
-    count = body.get("top_n") or (1 if isinstance(asked, str) else len(asked))
-    assert len(rows or [answer["embedding"]]) == count

@@ -95,7 +95,7 @@ def test_a_chat_and_a_batch_share_an_engine_that_swaps(serve, make_engine):
 
     assert chat.result(20).text == words(5)
     assert vectors_of(batch.result(20)) == VECTORS
-    assert engine.loads[:2] == ["bge:latest", "talker:latest"]
+    assert engine.loads == ["bge:latest", "talker:latest"]
     assert engine.peak == 1
     server.wait_idle()
 
@@ -328,3 +328,14 @@ def test_llama_swap_is_not_asked_for_kinds_whatever_the_mode(make_server, embedd
     make_server(engine)
 
     assert [request.route for request in engine.requests if request.method == "POST"] == []
+
+
+def test_a_model_that_was_removed_is_not_answered_by_the_one_that_remains(serve, embedder):
+    old, new = embedder(model="old"), embedder()
+    server = serve(old, new)
+
+    server.edit_config(cluster=[new])
+    server.restart()
+
+    assert embed(server, model="old").status_code == 404
+    assert vectors_of(embed(server, model="never-heard-of")) == [vector("cats", "bge")]

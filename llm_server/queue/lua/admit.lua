@@ -28,8 +28,10 @@ end
 -- After a failure it goes to the front. After a pause it goes behind whoever it made way for.
 local function take_over()
   local earlier = load(ticket.replaces)
+  -- Between the slices of a batch, an engine that swaps must not take its model for unwanted.
+  local keeps_model = ticket.reply == 0 and earlier and earlier.seat and backend_of(earlier.seat).record.swaps
   if earlier then forget(earlier, ticket.spent) end
-  if ticket.paused then grant_free_slots() end
+  if ticket.paused and not keeps_model then grant_free_slots() end
   ticket.arrival = not ticket.paused and FRONT or earlier and earlier.arrival ~= FRONT and earlier.arrival or now_stamp
   return wait_for_turn()
 end

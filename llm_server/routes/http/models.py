@@ -71,7 +71,7 @@ def _check_default(task: Task, cluster: Cluster) -> None:
     """Vectors of another model than the one that was meant would poison the member's index."""
     names = [model.name for model in cluster.of_kind(task.kind)]
     needs_care = bool(task.model) and task.kind == "embedding"
-    if needs_care and len(names) > 1:
+    if needs_care and names and (len(names) > 1 or cluster.has_embedded_as(task.model)):
         message = f"Unknown model. This server's embedding models are: {', '.join(names)}."
         raise NotFound(message, code="model_not_found")
     if (needs_care or not names) and not cluster.knows_every_model:

@@ -16,6 +16,10 @@ class _Line(TypedDict):
     done_reason: NotRequired[str]
     prompt_eval_count: NotRequired[int]
     eval_count: NotRequired[int]
+    total_duration: NotRequired[int]
+    load_duration: NotRequired[int]
+    prompt_eval_duration: NotRequired[int]
+    eval_duration: NotRequired[int]
 
 
 class OllamaChatLine(_Line):
@@ -31,6 +35,7 @@ class OllamaVectors(TypedDict):
     model: str
     embeddings: list[list[float]]
     prompt_eval_count: int
+    total_duration: int
 
 
 class OllamaVector(TypedDict):

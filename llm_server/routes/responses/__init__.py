@@ -1,6 +1,7 @@
 """The routes of OpenAI's Responses API. Nothing is stored, so clients send the whole history."""
 
 from flask import Blueprint, Response
+from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
 
 from llm_server.errors import ServerError
@@ -32,6 +33,7 @@ def input_tokens() -> Response:
     return json_response({"object": "response.input_tokens", "input_tokens": count})
 
 
+@with_config(ConfigDict(extra="allow"))
 class ResponseObject(TypedDict):
     """It also repeats the request's settings."""
 
