@@ -58,6 +58,12 @@
 ## The port for every API and page. Needs a restart.
 #port: 5000
 
+## The address that members use, for invites and the Connect card.
+#public_url: https://llm.example.org
+
+## A Discord or Slack webhook that is told of outages.
+#alert_webhook_url: https://example.org/hook
+
 ## Processes. Default: one per two cores, at most 4. Needs a reload.
 #workers: 2
 
@@ -119,6 +125,21 @@
 
 ## Generation needs a valid key.
 #auth_required: false
+
+## Limits for each key of a tier. `anonymous` is for callers without one, per address.
+##   priority: Lower goes first. Default: 100 for a key, 9999 without one.
+##   daily_tokens: Prompt and reply tokens per UTC day.
+##   requests_per_minute: Requests in any 60 seconds.
+##   simultaneous: Waiting plus running. Replaces the limit per address.
+##   models: The only models that it may use. Default: all.
+##   max_context: Tokens of prompt and reply together.
+##   max_new_tokens: The longest reply, up to the server's own.
+#tiers:
+#  member:
+#    daily_tokens: 500000
+#  anonymous:
+#    models:
+#    - org/model
 
 ## Addresses or networks that are refused.
 #blocked_addresses:

@@ -40,7 +40,8 @@ def create_app(services: Services, dialects: Sequence[Dialect] = DIALECTS) -> Fl
     @app.before_request
     def refuse_blocked_addresses() -> None:
         settings = services.settings
-        if settings.blocked_addresses and request.endpoint not in generating:
+        has_blocks = settings.blocked_addresses or services.directory.blocks
+        if has_blocks and request.endpoint not in generating:
             addresses().refuse_if_blocked(addresses().caller(request.environ, settings), settings)
 
     app.after_request(hang_up_if_unread)

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import click
 
+from llm_server.commands.blocks import block
 from llm_server.commands.common import config_option
+from llm_server.commands.invites import invite
+from llm_server.commands.maintenance import maintenance
 from llm_server.commands.reload import reload
 from llm_server.commands.tokens import token
 from llm_server.commands.usage import usage
@@ -18,7 +21,8 @@ from llm_server.runtime import node
 
 
 @click.group(
-    commands=[reload, token, usage], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[block, invite, maintenance, reload, token, usage],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="llm-server", prog_name="llm-server")
 def cli() -> None:

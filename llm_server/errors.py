@@ -92,6 +92,13 @@ class NotFound(ServerError):
     code = "not_found"
 
 
+class NeedsConfirming(ServerError):
+    """An admin's change that could do more than they mean."""
+
+    status = 409
+    code = "needs_confirming"
+
+
 class RequestTimeout(ServerError):
     status = 408
     code = "request_timeout"
@@ -131,12 +138,12 @@ class Cancelled(Unavailable):
     outcome = "cancelled"
 
 
-class Revoked(Cancelled):
-    status = 401
-    code = "revoked_api_key"
+class CutOff(Cancelled):
+    """Its caller has been barred since it began, and hears what a new request would."""
 
-    def __init__(self) -> None:
-        super().__init__("This API key has been revoked.")
+    def __init__(self, refusal: ServerError) -> None:
+        super().__init__(str(refusal), code=refusal.code)
+        self.status = refusal.status
 
 
 class Aborted(Cancelled):

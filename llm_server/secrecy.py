@@ -1,4 +1,4 @@
-"""The form of the keys that we issue, and how keys are kept out of whatever gets written."""
+"""The form of our keys and invites, and how they are kept out of whatever gets written."""
 
 import hashlib
 import re
@@ -6,14 +6,20 @@ import secrets
 
 # The fixed prefix lets a key be recognised and removed wherever a user may have pasted it.
 KEY_PREFIX = "sk-llm-"
+INVITE_PREFIX = "inv-llm-"
+IN_BOTH_PREFIXES = "-llm-"
 REDACTED = "[redacted]"
 
-_ISSUED_KEY = re.compile(KEY_PREFIX + "[0-9a-f]{8,40}")  # also one that was cut short
-_KEY_IN_URL = re.compile(r"(/key/|[?&]key=)[^/&\s'\"]+")
+_ISSUED_KEY = re.compile(f"(?:{KEY_PREFIX}|{INVITE_PREFIX})[0-9a-f]{{8,40}}")  # whole or cut short
+_KEY_IN_URL = re.compile(r"(/key/|/join/|[?&]key=)[^/&\s'\"]+")
 
 
 def new_key() -> str:
     return KEY_PREFIX + secrets.token_hex(20)
+
+
+def new_invite_code() -> str:
+    return INVITE_PREFIX + secrets.token_hex(16)
 
 
 def digest(secret: str) -> str:
@@ -22,10 +28,10 @@ def digest(secret: str) -> str:
 
 
 def without_issued_keys(text: str) -> str:
-    return _ISSUED_KEY.sub(REDACTED, text) if KEY_PREFIX in text else text
+    return _ISSUED_KEY.sub(REDACTED, text) if IN_BOTH_PREFIXES in text else text
 
 
 def without_keys(text: str) -> str:
     """Also removes keys of any form from URLs. For logs and headers, never for users' prose."""
     text = without_issued_keys(text)
-    return _KEY_IN_URL.sub(rf"\1{REDACTED}", text) if "key" in text else text
+    return _KEY_IN_URL.sub(rf"\1{REDACTED}", text) if "key" in text or "/join/" in text else text

@@ -10,6 +10,7 @@ from llm_server.accounts.connections import Connections
 from llm_server.accounts.directory import Directory
 from llm_server.accounts.ledger import Ledger
 from llm_server.accounts.quotas import Quotas
+from llm_server.accounts.users import Users
 from llm_server.cluster.cluster import Cluster
 from llm_server.cluster.memory import Memory
 from llm_server.cluster.tokenizer import Tokenizer
@@ -18,6 +19,7 @@ from llm_server.config.schema import Settings
 from llm_server.database.connection import DatabaseThread
 from llm_server.database.journal import Journal
 from llm_server.deadlines import give_up_after, wait_until
+from llm_server.duties.alerts import Alerts
 from llm_server.duties.config_follower import ConfigFollower
 from llm_server.duties.health import HealthChecker
 from llm_server.duties.heartbeat import Heartbeat
@@ -37,7 +39,7 @@ from llm_server.workers.jobs import Jobs
 from llm_server.workers.moderator import Moderator
 from llm_server.workers.preparation import Preparer
 from llm_server.workers.recorder import Recorder
-from llm_server.workers.switchboard import CHANGED, Switchboard
+from llm_server.workers.switchboard import CHANGED, FLUSH, Switchboard
 from llm_server.workers.workshop import Workshop
 
 _RECOVERY_SECONDS = 3
@@ -61,6 +63,7 @@ class Services:
         lookups = DatabaseThread(settings)
         self.directory = Directory(lookups, self.cluster)
 
+        self.users = Users()
         self.ledger = Ledger(config)
         self.connections = Connections(config)
 
@@ -89,6 +92,7 @@ class Services:
         )
         self._config_follower = ConfigFollower(config, self.cluster)
         crew = Crew(
+            alerts=Alerts(self.cluster, self._dispatcher, self.directory, self.recorder),
             config=self._config_follower,
             connections=self.connections,
             directory=self.directory,
@@ -110,6 +114,10 @@ class Services:
     def _answer(self, question: Json) -> list[Json]:
         if question == CHANGED:
             return [{}] if self.directory.refresh() else []
+        if question == FLUSH:
+            self._log_writer.recover()
+            self._log_writer.flush()  # the first may only have finished an older file
+            return [] if self._log_writer.is_stuck else [{}]
         return self.jobs.answer(question)
 
     def start(self) -> None:

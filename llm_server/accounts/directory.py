@@ -1,16 +1,20 @@
 """An in-memory copy of what requests need from SQL, so that none of them waits for it."""
 
 import logging
+import time
 from collections.abc import Callable
 from typing import Any
 
+from llm_server.accounts.addresses import parse_address
 from llm_server.accounts.caller import Caller
 from llm_server.cluster.cluster import Cluster
+from llm_server.database.blocks import Block, load_blocks
 from llm_server.database.connection import DatabaseError, DatabaseThread
 from llm_server.database.drains import load_drained
 from llm_server.database.keys import Key, KeyReader
+from llm_server.database.maintenance import load_maintenance
 from llm_server.database.usage import active_users
-from llm_server.errors import Revoked, ServerError, Unauthorized, Unavailable
+from llm_server.errors import CutOff, Forbidden, ServerError, Unauthorized, Unavailable
 from llm_server.secrecy import digest
 
 log = logging.getLogger(__name__)
@@ -19,6 +23,8 @@ log = logging.getLogger(__name__)
 class Directory:
     def __init__(self, database: DatabaseThread, cluster: Cluster) -> None:
         self.active_users: dict[str, int] = {}
+        self.maintenance: str | None = None  # the admin's message, while it is on
+        self.blocks: list[Block] = []
         self.on_change: Callable[[], None] = lambda: None
         self._database = database
         self._cluster = cluster
@@ -26,6 +32,10 @@ class Directory:
         self._keys: dict[str, Key] | None = None
         self._by_id: dict[str, Key] = {}
         self._failing = False
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self._failing
 
     def refresh(self) -> bool:
         """Returns whether the database could be read."""
@@ -45,12 +55,27 @@ class Directory:
         """On the database's thread, which keeps readings in their order."""
         if (keys := self._reader.changed_keys(sql)) is not None:
             self._keys, self._by_id = keys, {key.id: key for key in keys.values()}
+        self.maintenance, self.blocks = load_maintenance(sql), load_blocks(sql)
         return load_drained(sql), active_users(sql)
 
     def why_barred(self, caller: Caller) -> ServerError | None:
         """For a request that is under way."""
-        key = caller.key and self._by_id.get(caller.key.id)
-        return Revoked() if caller.key and (not key or key.revoked) else None
+        if used := caller.key:
+            key = self._by_id.get(used.id)
+            if not key or key.revoked or key.rotated_at != used.rotated_at:
+                return CutOff(_revoked())
+        if block := self.block_of(caller.address):
+            return CutOff(blocked(block.ends_at))
+        return None
+
+    def block_of(self, address: str) -> Block | None:
+        if not (self.blocks and (found := parse_address(address))):
+            return None
+        return next((it for it in self.blocks if found[0] in it.network and it.is_in_force), None)
+
+    def check_maintenance(self, caller: Caller) -> None:
+        if self.maintenance is not None and not (caller.key and caller.key.admin):
+            raise Unavailable(self.maintenance, code="maintenance", retry_after=60)
 
     def find_key(self, secret: str) -> Key | None:
         if self._keys is None:
@@ -58,11 +83,21 @@ class Directory:
         return self._keys.get(digest(secret))
 
 
+def blocked(until: float | None = None) -> Forbidden:
+    end = time.strftime(" until %Y-%m-%d %H:%M UTC", time.gmtime(until)) if until else ""
+    return Forbidden(f"Your address is blocked on this server{end}.", code="address_blocked")
+
+
+def _revoked() -> Unauthorized:
+    return Unauthorized("This API key has been revoked.", code="revoked_api_key")
+
+
 def check_key(key: Key | None, *, sent: bool, required: bool) -> None:
     """Unless keys are required an unknown one counts as none: the OpenAI SDK always sends one."""
-    if key and key.state != "active":
-        message = "This API key has been revoked." if key.revoked else "This API key has expired."
-        raise Unauthorized(message, code=f"{key.state}_api_key")
+    if key and key.revoked:
+        raise _revoked()
+    if key and key.state == "expired":
+        raise Unauthorized("This API key has expired.", code="expired_api_key")
     if required and not sent:
         raise Unauthorized("An API key is required, and it is missing.", code="missing_api_key")
     if required and not key:

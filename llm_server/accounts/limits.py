@@ -2,7 +2,7 @@
 
 import time
 
-from llm_server.accounts.caller import Caller
+from llm_server.accounts.caller import NO_TIER, Caller
 from llm_server.config.schema import Settings
 from llm_server.database.usage import DAY
 from llm_server.errors import Forbidden, ServerError, TooManyRequests, Unavailable
@@ -27,6 +27,10 @@ def limits_of(caller: Caller, settings: Settings) -> Limits:
         limits.uses = _or_unlimited(key.max_uses)
         limits.daily_tokens = _or_unlimited(key.daily_tokens)
         limits.per_minute = _or_unlimited(key.requests_per_minute)
+    elif (tier := caller.tier) is not NO_TIER:
+        limits.held = limits.held if tier.simultaneous is None else tier.simultaneous
+        limits.daily_tokens = _or_unlimited(tier.daily_tokens)
+        limits.per_minute = _or_unlimited(tier.requests_per_minute)
     return limits
 
 
@@ -34,40 +38,52 @@ def _or_unlimited(limit: int | None) -> int:
     return UNLIMITED if limit is None else limit
 
 
-def too_many_at_once(limit: int, retry_after: float) -> TooManyRequests:
-    message = f"Too many requests at once: your limit is {limit}. Let one finish."
+def too_many_at_once(
+    limit: int, retry_after: float, caller: Caller | None = None
+) -> TooManyRequests:
+    whose = "this key" if caller and holder_of(caller) != caller.network else "your address"
+    message = f"Too many requests at once: your limit is {limit}, for {whose}. Let one finish."
     return TooManyRequests(message, limit=limit, retry_after=retry_after)
 
 
-def refusal(verdict: Verdict, limits: Limits, next_end: float, next_place: float) -> ServerError:
+def refusal(
+    verdict: Verdict,
+    limits: Limits,
+    next_end: float,
+    next_place: float,
+    caller: Caller | None = None,
+) -> ServerError:
     """`next_end` and `next_place` are the seconds until one of the caller's requests should end,
     and until the queue should move."""
+    who = "Your address" if caller and not caller.key else "This key"
     match verdict.name:
         case "held":
-            return too_many_at_once(limits.held, next_end)
+            return too_many_at_once(limits.held, next_end, caller)
         case "per_minute":
             return TooManyRequests(
-                f"This key's limit is {limits.per_minute} requests a minute.",
+                f"{who}'s limit is {limits.per_minute} requests a minute. "
+                f"It renews in {verdict.detail} s.",
                 limit=limits.per_minute,
                 retry_after=verdict.detail,
             )
         case "set_aside":
             return TooManyRequests(
-                f"What is left of this key's {limits.daily_tokens} tokens a day is reserved for "
-                "its requests in progress. Let one finish, or ask for shorter replies.",
+                f"{who} has {limits.daily_tokens} tokens a day, and the rest of them is reserved "
+                "for its requests in progress. Let one finish, or ask for shorter replies.",
                 limit=limits.daily_tokens,
                 retry_after=min(next_end, _LONGEST_GUESS_SECONDS),
             )
         case "daily_tokens":
             return TooManyRequests(
-                f"This key has spent its budget of {limits.daily_tokens} tokens a day. "
+                f"{who} has spent its budget of {limits.daily_tokens} tokens a day. "
                 "It renews at midnight UTC.",
                 limit=limits.daily_tokens,
                 retry_after=DAY - time.time() % DAY,
             )
         case "uses":
             return Forbidden(
-                f"This key is spent: its quota of {limits.uses} uses is used up.",
+                f"This key is spent: its quota of {limits.uses} uses is used up. "
+                "That does not renew.",
                 code="insufficient_quota",
             )
         case _:

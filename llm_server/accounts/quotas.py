@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from gevent.lock import Semaphore
 
 from llm_server.database.connection import DatabaseError, DatabaseThread
+from llm_server.database.request_log import account_of
 from llm_server.database.usage import DAY, Totals, day_of, key_totals, last_minute
 from llm_server.deadlines import give_up_after
 from llm_server.generation import Json
@@ -63,10 +64,10 @@ class Quotas:
         """These rows are in SQL, and `totals`, which were read on `day`, include them."""
         with self._telling_redis:
             for row in rows:
-                if row["token"] in totals:
+                if (account := account_of(row)) and account in totals:
                     self._unwritten.pop(row["request_id"], None)
-                    entry = self._unsettled.setdefault(row["token"], {"written": []})
-                    entry.update(_entry(row["token"], totals[row["token"]], day))
+                    entry = self._unsettled.setdefault(account, {"written": []})
+                    entry.update(_entry(account, totals[account], day))
                     entry["written"].append(row["request_id"])
 
     def settle(self) -> None:

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 4
 _MOST_NAMED = 12
+_FAILURES_IN_A_ROW = 2
 
 
 class NoAnswer(BackendError):
@@ -108,6 +109,11 @@ class Backend:
     @property
     def is_working(self) -> bool:
         return not (self.problem or self.drained)
+
+    @property
+    def is_failing(self) -> bool:
+        """It passes its health checks, but has failed its latest requests."""
+        return self.standing.failures >= _FAILURES_IN_A_ROW
 
     @property
     def state(self) -> str:

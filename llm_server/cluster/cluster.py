@@ -163,11 +163,11 @@ class Cluster:
     def knows_every_model(self) -> bool:
         return all(backend.models for backend in self.backends.values())
 
-    def unknown_model(self) -> ServerError:
+    def unknown_model(self, shown: Collection[str] | None = None) -> ServerError:
         if not self.models:
             return self.unavailable()
         # The name is not repeated: it came from a URL, where it might be a misplaced key.
-        known = ", ".join(self.models)
+        known = ", ".join(self.models if shown is None else shown)
         return NotFound(f"Unknown model. This server has: {known}.", code="model_not_found")
 
     @property

@@ -30,6 +30,12 @@ class Model:
         return [it for it in working if not it.resting] or working
 
     @property
+    def state(self) -> str:
+        if not (usable := self.usable()):
+            return "offline"
+        return "failing" if all(it.is_failing or it.resting for it in usable) else "online"
+
+    @property
     def slots(self) -> int:
         return sum(backend.slots for backend in self.usable())
 

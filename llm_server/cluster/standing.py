@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class Standing:
     learned_slots: int | None = None
     is_resting: bool = False
+    failures: int = 0  # of requests in a row
     has_hung: bool = False  # and has not answered since
     tokens_per_second: float = 0  # of one reply, at its usual load
     prompt_tokens_per_second: float = 0

@@ -9,22 +9,24 @@ from llm_server.runtime.lock import running_server
 from llm_server.runtime.private_redis import private_url
 
 
-def announce_change(settings: Settings) -> None:
+def announce_change(settings: Settings, flush: bool = False) -> None:
     if not (settings.redis_url or running_server(settings.data_dir)):
         return
-    if problem := _announce(settings.redis_url or private_url(settings.data_dir)):
+    if problem := _announce(settings.redis_url or private_url(settings.data_dir), flush):
         click.echo(f"Warning: {problem}. A running server follows within five seconds.", err=True)
 
 
-def _announce(redis_url: str) -> str | None:
+def _announce(redis_url: str, flush: bool) -> str | None:
     # Imported only now: `serve` must not import redis before gevent has patched the sockets.
     from llm_server.queue.connection import QueueUnavailable
     from llm_server.queue.priority_queue import PriorityQueue
-    from llm_server.workers.switchboard import CHANGED, OBEYING_SECONDS
+    from llm_server.workers.switchboard import CHANGED, FLUSH, OBEYING_SECONDS
 
     queue, deadline = PriorityQueue.for_command(redis_url), time.monotonic() + OBEYING_SECONDS
     try:
-        awaited = queue.post({"question": CHANGED, "from": queue.owner, "number": 0})
+        awaited = queue.post(
+            {"question": FLUSH if flush else CHANGED, "from": queue.owner, "number": 0}
+        )
         while awaited and time.monotonic() < deadline:
             awaited -= bool((message := queue.receive()) and message["answer"])
     except QueueUnavailable:

@@ -1,20 +1,27 @@
-"""The `--config` option, and tables for a terminal, a program or a spreadsheet."""
+"""What the commands share: options, and tables for a terminal, a program or a spreadsheet."""
 
-import csv
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import TypeVar
 
 import click
 import orjson
+from pydantic import BaseModel, ValidationError
 
+from llm_server.accounts.care import moment_of
 from llm_server.commands.announcing import announce_change
 from llm_server.config.loading import ConfigSource
+from llm_server.config.schema import Settings
 from llm_server.database.connection import Database
 from llm_server.database.migrations import open_database
+from llm_server.errors import SetupError
 from llm_server.generation import Json
+from llm_server.text.tables import as_csv
+
+Fields = TypeVar("Fields", bound=BaseModel)
 
 config_option = click.option(
     "--config",
@@ -26,35 +33,52 @@ format_option = click.option(
 )
 
 
+def settings_of(config: Path | None) -> Settings:
+    return ConfigSource.find(config).load()
+
+
 def database_of(config: Path | None) -> Database:
-    return open_database(ConfigSource.find(config).load())
+    return open_database(settings_of(config))
 
 
 @contextmanager
 def changing(config: Path | None) -> Iterator[Database]:
     """The block ends when every running process obeys what was changed in it."""
-    settings = ConfigSource.find(config).load()
+    settings = settings_of(config)
     yield open_database(settings)
     announce_change(settings)
+
+
+def checked(fields: type[Fields], options: Json) -> Fields:
+    try:
+        return fields.model_validate(options)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise SetupError(f"--{str(problem['loc'][0]).replace('_', '-')}: {reason}.") from None
+
+
+def moment(option: str, text: str) -> datetime | None:
+    try:
+        return moment_of(text)
+    except ValueError as error:
+        raise SetupError(f"{option}: {error}.") from None
+
+
+def iso(seconds: float | None) -> str | None:
+    return None if seconds is None else datetime.fromtimestamp(int(seconds), UTC).isoformat()
 
 
 def show(columns: Sequence[str], rows: list[Json], output: str) -> None:
     if output == "json":
         click.echo(orjson.dumps(rows, option=orjson.OPT_INDENT_2))
     elif output == "csv":
-        cells = [[_inert(row[column]) for column in columns] for row in rows]
-        csv.writer(sys.stdout).writerows([columns, *cells])
+        sys.stdout.write(as_csv(columns, rows))
     else:
         lines = [list(columns), *([_printable(row[column]) for column in columns] for row in rows)]
         widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
         for line in lines:
             click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
-
-
-def _inert(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula, and round an id like 1234e5."""
-    at_risk = isinstance(value, str) and re.match(r"\s*[=+@-]|\d+(e\d+)?$", value)
-    return f"'{value}" if at_risk else value
 
 
 def _printable(value: object) -> str:

@@ -1,30 +1,43 @@
 """`llm-server token`."""
 
 import re
-from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import click
-from pydantic import ValidationError
 
-from llm_server.commands.common import changing, config_option, database_of, format_option, show
-from llm_server.database.keys import Key, KeyChanges, edit_key, issue_key, load_keys
+from llm_server.accounts.care import doubts_about
+from llm_server.accounts.erasing import erase_member
+from llm_server.accounts.tiers import in_force, known_tier
+from llm_server.commands.announcing import announce_change
+from llm_server.commands.common import (
+    changing,
+    checked,
+    config_option,
+    database_of,
+    format_option,
+    iso,
+    moment,
+    settings_of,
+    show,
+)
+from llm_server.database.journal import Journal
+from llm_server.database.keys import Key, KeyChanges, edit_key, issue_key, load_keys, rotate_key
+from llm_server.database.request_log import insert_rows
 from llm_server.database.usage import Totals, key_totals
 from llm_server.errors import SetupError
 from llm_server.generation import Json
 
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _COLUMNS = (
     *("id", "name", "state", "priority", "uses", "max_uses", "tokens_today", "daily_tokens"),
     *("requests_per_minute", "simultaneous", "models", "expires_at", "moderated", "admin"),
+    *("tier", "no_log", "user_header"),
 )
 _OPTIONS = (
     click.option("--name", help="For you to know it by."),
-    click.option(
-        "--priority", type=int, help="Lower goes first. 100 for a new key; 9999 is no key."
-    ),
+    click.option("--tier", metavar="T", help="Its limits hold wherever the key has none."),
+    click.option("--priority", metavar="N", help="Lower goes first. Default: its tier's, or 100."),
     click.option("--max-uses", metavar="N", help="Requests in all."),
     click.option("--daily-tokens", metavar="N", help="Prompt and reply tokens a day (UTC)."),
     click.option("--requests-per-minute", "--rpm", metavar="N"),
@@ -32,6 +45,8 @@ _OPTIONS = (
     click.option("--models", metavar="A,B", help="The only models that it may use."),
     click.option("--expires", "expires_at", metavar="WHEN", help="30d, 12h or a date (UTC)."),
     click.option("--moderation/--no-moderation", "moderated", default=None),
+    click.option("--no-log/--log", default=None, help="Keep no text or identifying headers."),
+    click.option("--user-header", metavar="H", help="Names the user behind a shared key."),
     click.option("--admin/--no-admin", default=None, help="May sign in at /admin."),
 )
 
@@ -52,8 +67,9 @@ def token() -> None:
 @_key_options
 def add(config: Path | None, **options: Any) -> None:
     """Issue a key and print it. It cannot be shown again."""
-    changes = _changes(options)
+    changes = _changes(options, config)
     with changing(config) as database:
+        _warn_of(changes, database.run(load_keys).values())
         secret, key = database.run(issue_key, changes)
         click.echo(secret)
     click.echo(f"Issued the key with id {key.id}, {key.state}, in the {database.name}.", err=True)
@@ -63,10 +79,11 @@ def add(config: Path | None, **options: Any) -> None:
 @config_option
 @format_option
 def list_keys(config: Path | None, output: str) -> None:
-    """List the keys with their limits and use."""
+    """List the keys with their use and the limits in force, their tier's included."""
     database = database_of(config)
     totals = database.run(key_totals)
-    keys = database.run(load_keys).values()
+    settings = settings_of(config)
+    keys = [in_force(key, settings) for key in database.run(load_keys).values()]
     show(_COLUMNS, [_row(key, totals.get(key.id, Totals())) for key in keys], output)
 
 
@@ -78,8 +95,10 @@ def edit(key: str, config: Path | None, **options: Any) -> None:
     """Change KEY, given by its id, its name or itself. The value `none` removes a limit."""
     if all(value is None for value in options.values()):
         raise SetupError("Nothing to change. `llm-server token edit --help` lists the options.")
+    changes = _changes(options, config)
     with changing(config) as database:
-        edited = database.run(edit_key, key, _changes(options))
+        edited = database.run(edit_key, key, changes)
+        _warn_of(changes, [it for it in database.run(load_keys).values() if it.id != edited.id])
     click.echo(f"Changed the key with id {edited.id}.", err=True)
 
 
@@ -93,34 +112,55 @@ def revoke(key: str, config: Path | None) -> None:
     click.echo(f"Revoked the key with id {revoked.id}.", err=True)
 
 
-def _changes(options: Json) -> KeyChanges:
+@token.command()
+@click.argument("key")
+@config_option
+def rotate(key: str, config: Path | None) -> None:
+    """Replace KEY, which was lost or leaked, and print the new one. Its id and history stay."""
+    with changing(config) as database:
+        secret, rotated = database.run(rotate_key, key)
+        click.echo(secret)
+    click.echo(f"Rotated the key with id {rotated.id}, {rotated.state}.", err=True)
+
+
+@token.command()
+@click.argument("key")
+@config_option
+def erase(key: str, config: Path | None) -> None:
+    """Remove the text, addresses and headers that are stored of KEY. Its usage totals stay."""
+    settings, database = settings_of(config), database_of(config)
+
+    def empty_journals() -> None:
+        announce_change(settings, flush=True)
+        journal = Journal(settings.data_dir / "journal")
+        journal.adopt_orphans()  # of a server that was stopped before it could write them
+        for rows in journal.unwritten():
+            database.run(insert_rows, rows)
+
+    erased = erase_member(database, key, empty_journals)
+    click.echo(f"Erased {erased.rows} rows of the key with id {erased.key.id}.", err=True)
+    if erased.warning:
+        raise SetupError(erased.warning)
+
+
+def _changes(options: Json, config: Path | None) -> KeyChanges:
     given = {name: value for name, value in options.items() if value is not None}
     values = {k: None if v in ("none", "never") and k != "name" else v for k, v in given.items()}
     if "models" in values:
         values["models"] = re.findall(r"[^,\s][^,]*", values["models"] or "")
     if when := values.get("expires_at"):
-        values["expires_at"] = _moment(when)
-    try:
-        return KeyChanges.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        reason = problem["msg"].removeprefix("Value error, ")
-        raise SetupError(f"--{problem['loc'][0]}: {reason}.".replace("_", "-")) from None
+        values["expires_at"] = moment("--expires", when)
+    changes = checked(KeyChanges, values)
+    known_tier(changes.tier, settings_of(config))
+    return changes
 
 
-def _moment(text: str) -> datetime:
-    if span := re.fullmatch(r"(\d{1,5})([smhdw])", text):
-        return datetime.now(UTC) + timedelta(**{_UNITS[span[2]]: int(span[1])})
-    try:
-        return datetime.fromisoformat(text)
-    except ValueError:
-        raise SetupError(
-            "--expires: give a span such as 30d, or a date such as 2030-01-31."
-        ) from None
+def _warn_of(changes: KeyChanges, others: Collection[Key]) -> None:
+    for doubt in doubts_about(changes, others):
+        click.echo(f"Warning: {doubt}", err=True)
 
 
 def _row(key: Key, totals: Totals) -> Json:
-    at = key.expires_at
-    expiry = None if at is None else datetime.fromtimestamp(int(at), UTC).isoformat()
-    row = key.describe() | totals._asdict() | {"models": ",".join(key.models), "expires_at": expiry}
+    shown = {"models": ",".join(key.models), "expires_at": iso(key.expires_at)}
+    row = key.describe() | totals._asdict() | shown
     return {column: row[column] for column in _COLUMNS}

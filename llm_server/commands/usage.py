@@ -1,31 +1,37 @@
 """`llm-server usage`."""
 
-import time
 from pathlib import Path
+from typing import Any
 
 import click
 
-from llm_server.commands.common import config_option, database_of, format_option, show
-from llm_server.database.keys import load_keys
-from llm_server.database.usage import DAY, day_of, usage_report
+from llm_server.commands.common import checked, config_option, database_of, format_option, show
+from llm_server.database.keys import find_key
+from llm_server.database.reports import NO_KEY, UsageFilter, report
+from llm_server.database.usage import GROUPS
 
-_GROUPS = ("key", "model", "day")
+_USUAL_GROUPS = ("key", "model", "day")
 
 
 @click.command()
 @config_option
-@click.option("--by", type=click.Choice(_GROUPS), multiple=True, help="Repeatable. Default: all.")
+@click.option(
+    "--by",
+    type=click.Choice(list(GROUPS)),
+    multiple=True,
+    help="Repeatable. Default: key, model and day.",
+)
 @click.option("--days", type=click.IntRange(1, 20000), help="Only so many days (UTC), up to today.")
+@click.option("--since", metavar="DATE", help="The first day (UTC), such as 2030-01-31.")
+@click.option("--until", metavar="DATE", help="The last day.")
+@click.option("--key", help=f"Only this key, or `{NO_KEY}` for callers without one.")
 @format_option
-def usage(config: Path | None, by: tuple[str, ...], days: int | None, output: str) -> None:
-    """Show requests and tokens by key, model and day."""
+def usage(
+    config: Path | None, by: tuple[str, ...], days: int | None, output: str, **more: Any
+) -> None:
+    """Show requests and tokens: heaviest first, unless they are by day."""
+    wanted = checked(UsageFilter, more | {"days": days, "by": by or _USUAL_GROUPS})
     database = database_of(config)
-    groups = list(dict.fromkeys(by or _GROUPS))
-    since = day_of(time.time() - (days - 1) * DAY) if days else ""
-    rows = database.run(usage_report, groups, since)
-    columns = [*groups, "requests", "prompt_tokens", "response_tokens"]
-    if "key" in groups:
-        columns.insert(columns.index("key") + 1, "name")
-        names = {"": "(no key)"} | {key.id: key.name for key in database.run(load_keys).values()}
-        rows = [row | {"name": names.get(row["key"], "")} for row in rows]
-    show(columns, rows, output)
+    if wanted.key and wanted.key != NO_KEY:
+        wanted.key = database.run(find_key, wanted.key).id
+    show(wanted.columns, database.run(report, wanted), output)

@@ -44,7 +44,7 @@ def _of_attempt(which: int, path: str, otherwise: object = None) -> Any:
 
     def write(job: Any, value: object) -> None:
         if not job.attempts:
-            backend = SimpleNamespace(label="", settings=SimpleNamespace(address=None))
+            backend = SimpleNamespace(id="", label="", settings=SimpleNamespace(address=None))
             job.attempts.append(
                 SimpleNamespace(began=time.monotonic(), status=None, backend=backend)
             )

@@ -12,7 +12,13 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from llm_server.config.document import Document, KeyPath, read_document, read_value
-from llm_server.config.schema import BackendSettings, ModelSettings, MySQLSettings, Settings
+from llm_server.config.schema import (
+    BackendSettings,
+    ModelSettings,
+    MySQLSettings,
+    Settings,
+    TierSettings,
+)
 from llm_server.errors import SetupError
 from llm_server.generation import Json
 from llm_server.sampling import Samplers
@@ -206,6 +212,8 @@ def _keys_beside(path: KeyPath) -> list[str]:
     match path:
         case ("cluster", _, _):
             section = BackendSettings
+        case ("tiers", _, _):
+            section = TierSettings
         case ("mysql", _):
             section = MySQLSettings
         case ("models", _, _):

@@ -16,12 +16,14 @@ from llm_server.config.schema import (
     ModelSettings,
     MySQLSettings,
     Settings,
+    TierSettings,
 )
 from llm_server.generation import Json
 
 _SECTIONS: dict[str, type[BaseModel]] = {
     "cluster": BackendSettings,
     "models": ModelSettings,
+    "tiers": TierSettings,
     "mysql": MySQLSettings,
 }
 _SAMPLE_HEADER = """\
@@ -68,7 +70,7 @@ def _without_secrets(value: object, key: str = "") -> object:
         return {name: _without_secrets(inner, name) for name, inner in value.items()}
     if isinstance(value, list):
         return [_without_secrets(inner) for inner in value]
-    if isinstance(value, str) and key.endswith(("api_key", "password")):
+    if isinstance(value, str) and key.endswith(("api_key", "password", "webhook_url")):
         return f"({len(value)} characters)"
     return (
         re.sub(r"\?.+", "?...", re.sub(r"//.*@", "//...@", value))

@@ -96,6 +96,7 @@ BackendUrl = Annotated[
 ]
 ApiKey = Annotated[str, AfterValidator(str.strip), AfterValidator(_header_safe)]
 Count = Annotated[int, Field(ge=1, le=2**31), BeforeValidator(ungrouped)]
+Amount = Annotated[int, Field(ge=0, le=10**14), BeforeValidator(ungrouped)]
 Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(ungrouped)]
 Seconds = Annotated[float, Field(gt=0, le=1e7)]
 Port = Annotated[int, Field(ge=1, le=65535)]
@@ -173,6 +174,20 @@ class ModelSettings(Section):
     system_prompt: str = setting("", "Put before every chat's system message and every raw prompt.")
 
 
+class TierSettings(Section):
+    priority: Annotated[int, Field(ge=0, le=999_999)] | None = setting(
+        None, "Lower goes first. Default: 100 for a key, 9999 without one."
+    )
+    daily_tokens: Amount | None = setting(None, "Prompt and reply tokens per UTC day.")
+    requests_per_minute: Amount | None = setting(None, "Requests in any 60 seconds.")
+    simultaneous: Amount | None = setting(
+        None, "Waiting plus running. Replaces the limit per address."
+    )
+    models: Names = setting((), "The only models that it may use. Default: all.")
+    max_context: Count | None = setting(None, "Tokens of prompt and reply together.")
+    max_new_tokens: Count | None = setting(None, "The longest reply, up to the server's own.")
+
+
 class MySQLSettings(Section):
     host: str = setting("127.0.0.1", "The database server.")
     port: Port = setting(3306, "Its port.")
@@ -207,6 +222,16 @@ class Settings(Section):
         "127.0.0.1", "Where to listen. `0.0.0.0` lets other machines in.", group="Server"
     )
     port: Port = setting(5000, "The port for every API and page.")
+    public_url: (
+        Annotated[str, _url("https", "http"), AfterValidator(lambda url: url.rstrip("/"))] | None
+    ) = setting(
+        None,
+        "The address that members use, for invites and the Connect card.",
+        "https://llm.example.org",
+    )
+    alert_webhook_url: Annotated[str, _url("https", "http")] | None = setting(
+        None, "A Discord or Slack webhook that is told of outages.", "https://example.org/hook"
+    )
     workers: Count | None = setting(None, "Processes. Default: one per two cores, at most 4.", 2)
     trusted_proxies: Networks = setting(
         ["127.0.0.0/8", "::1"], "Addresses or networks whose forwarding header is believed."
@@ -255,6 +280,14 @@ class Settings(Section):
     )
 
     auth_required: bool = setting(False, "Generation needs a valid key.", group="Access")
+    tiers: dict[
+        Annotated[str, Field(min_length=1, max_length=64)],
+        Annotated[TierSettings, BeforeValidator(lambda given: {} if given is None else given)],
+    ] = setting(
+        {},
+        "Limits for each key of a tier. `anonymous` is for callers without one, per address.",
+        {"member": {"daily_tokens": 500000}, "anonymous": {"models": ["org/model"]}},
+    )
     blocked_addresses: Networks = setting(
         [], "Addresses or networks that are refused.", ["203.0.113.0/24"]
     )
@@ -328,6 +361,11 @@ class Settings(Section):
 
     title: str = setting("llm-server", "The status page's title.", group="Status page")
     notice: str = setting("", "Plain text shown under it.", "Be kind. Prompts are logged.")
+
+    @property
+    def local_url(self) -> str:
+        host = "127.0.0.1" if self.host in ("0.0.0.0", "::") else self.host
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
 
     @model_validator(mode="after")
     def _names_are_unique(self) -> Self:

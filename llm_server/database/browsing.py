@@ -98,10 +98,10 @@ def load_request(connection: sa.Connection, request_id: str) -> Json:
     return _plain(row)
 
 
-def timings(connection: sa.Connection, since: float) -> Json:
-    """Percentiles, in seconds, over the latest requests that were served after `since`."""
+def timings(connection: sa.Connection, since: float, until: float = 1e12) -> Json:
+    """Percentiles, in seconds, over the latest requests that were served in that time."""
     query = sa.select(_row.queue_time, _row.first_token_time)
-    query = query.where(_row.outcome == "served", _row.timestamp >= since)
+    query = query.where(_row.outcome == "served", _row.timestamp.between(since, until))
     rows = connection.execute(query.order_by(_row.timestamp.desc()).limit(MOST_TIMED)).all()
     return {
         "requests": len(rows),

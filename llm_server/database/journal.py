@@ -15,7 +15,7 @@ from pathlib import Path
 import orjson
 
 from llm_server.generation import Json
-from llm_server.secrecy import KEY_PREFIX, without_issued_keys
+from llm_server.secrecy import IN_BOTH_PREFIXES, without_issued_keys
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class Journal:
     def append(self, row: Json, max_bytes: int) -> None:
         """Raises OSError if the row cannot be kept."""
         line = orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
-        if KEY_PREFIX.encode() in line:
+        if IN_BOTH_PREFIXES.encode() in line:
             line = without_issued_keys(line.decode()).encode()
         self._open = self._open or self._create()
         if sum(segment.size for segment in (self._open, *self._sealed)) + len(line) > max_bytes:

@@ -1,16 +1,17 @@
 """API keys. Those that we issue are stored hashed; those put in by hand stay as they were typed."""
 
 import contextlib
+import re
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import sqlalchemy as sa
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from llm_server.config.schema import ungrouped
-from llm_server.database.tables import token_auth
+from llm_server.database.tables import admin_sessions, retired_keys, token_auth
 from llm_server.errors import NotFound
 from llm_server.generation import Json
 from llm_server.secrecy import digest, new_key
@@ -41,6 +42,11 @@ class Key:
     admin: bool
     revoked: bool
     created_at: float | None
+    tier: str | None = None
+    has_own_priority: bool = True  # if not, its tier's counts
+    no_log: bool = False
+    user_header: str | None = None
+    rotated_at: float | None = None
 
     @property
     def state(self) -> str:
@@ -53,13 +59,23 @@ class Key:
         return asdict(self) | {"state": self.state}
 
 
+def _users_header(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9-]{1,64}", name):
+        raise ValueError("should be a header's name, such as X-OpenWebUI-User-Id")
+    if name.lower() in ("authorization", "proxy-authorization", "x-api-key", "cookie"):
+        raise ValueError("should not be a header that holds secrets")
+    return name
+
+
 class KeyChanges(BaseModel):
     """What an admin may set. A field that is left out stays as it is; None removes a limit."""
 
     model_config = ConfigDict(extra="forbid")
 
     name: str = Field("", max_length=255)
-    priority: int = Field(DEFAULT_PRIORITY, ge=0, le=MAX_PRIORITY)
+    priority: int | None = Field(
+        DEFAULT_PRIORITY, ge=0, le=MAX_PRIORITY
+    )  # None leaves it to the tier
     max_uses: Limit | None = None
     daily_tokens: Annotated[int, Field(ge=0, le=10**14), BeforeValidator(ungrouped)] | None = None
     requests_per_minute: Limit | None = None
@@ -69,14 +85,25 @@ class KeyChanges(BaseModel):
     moderated: bool = True
     admin: bool = False
     revoked: bool = False
+    tier: str | None = Field(None, max_length=64)
+    no_log: bool = False
+    user_header: Annotated[str, AfterValidator(_users_header)] | None = None
 
     def columns(self) -> Json:
         values = self.model_dump(exclude_unset=True)
+        if "priority" in values:
+            values["priority_given"] = self.priority is not None
+            values["priority"] = DEFAULT_PRIORITY if self.priority is None else self.priority
         if "models" in values:
             values["models"] = ",".join(self.models)
         if moment := self.expires_at:
-            values["expires_at"] = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+            values["expires_at"] = seconds_of(moment)
         return values
+
+
+def seconds_of(moment: datetime) -> float:
+    """A time without a zone is UTC."""
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def load_keys(connection: sa.Connection) -> dict[str, Key]:
@@ -92,7 +119,7 @@ class KeyReader:
         self._by_row: dict[tuple[Any, ...], tuple[str, Key]] = {}
 
     def changed_keys(self, connection: sa.Connection) -> dict[str, Key] | None:
-        """As `load_keys`, but None if the table is as it was."""
+        """As `load_keys`, after the hashes of rotated keys as revoked. None if nothing changed."""
         if (fingerprint := _fingerprint(connection)) == self._fingerprint:
             return None
         by_row = {}
@@ -100,7 +127,10 @@ class KeyReader:
             known = self._by_row.get(values := tuple(row))
             by_row[values] = known or ((hashed := _hash_of(str(row.token))), _key(hashed, row))
         self._fingerprint, self._by_row = fingerprint, by_row
-        return dict(by_row.values())
+        keys = dict(by_row.values())
+        by_id = {key.id: key for key in keys.values()}
+        retired = connection.execute(retired_keys.select()).all()
+        return {old: replace(by_id[it], revoked=True) for old, it in retired if it in by_id} | keys
 
 
 def _fingerprint(connection: sa.Connection) -> object:
@@ -118,25 +148,53 @@ def issue_key(connection: sa.Connection, changes: KeyChanges) -> tuple[str, Key]
     secret = new_key()
     values = {"priority": DEFAULT_PRIORITY, "created_at": time.time(), **changes.columns()}
     connection.execute(token_auth.insert().values(token=_HASHED + digest(secret), **values))
-    return secret, _key(*_find(connection, secret))
+    return secret, _stored_as(connection, _HASHED + digest(secret))
 
 
 def edit_key(connection: sa.Connection, reference: str, changes: KeyChanges) -> Key:
     """`reference` is a key's id, its name if no other has that name, or the key itself."""
-    hashed, row = _find(connection, reference)
+    _, row = _find(connection, reference)
     if values := changes.columns():
         connection.execute(token_auth.update().where(token_auth.c.token == row.token), values)
-    return load_keys(connection)[hashed]
+    return _stored_as(connection, row.token)
+
+
+def find_key(connection: sa.Connection, reference: str) -> Key:
+    return _key(*_find(connection, reference))
+
+
+def rotate_key(connection: sa.Connection, reference: str) -> tuple[str, Key]:
+    """Its id, limits and history stay. Whoever signed in with the old one is signed out."""
+    hashed, row = _find(connection, reference)
+    secret, key_id = new_key(), _id_of(hashed, row)
+    values = {"token": _HASHED + digest(secret), "key_id": key_id, "rotated_at": time.time()}
+    its_row = token_auth.update().where(token_auth.c.token == row.token)
+    if not connection.execute(its_row.values(values)).rowcount:
+        raise NotFound("That key has just been rotated by someone else.")
+    connection.execute(retired_keys.delete().where(retired_keys.c.digest == hashed))
+    connection.execute(retired_keys.insert().values(digest=hashed, key_id=key_id))
+    connection.execute(admin_sessions.delete().where(admin_sessions.c.token == key_id))
+    return secret, _stored_as(connection, _HASHED + digest(secret))
+
+
+def _stored_as(connection: sa.Connection, token: str) -> Key:
+    (row,) = _raw_rows(connection, token_auth.c.token == token)
+    return _key(_hash_of(str(token)), row)
 
 
 def _rows(connection: sa.Connection) -> list[tuple[str, Any]]:
     return [(_hash_of(str(row.token)), row) for row in _raw_rows(connection)]
 
 
-def _raw_rows(connection: sa.Connection) -> list[Any]:
+def _raw_rows(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Any]:
     # Untyped, because SQLAlchemy would take the text "false" in a flag for true.
     columns = (sa.column(it.name, sa.types.NullType()) for it in token_auth.c)
-    query = sa.select(*columns).select_from(token_auth).order_by(token_auth.c.created_at)
+    query = (
+        sa.select(*columns)
+        .select_from(token_auth)
+        .where(*conditions)
+        .order_by(token_auth.c.created_at)
+    )
     return [row for row in connection.execute(query).all() if row.token]
 
 
@@ -147,20 +205,26 @@ def _hash_of(stored: str) -> str:
 def _find(connection: sa.Connection, reference: str) -> tuple[str, Any]:
     rows = _rows(connection)
     hashed = digest(reference)
-    found = [(h, row) for h, row in rows if reference == h[:_ID_LENGTH] or h == hashed]
+    found = [(h, row) for h, row in rows if reference == _id_of(h, row) or h == hashed]
     found = found or [(h, row) for h, row in rows if reference and row.name == reference]
     if len(found) > 1:
-        ids = ", ".join(h[:_ID_LENGTH] for h, _ in found)
+        ids = ", ".join(_id_of(*it) for it in found)
         raise NotFound(f"{len(found)} keys have that name. Use the id: {ids}.")
     if not found:
         raise NotFound("No key has that id or name.")
     return found[0]
 
 
+def _id_of(hashed: str, row: Any) -> str:
+    return str(row.key_id or hashed[:_ID_LENGTH])
+
+
 def _key(hashed: str, row: Any) -> Key:
     priority = _whole(row.priority, unreadable=KEYLESS_PRIORITY)
+    is_ours = row.created_at or row.priority_given is not None
+    usual = DEFAULT_PRIORITY if is_ours else KEYLESS_PRIORITY  # which nobody need have chosen
     return Key(
-        id=hashed[:_ID_LENGTH],
+        id=_id_of(hashed, row),
         name=row.name or "",
         priority=KEYLESS_PRIORITY if priority is None else min(priority, MAX_PRIORITY),
         max_uses=_whole(row.max_uses),
@@ -173,6 +237,11 @@ def _key(hashed: str, row: Any) -> Key:
         admin=_flag(row.admin),
         revoked=_flag(row.revoked, unreadable=True),
         created_at=_moment(row.created_at),
+        tier=str(row.tier) if row.tier else None,
+        has_own_priority=_flag(row.priority_given) or priority not in (None, usual),
+        no_log=_flag(row.no_log, unreadable=True),
+        user_header=str(row.user_header) if row.user_header else None,
+        rotated_at=_moment(row.rotated_at),
     )
 
 
@@ -198,6 +267,5 @@ def _moment(value: object) -> float | None:
         return None
     if isinstance(value, str):
         with contextlib.suppress(ValueError):
-            moment = datetime.fromisoformat(value)
-            value = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+            value = seconds_of(datetime.fromisoformat(value))
     return value if isinstance(value, int | float) and 0 < value < _YEAR_10000 else 0

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from llm_server.database.tables import prompts
-from llm_server.database.usage import Totals, add_usage, key_totals
+from llm_server.database.erasure import erase_latecomers
+from llm_server.database.tables import prompts, usage_detail
+from llm_server.database.usage import Totals, add_usage, blur_usage, day_of, key_totals
 from llm_server.generation import Json
 
 TEXT_COLUMNS = ("prompt", "response", "parameters", "headers")
@@ -29,18 +30,25 @@ def insert_rows(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, To
     for request_id in connection.scalars(stored).all():
         del fresh[request_id]
     if fresh:
+        erase_latecomers(connection, list(fresh.values()))
         _insert(connection, list(fresh.values()))
     return _totals(connection, rows)
 
 
 def insert_usage(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, Totals]:
     """The same for requests whose rows are lost."""
+    erase_latecomers(connection, rows)
     add_usage(connection, rows)
     return _totals(connection, rows)
 
 
+def account_of(row: Json) -> str | None:
+    """Whose quota it counts against."""
+    return row.get("account") or row["token"]  # type: ignore[no-any-return]
+
+
 def _totals(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, Totals]:
-    key_ids = {row["token"] for row in rows if row["token"]}
+    key_ids = {account for row in rows if (account := account_of(row))}
     return key_totals(connection, key_ids) if key_ids else {}
 
 
@@ -78,3 +86,8 @@ def prune(connection: sa.Connection, before: float) -> bool:
     if ids := connection.scalars(old).all():
         connection.execute(prompts.delete().where(prompts.c.id.in_(ids)))
     return len(ids) == _PRUNE_BATCH
+
+
+def forget_old_addresses(connection: sa.Connection, before: float) -> None:
+    """In the totals of the days that had ended by then, so that none long outlives its rows."""
+    blur_usage(connection, usage_detail.c.day < day_of(before))

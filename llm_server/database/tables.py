@@ -40,6 +40,7 @@ prompts = sa.Table(
     sa.Column("parameters", LongText),
     sa.Column("prompt", LongText),
     sa.Column("response", LongText),
+    sa.Column("end_user", sa.String(64)),
     *(sa.Index(f"ix_prompts_{by}", by, "timestamp") for by in ("token", "ip", "model", "outcome")),
     **MYSQL_OPTIONS,
 )
@@ -61,6 +62,12 @@ token_auth = sa.Table(
     sa.Column("admin", sa.Boolean, server_default="0"),
     sa.Column("revoked", sa.Boolean, server_default="0"),
     sa.Column("created_at", sa.Double),
+    sa.Column("tier", sa.String(64)),
+    sa.Column("priority_given", sa.Boolean),
+    sa.Column("no_log", sa.Boolean),
+    sa.Column("user_header", sa.String(64)),
+    sa.Column("key_id", sa.String(16)),  # once rotated; until then its hash gives the id
+    sa.Column("rotated_at", sa.Double),
     **MYSQL_OPTIONS,
 )
 
@@ -108,5 +115,71 @@ admin_sessions = sa.Table(
     sa.Column("digest", sa.String(64), primary_key=True),
     sa.Column("token", sa.String(16), nullable=False),
     sa.Column("expires_at", sa.Double, nullable=False),
+    **MYSQL_OPTIONS,
+)
+
+# The same totals, in more detail. An address or a user that was erased or pruned is empty.
+usage_detail = sa.Table(
+    "usage_detail",
+    metadata,
+    sa.Column("day", sa.String(10), primary_key=True),
+    sa.Column("token", sa.String(16), primary_key=True),
+    sa.Column("address", sa.String(64), primary_key=True),
+    sa.Column("model", sa.String(255), primary_key=True),
+    sa.Column("backend", sa.String(255), primary_key=True),
+    sa.Column("tier", sa.String(64), primary_key=True),
+    sa.Column("end_user", sa.String(64), primary_key=True),
+    sa.Column("requests", sa.BigInteger, nullable=False),
+    sa.Column("prompt_tokens", sa.BigInteger, nullable=False),
+    sa.Column("response_tokens", sa.BigInteger, nullable=False),
+    **MYSQL_OPTIONS,
+)
+
+# The hashes that keys had before they were rotated.
+retired_keys = sa.Table(
+    "retired_keys",
+    metadata,
+    sa.Column("digest", sa.String(64), primary_key=True),
+    sa.Column("key_id", sa.String(16), nullable=False),
+    **MYSQL_OPTIONS,
+)
+
+# A key's rows from before this time lose their text, also those that arrive later.
+erasures = sa.Table(
+    "erasures",
+    metadata,
+    sa.Column("token", sa.String(16), primary_key=True),
+    sa.Column("erased_at", sa.Double, nullable=False),
+    **MYSQL_OPTIONS,
+)
+
+invites = sa.Table(
+    "invites",
+    metadata,
+    sa.Column("digest", sa.String(64), primary_key=True),
+    sa.Column("tier", sa.String(64)),
+    sa.Column("max_uses", sa.Integer, nullable=False),
+    sa.Column("uses", sa.Integer, nullable=False),
+    sa.Column("expires_at", sa.Double),
+    sa.Column("revoked", sa.Boolean, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+    **MYSQL_OPTIONS,
+)
+
+blocks = sa.Table(
+    "blocks",
+    metadata,
+    sa.Column("network", sa.String(64), primary_key=True),
+    sa.Column("ends_at", sa.Double),
+    sa.Column("created_at", sa.Double, nullable=False),
+    **MYSQL_OPTIONS,
+)
+
+# What holds for the whole cluster, such as maintenance.
+switches = sa.Table(
+    "switches",
+    metadata,
+    sa.Column("name", sa.String(32), primary_key=True),
+    sa.Column("value", sa.Text, nullable=False),
     **MYSQL_OPTIONS,
 )

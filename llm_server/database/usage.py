@@ -2,13 +2,13 @@
 
 import operator
 import time
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from llm_server.database.connection import upsert
-from llm_server.database.tables import daily_usage, hourly_load, prompts, visitors
+from llm_server.database.tables import daily_usage, hourly_load, prompts, usage_detail, visitors
 from llm_server.generation import Json
 
 HOUR = 3600
@@ -18,7 +18,14 @@ DAY = 24 * HOUR
 USAGE_COLUMNS = (
     *("request_id", "timestamp", "ip", "token", "model"),
     *("charged", "prompt_tokens", "response_tokens"),
+    *("account", "network", "backend", "tier", "end_user"),
 )
+ADDRESS_MARK = "@"  # before the address, in the account of a caller without a key
+
+# What usage can be grouped by, and the column that holds it.
+GROUPS = {"key": "token", "user": "end_user"} | {
+    name: name for name in ("model", "day", "tier", "backend", "address")
+}
 
 _COUNTS = ("requests", "prompt_tokens", "response_tokens")
 
@@ -33,29 +40,68 @@ def day_of(timestamp: float) -> str:
 
 
 def add_usage(connection: sa.Connection, rows: Iterable[Json]) -> None:
-    days: dict[tuple[str, str, str], list[int]] = {}
+    days: dict[tuple[str, ...], list[int]] = {}
+    details: dict[tuple[str, ...], list[int]] = {}
     hours: dict[int, list[int]] = {}
     seen: dict[str, float] = {}
     for row in rows:
         if not row["charged"]:
             continue
-        at = row["timestamp"]
-        day = days.setdefault((row["token"] or "", day_of(at), row["model"]), [0, 0, 0])
+        at, token = row["timestamp"], row["token"] or ""
+        day = day_of(at)
+        for sums in (
+            days.setdefault((token, day, row["model"]), [0, 0, 0]),
+            details.setdefault((day, token, *_detail_of(row)), [0, 0, 0]),
+        ):
+            sums[0] += 1
+            sums[1] += row["prompt_tokens"]
+            sums[2] += row["response_tokens"]
         hour = hours.setdefault(int(at // HOUR * HOUR), [0, 0])
-        day[0] += 1
-        day[1] += row["prompt_tokens"]
-        day[2] += row["response_tokens"]
         hour[0] += 1
         hour[1] += row["response_tokens"]
-        seen[row["token"] or row["ip"]] = at
+        seen[token or row["ip"]] = at
     # In order, so that two nodes take their row locks the same way round.
-    for table, totals, merge in (
-        (daily_usage, [(*key, *counts) for key, counts in sorted(days.items())], operator.add),
-        (hourly_load, [(key, *counts) for key, counts in sorted(hours.items())], operator.add),
-        (visitors, sorted(seen.items()), lambda old, new: sa.case((new > old, new), else_=old)),
-    ):
-        names = table.c.keys()
-        upsert(connection, table, [dict(zip(names, v, strict=True)) for v in totals], merge)
+    _add(connection, daily_usage, [(*key, *sums) for key, sums in sorted(days.items())])
+    _add(connection, usage_detail, [(*key, *sums) for key, sums in sorted(details.items())])
+    _add(connection, hourly_load, [(key, *sums) for key, sums in sorted(hours.items())])
+    _add(
+        connection,
+        visitors,
+        sorted(seen.items()),
+        lambda old, new: sa.case((new > old, new), else_=old),
+    )
+
+
+def _detail_of(row: Json) -> tuple[str, ...]:
+    """A row from the first release's journal has less."""
+    backend = row.get("backend") or row.get("backend_url") or ""
+    tier = row.get("tier") or ("" if row["token"] else "anonymous")
+    address = str(row.get("network", row["ip"]))
+    return address, row["model"][:255], backend[:255], tier, row.get("end_user") or ""
+
+
+def _add(
+    connection: sa.Connection,
+    table: sa.Table,
+    rows: Iterable[Sequence[object]],
+    merge: Callable[[Any, Any], Any] = operator.add,
+) -> None:
+    names = table.c.keys()
+    upsert(connection, table, [dict(zip(names, row, strict=True)) for row in rows], merge)
+
+
+def blur_usage(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
+    """Forget these totals' addresses and users."""
+    detail = usage_detail.c
+    named = which & ((detail.address != "") | (detail.end_user != ""))
+    kept = (detail.day, detail.token, detail.model, detail.backend, detail.tier)
+    sums = (sa.cast(sa.func.sum(detail[name]), sa.BigInteger) for name in _COUNTS)
+    rows = connection.execute(
+        sa.select(*kept, *sums).where(named).group_by(*kept).with_for_update()
+    ).all()
+    if rows:
+        connection.execute(usage_detail.delete().where(named))
+        _add(connection, usage_detail, [(*it[:2], "", *it[2:5], "", *it[5:]) for it in rows])
 
 
 def key_totals(
@@ -66,31 +112,53 @@ def key_totals(
         (usage.day == day_of(time.time()), usage.prompt_tokens + usage.response_tokens), else_=0
     )
     query = sa.select(usage.token, sa.func.sum(usage.requests), sa.func.sum(today))
+    accounts = list(key_ids or ())
     if key_ids is not None:
-        query = query.where(usage.token.in_(list(key_ids)))
+        query = query.where(usage.token.in_(accounts))
     rows = connection.execute(query.group_by(usage.token))
-    return {key_id: Totals(int(uses), int(tokens)) for key_id, uses, tokens in rows}
+    totals = {key_id: Totals(int(uses), int(tokens)) for key_id, uses, tokens in rows}
+    addresses = [it[1:] for it in accounts if it.startswith(ADDRESS_MARK)]
+    return totals | _address_totals(connection, addresses) if addresses else totals
+
+
+def _address_totals(connection: sa.Connection, addresses: list[str]) -> dict[str, Totals]:
+    """Of today alone: a caller without a key has no quota of uses."""
+    detail = usage_detail.c
+    query = sa.select(detail.address, sa.func.sum(detail.prompt_tokens + detail.response_tokens))
+    query = query.where(
+        detail.day == day_of(time.time()), detail.token == "", detail.address.in_(addresses)
+    )
+    found = {address: int(it) for address, it in connection.execute(query.group_by(detail.address))}
+    return {ADDRESS_MARK + address: Totals(0, found.get(address, 0)) for address in addresses}
 
 
 def last_minute(connection: sa.Connection, key_id: str) -> dict[str, float]:
     """When each of a key's requests of the last minute arrived, by request id."""
+    whose = prompts.c.token == key_id
+    if key_id.startswith(ADDRESS_MARK):
+        whose = (prompts.c.ip == key_id[1:]) & prompts.c.token.is_(None)
     query = sa.select(prompts.c.request_id, prompts.c.timestamp).where(
-        prompts.c.token == key_id, prompts.c.timestamp > time.time() - 60, prompts.c.charged
+        whose, prompts.c.timestamp > time.time() - 60, prompts.c.charged
     )
     return {row.request_id: row.timestamp for row in connection.execute(query)}
 
 
 def usage_report(
-    connection: sa.Connection, by: Sequence[str], since: str = "", key_id: str | None = None
+    connection: sa.Connection,
+    by: Sequence[str],
+    since: str = "",
+    key_id: str | None = None,
+    until: str = "9999",
 ) -> list[Json]:
-    """Totals from the day `since`, grouped by any of "key", "model" and "day"."""
-    groups = [daily_usage.c["token" if name == "key" else name].label(name) for name in by]
-    sums = [sa.cast(sa.func.sum(daily_usage.c[n]), sa.BigInteger).label(n) for n in _COUNTS]
-    query = sa.select(*groups, *sums).where(daily_usage.c.day >= since)
+    """Totals of the days from `since` to `until`, grouped by any of GROUPS, and in that order."""
+    table = daily_usage if set(by) <= {"key", "model", "day"} else usage_detail
+    groups = [table.c[GROUPS[name]].label(name) for name in by]
+    sums = [sa.cast(sa.func.sum(table.c[n]), sa.BigInteger).label(n) for n in _COUNTS]
+    query = sa.select(*groups, *sums).where(table.c.day.between(since, until))
     if key_id is not None:
-        query = query.where(daily_usage.c.token == key_id)
+        query = query.where(table.c.token == key_id)
     rows = connection.execute(query.group_by(*groups).order_by(*groups))
-    return [dict(row) for row in rows.mappings()]
+    return [{f"{name}": value for name, value in row.items()} for row in rows.mappings()]
 
 
 def active_users(connection: sa.Connection) -> dict[str, int]:

@@ -11,7 +11,13 @@ from llm_server.accounts.quotas import Quotas
 from llm_server.config.live import LiveConfig
 from llm_server.database.connection import DatabaseError, DatabaseThread
 from llm_server.database.journal import Journal
-from llm_server.database.request_log import TEXT_COLUMNS, insert_rows, insert_usage, prune
+from llm_server.database.request_log import (
+    TEXT_COLUMNS,
+    forget_old_addresses,
+    insert_rows,
+    insert_usage,
+    prune,
+)
 from llm_server.database.usage import DAY, day_of, forget_old_activity
 from llm_server.generation import Json
 from llm_server.queue.connection import QueueUnavailable
@@ -30,6 +36,10 @@ class LogWriter:
         self._database = DatabaseThread(config.settings)
         self._flushing = Semaphore()
         self._failing = False
+
+    @property
+    def is_stuck(self) -> bool:
+        return self._failing
 
     def flush(self) -> None:
         """Rows that cannot be written now stay in the journal for the next call."""
@@ -82,6 +92,11 @@ class LogWriter:
             self._write([rows[0] | dict.fromkeys(TEXT_COLUMNS)])
         else:
             log.error("Dropped the row of request %s: %s", rows[0]["request_id"], reason)
+
+    def forget_old_addresses(self) -> None:
+        if days := self._config.settings.log_retention_days:
+            with contextlib.suppress(DatabaseError):
+                self._database.run(forget_old_addresses, time.time() - days * DAY)
 
     def prune(self) -> None:
         with contextlib.suppress(DatabaseError):  # `flush` reports an outage

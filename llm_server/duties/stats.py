@@ -57,6 +57,7 @@ class Stats:
         return {
             "online": problem is None,
             "reason": problem,
+            "maintenance": self._directory.maintenance,
             "uptime_sec": round(time.time() - self._started),
             "default_model": default,
             "queue": {
@@ -75,7 +76,8 @@ def _figures(model: Model, survey: Survey) -> Json:
     usable = [(backend.id, backend.slots) for backend in model.usable()]
     wait = survey.wait_on(usable, model.name, queued + 1) if slots and processing >= slots else 0
     return {
-        "online": bool(slots),
+        "online": model.state == "online",
+        "state": model.state,
         "kind": model.kind,
         "aliases": model.settings.aliases,
         "context_size": model.context_size,

@@ -6,11 +6,13 @@ from typing import Literal, NamedTuple
 
 from llm_server.accounts.connections import Connections
 from llm_server.accounts.directory import Directory
+from llm_server.duties.alerts import Alerts
 from llm_server.duties.config_follower import ConfigFollower
 from llm_server.duties.health import HealthChecker
 from llm_server.duties.heartbeat import Heartbeat
 from llm_server.duties.load_watch import LEARNING_SECONDS, LoadWatch
 from llm_server.duties.log_writer import LogWriter
+from llm_server.duties.progress import report_progress
 from llm_server.workers.dispatcher import Dispatcher
 from llm_server.workers.jobs import Jobs
 from llm_server.workers.recorder import Recorder
@@ -22,6 +24,7 @@ from llm_server.workers.tally import WINDOW_SECONDS
 class Crew:
     """The parts of a process that have duties."""
 
+    alerts: Alerts
     config: ConfigFollower
     connections: Connections
     directory: Directory
@@ -55,6 +58,10 @@ DUTIES = (
     Duty("keys", lambda crew: crew.directory.refresh(), 2),  # for edits that nobody announced
     Duty("connections", lambda crew: crew.connections.make_room(), 0.25),
     Duty("refusals", lambda crew: crew.recorder.sum_up_refusals(), WINDOW_SECONDS),
+    Duty("progress", lambda crew: report_progress(crew.dispatcher), 0.5),
+    Duty("alerts", lambda crew: crew.alerts.watch(crew.log_writer.is_stuck), 1),
+    Duty("webhook", lambda crew: crew.alerts.send(), 1),
+    Duty("addresses", lambda crew: crew.log_writer.forget_old_addresses(), 3600, "cluster"),
     Duty("recovery", lambda crew: crew.log_writer.recover(), 5, "node"),
     Duty("pruning", lambda crew: crew.log_writer.prune(), 10, "node"),
 )

@@ -56,6 +56,7 @@ def standing_of(record: Json, now: float) -> Standing:
     return Standing(
         learned_slots=record.get("learned"),
         is_resting=now < record.get("rest_until", 0),
+        failures=record.get("failures", 0),
         has_hung=bool(record.get("hung")),
         tokens_per_second=_rate(speed.get("step")),
         prompt_tokens_per_second=_rate(speed.get("prefill")),

@@ -22,7 +22,7 @@ GRACE_SECONDS = 2 * BEAT_SECONDS
 _SCRIPTS = (
     *("admit", "release", "nudge", "beat", "restore", "leave", "settle", "survey"),
     *("declare", "judge", "overfull", "observe", "learn", "post", "throttle"),
-    *("check", "use", "inspect"),
+    *("check", "use", "inspect", "expect", "alerts"),
 )
 
 
@@ -145,6 +145,12 @@ class PriorityQueue:
 
     def survey(self, backends: list[str], *, positions: bool = False) -> Survey:
         return Survey.parse(backends, self._run("survey", int(positions), *backends))
+
+    def expect(self, ends: Mapping[str, list[float]]) -> None:
+        self._run("expect", self.owner, orjson.dumps(ends))
+
+    def alerts(self, troubles: Mapping[str, Sequence[object]]) -> list[str]:
+        return list(self._run("alerts", orjson.dumps(troubles, default=list)))
 
     def post(self, message: Json, to: str = "") -> int:
         """Send to one process, or to all the others. Returns how many that is."""

@@ -1,5 +1,6 @@
 """The queue at one moment, and the waits that follow from it."""
 
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ class Pace(NamedTuple):
 
 
 _UNMEASURED_SECONDS = 5.0
+_STALE_SECONDS = 1.5
 _Turn = tuple[str, int, str, str]  # priority, service, arrival, ticket
 
 
@@ -40,14 +42,20 @@ class Survey:
     pace: dict[str, Pace] = field(default_factory=dict)  # by model
     positions: dict[str, int] = field(default_factory=dict)  # by ticket, from 1
     standings: dict[str, Standing] = field(default_factory=dict)  # by backend
+    ends: dict[str, list[float]] = field(default_factory=dict)  # seconds, by backend
+    taken_at: float = field(default_factory=time.monotonic)
 
     @classmethod
     def parse(cls, backends: list[str], answer: list[Any]) -> "Survey":
-        tickets, running, pace, lanes, records, now = answer
+        tickets, running, pace, lanes, records, now, expected = answer
         survey = cls(running=dict(zip(backends, running, strict=True)))
         survey.pace = {model: Pace(*orjson.loads(sums)) for model, sums in pairs(pace).items()}
         for backend, record in zip(backends, records, strict=True):
             survey.standings[backend] = standing_of(orjson.loads(record), float(now))
+        for told in map(orjson.loads, expected):
+            if (age := float(now) - told["at"]) < _STALE_SECONDS:
+                for backend, seconds in told["seconds"].items():
+                    survey.ends.setdefault(backend, []).extend(it - age for it in seconds)
         orders: dict[str, list[_Turn]] = {}
         for model, waiting, line, turns in lanes:
             survey.waiting[model] += waiting
@@ -66,7 +74,19 @@ class Survey:
         usual = self.wait(model, 1, 1)
         holds = ((slots, self.standings.get(backend, Standing())) for backend, slots in backends)
         rate = sum(slots / max(it.seconds_per_request or usual, 1e-3) for slots, it in holds)
+        if rate and (by_progress := self._wait_by_progress(backends, position, rate)):
+            return by_progress
         return position / rate if rate else position * usual
+
+    def _wait_by_progress(self, backends: Capacity, position: int, rate: float) -> float | None:
+        """Where it is known of every slot when its reply should end."""
+        slots = sum(count for _, count in backends)
+        ends = sorted(end for backend, _ in backends for end in self.ends.get(backend, ()))
+        if len(ends) < slots or position < 1:
+            return None
+        rounds, place = divmod(position - 1, slots)
+        left = ends[place] - (time.monotonic() - self.taken_at)
+        return left + rounds * slots / rate if left > 0 else None
 
 
 def pairs(flat: list[str]) -> dict[str, str]:

@@ -35,6 +35,7 @@ class Ticket:
     pausable: bool = False
     paused: bool = False  # the ticket that it replaces was, so this one does not go to the front
     spent: int = 0  # the true cost of that ticket
+    user: str = ""  # set where the client's share is to be shared out among its users
 
     def aim_at(self, backends: Capacity) -> None:
         self.backends = backends

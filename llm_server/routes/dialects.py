@@ -1,7 +1,7 @@
 """The table of APIs. Each answers bare and under every prefix."""
 
 from llm_server.routes import anthropic, kobold, ollama, openai, responses, retrieval, v1
-from llm_server.routes.general import openapi, operations, token_counts
+from llm_server.routes.general import invites, openapi, operations, token_counts
 
 DIALECTS = (
     openai.DIALECT,
@@ -13,5 +13,6 @@ DIALECTS = (
     retrieval.DIALECT,
     token_counts.DIALECT,
     operations.DIALECT,
+    invites.DIALECT,
     openapi.DIALECT,
 )

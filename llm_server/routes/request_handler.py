@@ -12,16 +12,18 @@ from flask import Response, request
 from llm_server.accounts.ledger import Holding
 from llm_server.cluster.model import Model
 from llm_server.deadlines import give_up_after
-from llm_server.errors import ClientLeft, InvalidRequest, ServerError
+from llm_server.errors import ClientLeft, InvalidRequest, ServerError, Unavailable
 from llm_server.events import Content, Event, Failed, Finished, KeepAlive, Queued, Working
 from llm_server.generation import Json
 from llm_server.routes.http.body import read_object
 from llm_server.routes.http.callers import (
     addresses,
     authenticate,
+    identify,
     offered_keys,
     storable_headers,
     storable_url,
+    user_of,
 )
 from llm_server.routes.http.client_socket import ClientSocket
 from llm_server.routes.http.context import error_response, json_response, services
@@ -177,15 +179,20 @@ class RequestHandler(ABC):
 
     def check_before_reading(self) -> None:
         """What can be refused by the headers alone. A small body costs less than asking Redis."""
-        caller = self.job.caller
-        addresses().refuse_if_blocked(caller, self.settings)
+        with contextlib.suppress(Unavailable):  # a blocked request's row must heed `no_log` too
+            identify(self.job.caller, self.secrets, self.services)
+        addresses().refuse_if_blocked(self.job.caller, self.settings)
         try:
-            authenticate(caller, self.secrets, self.services, self.settings.auth_required)
+            self._check_caller()
         except ServerError:
             self._glance_at_body()
             raise
         if not is_small(self.environ):
-            self.services.jobs.check(caller)
+            self.services.jobs.check(self.job.caller)
+
+    def _check_caller(self) -> None:
+        authenticate(self.job.caller, self.secrets, self.services, self.settings.auth_required)
+        self.services.directory.check_maintenance(self.job.caller)
 
     def _glance_at_body(self) -> None:
         """A small one that is there already shows in the log, and tells whether to stream."""
@@ -199,7 +206,9 @@ class RequestHandler(ABC):
         try:
             job.task = self.parse(self.read())
         finally:  # the key may have come with the body, or been revoked while that came
-            authenticate(job.caller, self.secrets, self.services, settings.auth_required)
+            self._check_caller()
+        addresses().refuse_if_blocked(job.caller, settings)
+        job.caller.user = user_of(job.caller, self.environ, self.secrets, self.services)
         cluster = self.services.cluster
         model = model_for(job.task, job.caller, self.environ, cluster, self.ignores_unknown_model)
         job.model = model.name

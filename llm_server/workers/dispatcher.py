@@ -91,7 +91,7 @@ class Dispatcher:
 
     def check(self, caller: Caller, limits: Limits) -> Verdict | None:
         """The limit that the caller has reached, as far as Redis can tell at once."""
-        key = caller.key.id if caller.key else ""
+        key = caller.account
         verdict = None
         if self.connected.is_set():
             with contextlib.suppress(QueueUnavailable):

@@ -128,8 +128,8 @@ class InferenceWorker:
             release = Release(cost_of(usage.input, usage.output), usage.input + usage.output, leg)
             seconds = sum(attempt.seconds for attempt in job.attempts)
             shop.dispatcher.note_pace(job.model, seconds, usage.output)
-        if job.caller.key:
-            shop.quotas.charge(job.id, job.caller.key.id, release.tokens)
+        if job.caller.account:
+            shop.quotas.charge(job.id, job.caller.account, release.tokens)
         self._release = release
         shop.recorder.record(job, error, result if counts else None)
         # Before the last event, so that the client's next request finds its place free.
@@ -141,8 +141,8 @@ class InferenceWorker:
         """After a mistake of ours in finishing."""
         job, shop = self._job, self._shop
         if self._release is None:
-            if job.caller.key:
-                shop.quotas.charge(job.id, job.caller.key.id, None)
+            if job.caller.account:
+                shop.quotas.charge(job.id, job.caller.account, None)
             shop.recorder.record(job, error)
         try:
             self._queueing.release(self._release or Release())

@@ -50,7 +50,7 @@ class Jobs:
             raise shutting_down()
         limits = limits_of(caller, self._shop.config.settings)
         if verdict := self._shop.dispatcher.check(caller, limits):
-            raise refusal(verdict, limits, _SOON_SECONDS, _SOON_SECONDS)
+            raise refusal(verdict, limits, _SOON_SECONDS, _SOON_SECONDS, caller)
 
     def end_those_of(self, is_barred: Callable[[Caller], ServerError | None]) -> None:
         for job in self._by_id.values():
@@ -111,6 +111,8 @@ def _describe(job: Job) -> Json:
         "model": job.model,
         "ip": job.caller.address,
         "token": job.caller.key.id if job.caller.key else None,
+        "network": job.caller.network,
+        "user": job.caller.user,
         "priority": job.caller.priority,
         "backend": job.attempts[-1].backend.label if job.attempts else "",
         "tokens": job.reply.tokens if job.reply else 0,

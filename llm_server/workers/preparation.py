@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from llm_server.accounts.caller import Caller
 from llm_server.accounts.limits import holder_of, limits_of, too_many_at_once
 from llm_server.cluster.model import Model
 from llm_server.cluster.offers import Needs
@@ -14,7 +15,7 @@ from llm_server.errors import ContextTooLong
 from llm_server.generation import Generation
 from llm_server.tasks import Batch, Task
 from llm_server.text.batches import sizes
-from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, estimate_tokens, fitted
+from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, estimate_tokens, fitted, tokens_in
 from llm_server.text.prompts import with_system_text
 from llm_server.workers.job import Job
 from llm_server.workers.moderator import Moderator
@@ -49,7 +50,7 @@ class Preparer:
         # of calls to the tokenizer and the moderation service going.
         holder, limits = holder_of(job.caller), limits_of(job.caller, settings)
         if 0 < limits.held <= self._in_progress[holder]:
-            raise too_many_at_once(limits.held, retry_after=1)
+            raise too_many_at_once(limits.held, retry_after=1, caller=job.caller)
         self._in_progress[holder] += 1
         try:
             return self._plan(job, model, settings)
@@ -65,7 +66,9 @@ class Preparer:
         generation = replace(
             asked,
             model=model.name,
-            max_tokens=min(asked.max_tokens or usual, settings.max_new_tokens),
+            max_tokens=job.caller.within_length(
+                min(asked.max_tokens or usual, settings.max_new_tokens)
+            ),
             samplers=its.defaults.values | asked.samplers | its.forced.values,
         )
         if self._moderator.applies(job.caller, generation, settings):
@@ -73,7 +76,36 @@ class Preparer:
         if its.system_prompt:
             generation = with_system_text(generation, its.system_prompt)
         reserve = min(asked.max_tokens or DEFAULT_REPLY_TOKENS, generation.max_tokens)
+        if allowed := job.caller.tier.max_context:
+            generation = self._within_tier(generation, model, reserve, allowed, job.caller)
         return self._fit(generation, model, reserve)
+
+    def _within_tier(
+        self, generation: Generation, model: Model, reserve: int, allowed: int, caller: Caller
+    ) -> Generation:
+        """No engine will hold it to this limit, so here an estimate has to do."""
+        if generation.batch:
+            tokens = max(
+                tokens_in(it) if isinstance(it, str) else len(it) for it in generation.batch
+            )
+            generation = replace(
+                generation, max_tokens=min(generation.max_tokens, allowed - tokens)
+            )
+        else:
+            try:
+                count = partial(self._tokenizer.count_prompt, model)
+                generation, tokens = fitted(generation, allowed, count, reserve)
+            except ContextTooLong as error:
+                tokens = error.tokens
+        if tokens >= allowed:
+            who = "this key" if caller.key else "a caller without a key"
+            refusal = ContextTooLong(
+                f"The prompt takes about {tokens} tokens, but the tier {caller.tier_name} allows "
+                f"{who} a context of {allowed}, reply included."
+            )
+            refusal.tokens, refusal.context = tokens, allowed
+            raise refusal
+        return generation
 
     def _fit(self, generation: Generation, model: Model, reserve: int) -> Plan:
         """To the largest context. A story is cut to what is up; a chat that fits only a backend

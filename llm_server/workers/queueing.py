@@ -68,7 +68,9 @@ class Queueing:
             # A request of the caller's is on average halfway through the queue and its reply.
             everyone = survey.waiting[model] + sum(slots for _, slots in candidates)
             next_end = survey.wait_on(candidates, model, everyone) / 2
-            raise refusal(verdict, limits, next_end, survey.wait_on(candidates, model, 1))
+            raise refusal(
+                verdict, limits, next_end, survey.wait_on(candidates, model, 1), job.caller
+            )
         if ticket.key:
             self._shop.quotas.reserve(job.id, ticket.key, limits.reserve)
         return claim
@@ -83,7 +85,8 @@ class Queueing:
             priority=caller.priority,
             client=caller.client,
             holder=holder_of(caller),
-            key=caller.key.id if caller.key else "",
+            key=caller.account,
+            user=f"user {caller.user}" if caller.key and caller.key.user_header else "",
             cost=plan.prompt_tokens,
             replaces=self._tickets[-1].id if self._tickets else "",
             prompt=plan.prompt_tokens,

@@ -10,7 +10,7 @@ from llm_server.database.journal import Journal
 from llm_server.database.usage import USAGE_COLUMNS
 from llm_server.errors import Aborted, ServerError
 from llm_server.events import Choice, Finished
-from llm_server.generation import Generation, Json
+from llm_server.generation import Generation, Json, message_text
 from llm_server.metrics import Metrics
 from llm_server.tasks import Embedding, Rerank, Task
 from llm_server.text.messages import beside_content
@@ -21,8 +21,10 @@ log = logging.getLogger(__name__)
 request_log = logging.getLogger("llm_server.requests")
 
 _REFUSED_CHARACTERS = 1000
+_CUT = {"role": "cut", "content": "The rest was not stored."}
 _LONGEST_TEXT = 2_000_000  # characters; a longer prompt keeps its end, which is what is answered
 _WARNING_SECONDS = 10
+_IMPERSONAL_HEADERS = ("accept", "content-length", "content-type", "user-agent")
 _LINE_FIELDS = (
     *("request_id", "api", "model", "outcome", "status", "ip", "token"),
     *("prompt_tokens", "response_tokens", "queue_time", "gen_time"),
@@ -35,6 +37,7 @@ class Recorder:
         self._journal = journal
         self._metrics = metrics
         self.tally = Tally(config)
+        self.dropped_at = float("-inf")
         self._dropped = 0
         self._warned_at = float("-inf")
 
@@ -54,8 +57,12 @@ class Recorder:
             self._append(row)
 
     def _texts(self, job: Job, error: ServerError | None, result: Finished | None) -> Json:
+        if not self._config.settings.log_prompts or (job.caller.key and job.caller.key.no_log):
+            return {
+                "headers": _json({k: v for k, v in job.headers.items() if k in _IMPERSONAL_HEADERS})
+            }
         try:
-            return _texts(job.task, error, result) if self._config.settings.log_prompts else {}
+            return _texts(job.task, error, result)
         except Exception:  # the charge must stand all the same
             log.exception("The text of request %s could not be recorded.", job.id)
             return {}
@@ -76,6 +83,7 @@ class Recorder:
 
     def _drop(self, problem: Exception) -> None:
         self._dropped += 1
+        self.dropped_at = time.monotonic()
         self._metrics.count_dropped_row()
         if time.monotonic() - self._warned_at > _WARNING_SECONDS:
             self._warned_at = time.monotonic()
@@ -110,6 +118,12 @@ def _facts(job: Job, error: ServerError | None, result: Finished | None) -> Json
         "parameters": _json(_numeric_parameters(job.task)),
         "prompt": None,
         "response": None,
+        "end_user": job.caller.user or None,
+        # The rest goes only into the totals.
+        "account": job.caller.account,
+        "network": job.caller.network,
+        "tier": job.caller.tier_name,
+        "backend": last and last.backend.id,
     }
 
 
@@ -129,10 +143,10 @@ def _numeric_parameters(task: Task) -> Json:
 def _texts(task: Task, error: ServerError | None, result: Finished | None) -> Json:
     """The columns that `log_prompts: false` leaves without users' text. Vectors are never kept."""
     texts: Json = {"error": error and f"{error.code}: {error}"}
-    prompt = _prompt(task)
     if result is None and error and error.outcome != "failed":
         # Or anyone could fill the disk with requests that cost them nothing.
-        return texts | {"prompt": prompt[:_REFUSED_CHARACTERS]}
+        return texts | {"prompt": _start_of(task)}
+    prompt = _prompt(task)
     texts["prompt"] = prompt[-_LONGEST_TEXT:]
     if isinstance(task, Rerank):
         texts["response"] = result and _json([score for (score,) in result.rows])
@@ -142,6 +156,26 @@ def _texts(task: Task, error: ServerError | None, result: Finished | None) -> Js
         if len(stored := _json(parameters)) <= _LONGEST_TEXT:
             texts["parameters"] = stored
     return texts
+
+
+def _start_of(task: Task) -> str:
+    """A chat stays readable as one, and ends with a message of the role `cut`."""
+    if not (isinstance(task, Generation) and task.messages):
+        return _prompt(task)[:_REFUSED_CHARACTERS]
+    if (
+        len(task.messages) < _REFUSED_CHARACTERS
+        and len(whole := _prompt(task)) <= _REFUSED_CHARACTERS
+    ):
+        return whole
+    kept: list[Json] = []
+    for message in task.messages:
+        shown = {"role": message["role"], "content": message_text(message)[:_REFUSED_CHARACTERS]}
+        while len(_json([*kept, shown, _CUT])) > _REFUSED_CHARACTERS:
+            if not shown["content"]:
+                return _json([*kept, _CUT])
+            shown["content"] = shown["content"][:-50]
+        kept.append(shown)
+    return _json([*kept, _CUT])
 
 
 def _prompt(task: Task) -> str:

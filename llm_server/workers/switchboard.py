@@ -12,7 +12,9 @@ from llm_server.generation import Json
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.priority_queue import PriorityQueue
 
-CHANGED: Json = {"changed": True}  # a process that has obeyed it gives one entry
+# Orders, to which a process that has obeyed gives one entry.
+CHANGED: Json = {"changed": True}  # read SQL again
+FLUSH: Json = {"flush": True}  # empty the journal
 OBEYING_SECONDS = 5
 
 _PATIENCE_SECONDS = 1.0  # a process that has just died still has an inbox
@@ -36,11 +38,11 @@ class Switchboard:
                     break
         return found
 
-    def announce_change(self) -> bool:
-        """Have every process read SQL again. Returns whether all have done so."""
-        is_obeyed = bool(self._answer(CHANGED))
+    def announce_change(self, order: Json = CHANGED) -> bool:
+        """Returns whether every process has obeyed."""
+        is_obeyed = bool(self._answer(order))
         try:
-            return all(list(self._answers(CHANGED, OBEYING_SECONDS))) and is_obeyed
+            return all(list(self._answers(order, OBEYING_SECONDS))) and is_obeyed
         except (QueueUnavailable, Empty):
             return False
 

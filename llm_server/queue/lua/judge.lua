@@ -10,6 +10,7 @@ if finding == 'failed' or finding == 'hung' then
     record.rest_until = now + min(2 ^ record.strikes, LONGEST_REST)
   end
   record.rest_until = max(record.rest_until, now + min(asked, LONGEST_ASKED))
+  record.failures = (record.failures or 0) + 1
   record.struck_at, record.hung = now, record.hung or finding == 'hung' or nil
 elseif finding == 'answering' then
   record.hung = nil

@@ -13,6 +13,7 @@ for _, entry in ipairs(cjson.decode(ARGV[3])) do
     stored[2] == today and tonumber(stored[3]) or 0
   )
   call('HSET', quota, 'uses', uses, 'day', today, 'tokens', tokens)
+  call('EXPIRE', quota, 2 * DAY)
   for _, request in ipairs(entry.written) do discharge(owner, entry.key, request) end
   if entry.seed then
     call('HSET', quota, 'seeded_until', now + entry.seed.lasts)

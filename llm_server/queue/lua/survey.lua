@@ -1,7 +1,8 @@
 -- survey.lua: describe the queue, in a number of commands that does not grow with its length.
 -- ARGV     "1" to list every waiting ticket, then backends
 -- Returns  { tickets in all, running on each backend, pace as model, sums, ...,
---            { model, waiting, line, turns } for each lane, each backend's record, the time }
+--            { model, waiting, line, turns } for each lane, each backend's record, the time,
+--            what each process expects of its running replies }
 local detailed = ARGV[1] == '1'
 
 local running, records = {}, {}
@@ -20,4 +21,4 @@ for at, lane in ipairs(lanes) do
   }
 end
 
-return { call('HLEN', 'llm:tickets'), running, call('HGETALL', 'llm:pace'), lanes, records, tostring(now) }
+return { call('HLEN', 'llm:tickets'), running, call('HGETALL', 'llm:pace'), lanes, records, tostring(now), call('HVALS', 'llm:ends') }

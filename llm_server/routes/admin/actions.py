@@ -1,26 +1,41 @@
 """An admin's reports and changes, as plain data."""
 
-import logging
-import time
-from collections.abc import Iterable
+from collections.abc import Mapping
+from datetime import date, datetime, timedelta
+from functools import partial
 from operator import itemgetter
 
-from flask import g, request
+from flask import Response, request
 from pydantic import BaseModel, Field
 
+from llm_server.accounts.care import doubts_about
+from llm_server.accounts.erasing import erase_member
+from llm_server.accounts.tiers import in_force, known_tier
 from llm_server.database import browsing
 from llm_server.database.drains import set_drained
-from llm_server.database.keys import KeyChanges, edit_key, issue_key, load_keys
+from llm_server.database.keys import (
+    Key,
+    KeyChanges,
+    edit_key,
+    issue_key,
+    load_keys,
+    rotate_key,
+    seconds_of,
+)
+from llm_server.database.reports import UsageFilter, report
 from llm_server.database.sessions import end_sessions_of, may_administer
-from llm_server.database.usage import DAY, Totals, day_of, key_totals, usage_report
+from llm_server.database.usage import DAY, Totals, key_totals
 from llm_server.errors import NotFound
 from llm_server.generation import Json
+from llm_server.routes.admin.changes import announce, note
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.context import services
-
-log = logging.getLogger(__name__)
+from llm_server.text.tables import as_csv
+from llm_server.workers.switchboard import FLUSH
 
 _MOST_LIVE = 200
+_MOST_DAYS = 3660  # for which idle days are listed
+_FROM_TIERS = ("priority", "daily_tokens", "requests_per_minute", "simultaneous", "models")
 _NO_USE = (("requests", 0), ("prompt_tokens", 0), ("response_tokens", 0))
 
 
@@ -30,7 +45,8 @@ class Period(BaseModel):
 
 def query() -> dict[str, str]:
     """The URL's parameters, without those that a form left empty."""
-    return {name: text for name, value in request.args.items() if (text := value.strip())}
+    given = request.args.to_dict() | {"by": ",".join(request.args.getlist("by"))}
+    return {name: text for name, value in given.items() if (text := value.strip())}
 
 
 def live() -> Json:
@@ -48,7 +64,7 @@ def live() -> Json:
 def cancel(request_id: str) -> None:
     if not services().switchboard.ask({"cancel": request_id}, first_only=True):
         raise NotFound("That request is no longer waiting or running.")
-    _note(f"cancelled request {request_id}")
+    note(f"cancelled request {request_id}")
 
 
 def backends() -> list[Json]:
@@ -62,6 +78,7 @@ def backends() -> list[Json]:
             "models": backend.models,
             "state": backend.state,
             "drained": backend.drained,
+            "failing": backend.is_failing,
             "last_error": backend.last_error,
             "slots": backend.slots,
             "processing": running.get(backend.id, 0),
@@ -83,16 +100,21 @@ def drain(reference: str, drained: bool) -> Json:
     if not backend:
         raise NotFound("No backend has that name.")
     services().database.run(set_drained, backend["id"], drained)
-    _announce()
-    _note(f"{'drained' if drained else 'resumed'} {backend['name']}")
+    announce(f"{'drained' if drained else 'resumed'} {backend['name']}")
     return next((it for it in backends() if it["id"] == backend["id"]), backend)
 
 
 def keys() -> list[Json]:
     database = services().database
     totals = database.run(key_totals)
-    found = database.run(load_keys).values()
-    return [key.describe() | totals.get(key.id, Totals())._asdict() for key in found]
+    return [_described(key, totals) for key in database.run(load_keys).values()]
+
+
+def _described(key: Key, totals: Mapping[str, Totals]) -> Json:
+    """`in_force` has its tier's limits wherever it has none of its own."""
+    limits = in_force(key, services().settings).describe()
+    shown = {"in_force": {name: limits[name] for name in _FROM_TIERS}}
+    return key.describe() | totals.get(key.id, Totals())._asdict() | shown
 
 
 def key_names() -> dict[str, str]:
@@ -103,45 +125,83 @@ def one_key(key_id: str) -> Json:
     database = services().database
     for key in database.run(load_keys).values():
         if key.id == key_id:
-            totals = database.run(key_totals, [key.id]).get(key.id, Totals())
-            return key.describe() | totals._asdict()
+            return _described(key, database.run(key_totals, [key.id]))
     raise NotFound("No key has that id.")
 
 
 def create_key(changes: KeyChanges) -> Json:
     """The only time that the key itself is shown."""
+    known_tier(changes.tier, services().settings)
     secret, key = services().database.run(issue_key, changes)
-    _announce()
-    _note(f"issued key {key.id}")
-    return {"token": secret, **key.describe(), **Totals()._asdict()}
+    announce(f"issued key {key.id}")
+    return {"token": secret, **_described(key, {})}
 
 
 def change_key(key_id: str, changes: KeyChanges) -> Json:
+    known_tier(changes.tier, services().settings)
     key = services().database.run(edit_key, key_id, changes)
     if not may_administer(key):  # now, so that restoring the key restores no cookie
         services().database.run(end_sessions_of, key.id)
-    _announce()
-    _note(f"{'revoked' if changes.revoked else 'changed'} key {key.id}")
+    announce(f"{'revoked' if changes.revoked else 'changed'} key {key.id}")
     return one_key(key.id)
 
 
-def usage() -> Json:
-    days, database = validated(Period, query()).days, services().database
-    start = (time.time() // DAY - days + 1) * DAY
-    used = {by: database.run(usage_report, [by], day_of(start)) for by in ("day", "model", "key")}
-    every_day = (day_of(start + number * DAY) for number in range(days))
+def rotate(key_id: str) -> Json:
+    secret, key = services().database.run(rotate_key, key_id)
+    announce(f"rotated key {key.id}")
+    return {"token": secret, **one_key(key.id)}
+
+
+def erase(key_id: str) -> Json:
+    flush = partial(services().switchboard.announce_change, FLUSH)
+    erased = erase_member(services().database, key_id, flush)
+    note(f"erased the rows of key {erased.key.id}")
+    return {"id": erased.key.id, "rows": erased.rows, "warning": erased.warning}
+
+
+def doubts(changes: KeyChanges, key_id: str = "") -> list[str]:
+    others = [it for it in services().database.run(load_keys).values() if it.id != key_id]
+    return doubts_about(changes, others, services().cluster.find)
+
+
+def usage(filters: Json | None = None) -> Json:
+    """`rows` is there if `by` is given. With no dates it is of the last 30 days."""
+    wanted, database = usage_filter(query() if filters is None else filters), services().database
+
+    def grouped(*by: str) -> list[Json]:
+        return database.run(report, wanted.model_copy(update={"by": by}))
+
+    by_day, last = grouped("day"), wanted.last_day
+    first = wanted.first_day or (date.fromisoformat(by_day[0]["day"]) if by_day else last)
+    days = max((last - first).days + 1, 0)
+    every_day = (str(last - timedelta(back)) for back in reversed(range(min(days, _MOST_DAYS))))
     idle = {day: {"day": day, **dict(_NO_USE)} for day in every_day}
+    start = seconds_of(datetime.combine(first, datetime.min.time()))
     return {
         "days": days,
-        "by_day": list((idle | {row["day"]: row for row in used["day"]}).values()),
-        "by_model": _largest_first(used["model"]),
-        "by_key": _largest_first(used["key"]),
-        "timings": database.run(browsing.timings, start),
+        "since": str(first),
+        "until": str(last),
+        "by_day": sorted(
+            (idle | {row["day"]: row for row in by_day}).values(), key=itemgetter("day")
+        ),
+        "by_key": [{k: it for k, it in row.items() if k != "name"} for row in grouped("key")],
+        **{f"by_{group}": grouped(group) for group in ("model", "tier", "backend")},
+        **({"rows": grouped(*wanted.by)} if wanted.by else {}),
+        "timings": database.run(browsing.timings, start, start + days * DAY),
     }
 
 
-def _largest_first(rows: Iterable[Json]) -> list[Json]:
-    return sorted(rows, key=lambda row: -row["prompt_tokens"] - row["response_tokens"])
+def usage_csv(filters: Json) -> Response:
+    wanted = usage_filter({"by": "key"} | filters)
+    text = as_csv(wanted.columns, services().database.run(report, wanted))
+    headers = {"Content-Disposition": 'attachment; filename="usage.csv"'}
+    return Response(text, headers=headers, content_type="text/csv; charset=utf-8")
+
+
+def usage_filter(filters: Json) -> UsageFilter:
+    has_dates = "since" in filters or "until" in filters
+    period = validated(Period, filters).model_dump(exclude_unset=has_dates)
+    return validated(UsageFilter, filters | period)
 
 
 def requests() -> Json:
@@ -150,12 +210,3 @@ def requests() -> Json:
 
 def one_request(request_id: str) -> Json:
     return services().database.run(browsing.load_request, request_id)
-
-
-def _announce() -> None:
-    if not services().switchboard.announce_change():
-        log.warning("Not every process has confirmed a change. They follow within five seconds.")
-
-
-def _note(deed: str) -> None:
-    log.info("Admin %s %s.", g.admin.id, deed)

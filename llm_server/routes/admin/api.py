@@ -1,16 +1,34 @@
 """`/admin/api`. It takes a Bearer key and never the pages' cookie, so it needs no CSRF token."""
 
-from flask import Blueprint, Response, g, request
-from pydantic import BaseModel
+from typing import Literal
 
+from flask import Blueprint, Response, g, request
+from pydantic import BaseModel, ConfigDict
+
+from llm_server.database.invites import InviteWishes
 from llm_server.database.keys import KeyChanges
+from llm_server.errors import InvalidRequest
 from llm_server.generation import Json
-from llm_server.routes.admin import actions
+from llm_server.routes.admin import actions, community
 from llm_server.routes.admin.access import admin_key
 from llm_server.routes.http.body import read_object, validated
 from llm_server.routes.http.context import json_response, services
 
 blueprint = Blueprint("admin_api", __name__, url_prefix="/admin/api")
+
+_TAKE_FILTERS = ("admin_api.keys", "admin_api.usage", "admin_api.requests")
+
+
+class NoFilter(BaseModel):
+    """A filter that is ignored would pass for one that matches everything."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class KeyFilter(NoFilter):
+    name: str | None = None
+    tier: str | None = None
+    state: Literal["active", "expired", "revoked"] | None = None
 
 
 class BackendChanges(BaseModel):
@@ -21,6 +39,8 @@ class BackendChanges(BaseModel):
 def require_admin() -> None:
     scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
     g.admin = admin_key(secret.strip() if scheme.lower() == "bearer" else "")
+    if request.endpoint not in _TAKE_FILTERS:
+        validated(NoFilter, actions.query())
 
 
 @blueprint.after_request
@@ -55,12 +75,16 @@ def drain(name: str) -> Response:
 
 @blueprint.get("/tokens")
 def keys() -> Response:
-    return json_response({"tokens": actions.keys()})
+    wanted = validated(KeyFilter, actions.query()).model_dump(exclude_none=True).items()
+    found = actions.keys()
+    return json_response({"tokens": [key for key in found if wanted <= key.items()]})
 
 
 @blueprint.post("/tokens")
 def create_key() -> Response:
-    return json_response(actions.create_key(validated(KeyChanges, _body())), 201)
+    changes = validated(KeyChanges, _body())
+    warnings = actions.doubts(changes)
+    return json_response(actions.create_key(changes) | {"warnings": warnings}, 201)
 
 
 @blueprint.get("/tokens/<key_id>")
@@ -70,7 +94,9 @@ def one_key(key_id: str) -> Response:
 
 @blueprint.patch("/tokens/<key_id>")
 def change_key(key_id: str) -> Response:
-    return json_response(actions.change_key(key_id, validated(KeyChanges, _body())))
+    changes = validated(KeyChanges, _body())
+    key = actions.change_key(key_id, changes)
+    return json_response(key | {"warnings": actions.doubts(changes, key["id"])})
 
 
 @blueprint.delete("/tokens/<key_id>")
@@ -78,9 +104,66 @@ def revoke_key(key_id: str) -> Response:
     return json_response(actions.change_key(key_id, KeyChanges(revoked=True)))
 
 
+@blueprint.post("/tokens/<key_id>/rotate")
+def rotate_key(key_id: str) -> Response:
+    return json_response(actions.rotate(key_id))
+
+
+@blueprint.post("/tokens/<key_id>/erase")
+def erase_key(key_id: str) -> Response:
+    return json_response(actions.erase(key_id))
+
+
+@blueprint.get("/invites")
+def invites() -> Response:
+    return json_response({"invites": community.invites()})
+
+
+@blueprint.post("/invites")
+def add_invite() -> Response:
+    return json_response(community.add_invite(validated(InviteWishes, _body())), 201)
+
+
+@blueprint.delete("/invites/<invite_id>")
+def revoke_invite(invite_id: str) -> Response:
+    return json_response(community.revoke_invite(invite_id))
+
+
+@blueprint.get("/blocks")
+def blocks() -> Response:
+    return json_response({"blocks": community.blocks()})
+
+
+@blueprint.post("/blocks")
+def add_block() -> Response:
+    return json_response(community.add_block(validated(community.BlockWishes, _body())), 201)
+
+
+@blueprint.delete("/blocks/<path:address>")
+def remove_block(address: str) -> Response:
+    community.remove_block(address)
+    return json_response({"removed": address})
+
+
+@blueprint.get("/maintenance")
+def maintenance() -> Response:
+    return json_response(community.maintenance())
+
+
+@blueprint.put("/maintenance")
+def switch_maintenance() -> Response:
+    return json_response(community.switch_maintenance(validated(community.Maintenance, _body())))
+
+
 @blueprint.get("/usage")
 def usage() -> Response:
-    return json_response(actions.usage())
+    filters = actions.query()
+    match filters.pop("format", "json"):
+        case "json":
+            return json_response(actions.usage(filters))
+        case "csv":
+            return actions.usage_csv(filters)
+    raise InvalidRequest("The field format should be json or csv.", field="format")
 
 
 @blueprint.get("/requests")

@@ -15,7 +15,7 @@ from werkzeug.routing import Rule
 from llm_server.generation import Json
 from llm_server.routes.description import JSON, REFUSALS, Dialect, Operation
 from llm_server.routes.http.context import dialects, json_response
-from llm_server.routes.pages.origin import public_origin
+from llm_server.routes.http.origin import public_origin
 
 blueprint = Blueprint("openapi", __name__)
 

@@ -22,7 +22,9 @@ _USAGE_DAYS = 30
 @blueprint.get("/health")
 def health() -> Response:
     """200 when a request could be served, else 503 with the reason."""
-    if problem := services().stats.problem():
+    # In maintenance a load balancer should go on sending members here, to hear the message.
+    is_wanted = services().directory.maintenance is not None and not services().jobs.closed
+    if not is_wanted and (problem := services().stats.problem()):
         return json_response({"status": "unavailable", "reason": problem}, 503)
     return json_response({"status": "ok"})
 
@@ -50,6 +52,7 @@ def usage() -> Response:
                 "uses": _left(key.max_uses, use.uses + use.running),
                 "tokens_today": _left(key.daily_tokens, use.tokens_today + use.tokens_set_aside),
             },
+            "renews_at": (time.time() // DAY + 1) * DAY,
             "usage": report,
         }
     )

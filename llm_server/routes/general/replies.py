@@ -21,6 +21,7 @@ class Queue(TypedDict):
 
 class ModelFigures(Queue):
     online: bool
+    state: str
     kind: str
     aliases: list[str]
     context_size: int | None
@@ -36,6 +37,7 @@ class ActiveUsers(TypedDict, total=False):
 class Figures(TypedDict):
     online: bool
     reason: str | None
+    maintenance: str | None
     uptime_sec: int
     default_model: str | None
     queue: Queue
@@ -70,4 +72,5 @@ class OwnUsage(TypedDict):
     used: Used
     in_progress: Used
     remaining: Remaining
+    renews_at: float
     usage: list[DailyUsage]

@@ -10,7 +10,7 @@ from llm_server.routes.http.body import read_object, validated
 from llm_server.routes.http.context import json_response, services
 from llm_server.routes.http.counting import throttle_counts
 from llm_server.routes.http.fields import at_most
-from llm_server.routes.http.paths import addressed_model
+from llm_server.routes.http.models import model_in_question
 from llm_server.sampling import named
 
 blueprint = Blueprint("token_counts", __name__)
@@ -88,7 +88,7 @@ def _tokenize() -> list[int]:
     if fields.prompt is None:
         raise InvalidRequest("The field prompt (or text) is required.", field="prompt")
     at_most(settings.max_token_count_length, len(fields.prompt), "characters to count", "prompt")
-    model = addressed_model(request.environ, services().cluster, fields.model)
+    model = model_in_question(fields.model).model
     return services().tokenizer.tokenize(model, fields.prompt, before_asking=throttle_counts)
 
 

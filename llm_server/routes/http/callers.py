@@ -1,18 +1,21 @@
 """Who is calling: their address, their key, and what of their request may be stored."""
 
+import contextlib
 import logging
 import re
 from functools import lru_cache
 from urllib.parse import parse_qs
 from wsgiref.types import WSGIEnvironment
 
-from flask import current_app
+from flask import current_app, has_app_context
 
 from llm_server.accounts.addresses import is_within, parse_address
 from llm_server.accounts.caller import Caller
-from llm_server.accounts.directory import check_key
+from llm_server.accounts.directory import blocked, check_key
+from llm_server.accounts.tiers import assign, check_tier
 from llm_server.config.schema import Settings
-from llm_server.errors import Forbidden, Unauthorized
+from llm_server.errors import Unauthorized, Unavailable
+from llm_server.routes.http import context
 from llm_server.routes.http.paths import PATH_KEY, PREFIX
 from llm_server.secrecy import REDACTED, without_keys
 from llm_server.services import Services
@@ -51,7 +54,9 @@ class Addresses:
     def refuse_if_blocked(self, caller: Caller, settings: Settings) -> None:
         found = settings.blocked_addresses and self._parse(caller.address)
         if found and is_within(found[0], settings.blocked_addresses):
-            raise Forbidden("Your address is blocked on this server.", code="address_blocked")
+            raise blocked()
+        if has_app_context() and (block := context.services().directory.block_of(caller.address)):
+            raise blocked(block.ends_at)
 
     def _warn_once(self, peer: str, settings: Settings) -> None:
         if not self._warned:
@@ -82,10 +87,37 @@ def offered_keys(environ: WSGIEnvironment) -> list[str]:
     return [key for secret in offered if (key := secret.strip())]
 
 
+def identify(caller: Caller, secrets: list[str], services: Services) -> None:
+    key = next(filter(None, map(services.directory.find_key, secrets)), None)
+    assign(caller, key, services.settings)
+
+
 def authenticate(caller: Caller, secrets: list[str], services: Services, required: bool) -> None:
     """Sets the caller's key even if it is refused, so that the log shows whose it was."""
-    caller.key = next(filter(None, map(services.directory.find_key, secrets)), None)
+    identify(caller, secrets, services)
     check_key(caller.key, sent=bool(secrets), required=required)
+    check_tier(caller.key, services.settings)
+
+
+def user_of(
+    caller: Caller, environ: WSGIEnvironment, secrets: list[str], services: Services
+) -> str:
+    if not ((key := caller.key) and key.user_header):
+        return ""
+    told = environ.get("HTTP_" + key.user_header.upper().replace("-", "_"), "")
+    told = _storable(told.encode("latin-1").decode(errors="replace"), secrets)
+    is_private = key.no_log or not services.settings.log_prompts
+    salt = next(filter(services.directory.find_key, secrets)) if is_private else ""
+    return services.users.name_of(key.id, told, salt)
+
+
+def onlooker(environ: WSGIEnvironment, services: Services) -> Caller:
+    """For discovery, which refuses nobody for their key."""
+    caller = addresses().caller(environ, services.settings)
+    assign(caller, None, services.settings)
+    with contextlib.suppress(Unavailable):
+        identify(caller, offered_keys(environ), services)
+    return caller
 
 
 def known_caller(environ: WSGIEnvironment, services: Services, required: bool) -> Caller:

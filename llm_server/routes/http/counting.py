@@ -11,7 +11,7 @@ from llm_server.routes.http.body import read_object, validated
 from llm_server.routes.http.callers import addresses, known_caller
 from llm_server.routes.http.context import services
 from llm_server.routes.http.fields import GenerationFields, at_most
-from llm_server.routes.http.paths import addressed_model
+from llm_server.routes.http.models import model_in_question
 from llm_server.text.fitting import estimate_tokens
 from llm_server.text.prompts import with_system_text
 
@@ -23,7 +23,7 @@ def count_chat(fields: type[GenerationFields]) -> int:
     chat = validated(fields, read_object(request.environ, settings)).generation(settings)
     limit = settings.max_token_count_length
     at_most(limit, sum(map(len, chat.texts())), "characters to count", "messages")
-    model = addressed_model(request.environ, services().cluster, chat.model)
+    model = model_in_question(chat.model).model
     throttle_counts()
     chat = replace(chat, model=model.name, max_tokens=1)
     if model.settings.system_prompt:

@@ -1,13 +1,18 @@
 """Which model answers a request, and which are listed."""
 
+from typing import NamedTuple
 from wsgiref.types import WSGIEnvironment
+
+from flask import request
 
 from llm_server.accounts.caller import Caller
 from llm_server.cluster.cluster import Cluster
 from llm_server.cluster.model import Model
-from llm_server.errors import Forbidden, InvalidRequest, NotFound
-from llm_server.generation import Kind
-from llm_server.routes.http.paths import addressed_model, model_in_url
+from llm_server.errors import Forbidden, InvalidRequest, NotFound, ServerError
+from llm_server.generation import Generation, Kind
+from llm_server.routes.http.callers import onlooker
+from llm_server.routes.http.context import services
+from llm_server.routes.http.paths import model_in_url
 from llm_server.tasks import Task
 
 _WORK: dict[Kind, str] = {"chat": "write text", "embedding": "embed", "rerank": "rerank"}
@@ -17,48 +22,90 @@ def model_for(
     task: Task, caller: Caller, environ: WSGIEnvironment, cluster: Cluster, is_lenient: bool
 ) -> Model:
     """`is_lenient` takes an unknown name for the default, where that can do no harm."""
-    if model := model_in_url(environ, cluster) or cluster.find(task.model):
+    if model := _in_url(environ, cluster, caller) or cluster.find(task.model):
         return model
     if task.model and not is_lenient:
-        raise cluster.unknown_model()
+        raise _unknown(caller, cluster)
     if task.kind != "chat":
-        _check_default(task, cluster)
+        _check_default(task, caller, cluster)
     # A key with no model of this kind gets the usual default, and so is told that it may not.
-    allowed = [it for it in _allowed(caller, cluster) if it.kind == task.kind]
-    return cluster.default(allowed, task.kind)
+    allowed = _allowed(caller, cluster) if caller.models else ()
+    return cluster.default([it for it in allowed if it.kind == task.kind], task.kind)
 
 
 def check_model(model: Model, task: Task, caller: Caller, cluster: Cluster) -> None:
-    if caller.key and (names := caller.key.models) and model not in _allowed(caller, cluster):
-        message = f"This key may not use the model {model.name}, only {', '.join(names)}."
-        raise Forbidden(message, code="model_not_allowed")
+    _check_allowed(model, caller, cluster)
     if model.kind != task.kind:
         if _is_unseen(model):
             raise model.unavailable()
         message = f"The model {model.name} cannot {_WORK[task.kind]}: its kind is {model.kind}."
-        offered = _allowed(caller, cluster) or cluster.models.values()
-        if able := ", ".join(it.name for it in offered if it.kind == task.kind):
+        if able := ", ".join(it.name for it in _allowed(caller, cluster) if it.kind == task.kind):
             message += f" Use one of: {able}."
         raise InvalidRequest(message, code="wrong_model_kind", field="model")
 
 
-def listed_models(environ: WSGIEnvironment, cluster: Cluster) -> list[tuple[str, Model]]:
+class Seen(NamedTuple):
+    """A model, as one caller may use it."""
+
+    name: str
+    model: Model
+    context: int | None
+
+
+def model_in_question(asked: str = "", *, must_be_known: bool = False) -> Seen:
+    """For discovery and token counts. Raises if the caller could not use it now."""
+    environ, cluster = request.environ, services().cluster
+    caller = onlooker(environ, services())
+    if must_be_known and not cluster.find(asked):
+        raise _unknown(caller, cluster)
+    model = model_for(Generation(model=asked), caller, environ, cluster, is_lenient=True)
+    _check_allowed(model, caller, cluster)
+    if not (must_be_known or model.usable()):
+        raise model.unavailable()
+    name = asked if must_be_known and asked in model.settings.aliases else model.name
+    return Seen(name, model, caller.within_context(model.context_size))
+
+
+def listed_models() -> list[Seen]:
     """Those that are up, under each of their names. Some clients take the first: the default."""
-    if model_in_url(environ, cluster):
-        listed = [addressed_model(environ, cluster)]
+    cluster, caller = services().cluster, onlooker(request.environ, services())
+    if _in_url(request.environ, cluster, caller):
+        listed = [model_in_question().model]
     elif cluster.can_serve:
-        default = cluster.default()
-        listed = sorted(
-            cluster.models.values(), key=lambda it: (it is not default, it.kind != "chat")
-        )
+        default = model_for(Generation(), caller, request.environ, cluster, is_lenient=True)
+        allowed = _allowed(caller, cluster)
+        listed = sorted(allowed, key=lambda it: (it is not default, it.kind != "chat"))
     else:
         raise cluster.unavailable()
-    usable = (model for model in listed if model.usable())
-    return [(name, model) for model in usable for name in (model.name, *model.settings.aliases)]
+    return [
+        Seen(name, model, caller.within_context(model.context_size))
+        for model in listed
+        if model.usable()
+        for name in (model.name, *model.settings.aliases)
+    ]
 
 
 def _allowed(caller: Caller, cluster: Cluster) -> list[Model]:
-    return list(filter(None, map(cluster.find, caller.key.models if caller.key else ())))
+    named = {model.name for model in map(cluster.find, caller.models) if model}
+    return [it for it in cluster.models.values() if not caller.models or it.name in named]
+
+
+def _check_allowed(model: Model, caller: Caller, cluster: Cluster) -> None:
+    if (names := caller.models) and model not in _allowed(caller, cluster):
+        who = "This key" if caller.key else "A caller without a key"
+        message = f"{who} may not use the model {model.name}, only {', '.join(names)}."
+        raise Forbidden(message, code="model_not_allowed")
+
+
+def _in_url(environ: WSGIEnvironment, cluster: Cluster, caller: Caller) -> Model | None:
+    try:
+        return model_in_url(environ, cluster)
+    except NotFound:
+        raise _unknown(caller, cluster) from None
+
+
+def _unknown(caller: Caller, cluster: Cluster) -> ServerError:
+    return cluster.unknown_model([model.name for model in _allowed(caller, cluster)])
 
 
 def _is_unseen(model: Model) -> bool:
@@ -67,12 +114,13 @@ def _is_unseen(model: Model) -> bool:
     return not (model.settings.kind or is_known)
 
 
-def _check_default(task: Task, cluster: Cluster) -> None:
+def _check_default(task: Task, caller: Caller, cluster: Cluster) -> None:
     """Vectors of another model than the one that was meant would poison the member's index."""
     names = [model.name for model in cluster.of_kind(task.kind)]
     needs_care = bool(task.model) and task.kind == "embedding"
     if needs_care and names and (len(names) > 1 or cluster.has_embedded_as(task.model)):
-        message = f"Unknown model. This server's embedding models are: {', '.join(names)}."
+        known = ", ".join(it.name for it in _allowed(caller, cluster) if it.kind == task.kind)
+        message = f"Unknown model. This server's embedding models are: {known}."
         raise NotFound(message, code="model_not_found")
     if (needs_care or not names) and not cluster.knows_every_model:
         raise cluster.unavailable()

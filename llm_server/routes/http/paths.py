@@ -99,14 +99,6 @@ def model_in_url(environ: WSGIEnvironment, cluster: Cluster) -> Model | None:
     raise cluster.unknown_model()
 
 
-def addressed_model(environ: WSGIEnvironment, cluster: Cluster, asked: str = "") -> Model:
-    """The model that a question is about. Raises if it could not generate now."""
-    model = model_in_url(environ, cluster) or cluster.find(asked) or cluster.default()
-    if not model.usable():
-        raise model.unavailable()
-    return model
-
-
 def _readings(prefix: str) -> Iterator[str]:
     """The prefix as it is, then without more and more of `api`, `openai` and `v1` at its ends."""
     yield prefix

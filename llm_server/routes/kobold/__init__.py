@@ -12,9 +12,9 @@ from llm_server.routes.description import (
     generating,
 )
 from llm_server.routes.http.body import read_object, validated
-from llm_server.routes.http.callers import known_caller
+from llm_server.routes.http.callers import known_caller, onlooker
 from llm_server.routes.http.context import json_response, services
-from llm_server.routes.http.paths import addressed_model
+from llm_server.routes.http.models import model_in_question
 from llm_server.routes.http.sse import EVENT_STREAM, StreamEvent
 from llm_server.routes.kobold import replies
 from llm_server.routes.kobold.handler import (
@@ -66,7 +66,7 @@ def _ask(action: str) -> list[Json]:
 @blueprint.get("/v1/model")
 def model() -> Response:
     """The model's name. `id` is for TabbyAPI's clients."""
-    name = addressed_model(request.environ, services().cluster).name
+    name = model_in_question().name
     return json_response({"result": name, "id": name})
 
 
@@ -87,14 +87,15 @@ def koboldcpp_version() -> Response:
 @blueprint.get("/extra/true_max_context_length")
 def context_length() -> Response:
     """The model's context size."""
-    size = addressed_model(request.environ, services().cluster).context_size
+    size = model_in_question().context
     return json_response({"value": size or _CONTEXT_IF_UNKNOWN})
 
 
 @blueprint.get("/v1/config/max_length")
 def reply_length() -> Response:
     """The longest reply."""
-    return json_response({"value": services().settings.max_new_tokens})
+    caller = onlooker(request.environ, services())
+    return json_response({"value": caller.within_length(services().settings.max_new_tokens)})
 
 
 def _by_genkey(reply: object) -> Operation:

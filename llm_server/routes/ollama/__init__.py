@@ -14,8 +14,7 @@ from llm_server.routes.description import (
 )
 from llm_server.routes.http.body import read_object, validated
 from llm_server.routes.http.context import json_response, services
-from llm_server.routes.http.models import listed_models
-from llm_server.routes.http.paths import addressed_model
+from llm_server.routes.http.models import listed_models, model_in_question
 from llm_server.routes.ollama import discovery, replies
 from llm_server.routes.ollama.embedding import (
     EmbedFields,
@@ -62,8 +61,7 @@ def old_embed() -> Response:
 @blueprint.get("/api/tags")
 def tags() -> Response:
     """The models that are up, as Ollama lists them."""
-    listed = listed_models(request.environ, services().cluster)
-    return json_response({"models": [discovery.tag(*it) for it in listed]})
+    return json_response({"models": [discovery.tag(it) for it in listed_models()]})
 
 
 @blueprint.get("/api/ps")
@@ -75,11 +73,8 @@ def loaded() -> Response:
 @blueprint.post("/api/show")
 def show() -> Response:
     """What a model can do, and its context size."""
-    cluster = services().cluster
     name = validated(ShowFields, read_object(request.environ, services().settings)).model or ""
-    if name and not cluster.find(name):
-        raise cluster.unknown_model()
-    return json_response(discovery.shown(addressed_model(request.environ, cluster, name)))
+    return json_response(discovery.shown(model_in_question(name, must_be_known=bool(name))))
 
 
 @blueprint.get("/api/version")

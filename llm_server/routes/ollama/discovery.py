@@ -4,6 +4,7 @@ import hashlib
 
 from llm_server.cluster.model import Model
 from llm_server.generation import Feature
+from llm_server.routes.http.models import Seen
 from llm_server.routes.ollama.replies import OllamaModel, OllamaShown
 
 _NEVER = "1970-01-01T00:00:00Z"
@@ -16,7 +17,8 @@ _DETAILS = {
 _ABILITIES: dict[str, Feature] = {"tools": "tools", "vision": "images"}
 
 
-def tag(name: str, model: Model) -> OllamaModel:
+def tag(seen: Seen) -> OllamaModel:
+    name, model, _ = seen
     return {
         "name": name,
         "model": name,
@@ -27,8 +29,8 @@ def tag(name: str, model: Model) -> OllamaModel:
     }
 
 
-def shown(model: Model) -> OllamaShown:
-    size = model.context_size
+def shown(seen: Seen) -> OllamaShown:
+    _, model, size = seen
     context = {f"{_ARCHITECTURE}.context_length": size} if size else {}
     return {
         "modified_at": _NEVER,

@@ -2,11 +2,10 @@
 
 from flask import Blueprint, Response, request
 
-from llm_server.cluster.model import Model
 from llm_server.generation import Json
 from llm_server.routes.description import JSON, Connection, Dialect, about_a_model, generating
-from llm_server.routes.http.context import json_response, services
-from llm_server.routes.http.models import listed_models
+from llm_server.routes.http.context import json_response
+from llm_server.routes.http.models import Seen, listed_models, model_in_question
 from llm_server.routes.http.sse import EVENT_STREAM, StreamEvent
 from llm_server.routes.openai.chat import ChatFields, ChatHandler
 from llm_server.routes.openai.completions import CompletionFields, CompletionHandler
@@ -34,7 +33,7 @@ def completions() -> Response:
 @blueprint.get("/v1/model/list")
 def models() -> Response:
     """The models that are up, and their aliases. Some clients take the first: it is the default."""
-    listed = [_describe(*it) for it in listed_models(request.environ, services().cluster)]
+    listed = list(map(_describe, listed_models()))
     return json_response({"object": "list", **_page(listed)})
 
 
@@ -52,23 +51,22 @@ def _page(listed: list[ListedModel]) -> Json:
 @blueprint.get("/v1/models/<path:name>")
 def one_model(name: str) -> Response:
     """One model."""
-    if not (model := services().cluster.find(name)):
-        raise services().cluster.unknown_model()
-    return json_response(_describe(name if name in model.settings.aliases else model.name, model))
+    return json_response(_describe(model_in_question(name, must_be_known=True)))
 
 
-def _describe(name: str, model: Model) -> ListedModel:
+def _describe(seen: Seen) -> ListedModel:
+    name, model, context = seen
     return {
         "id": name,
         "object": "model",
         "created": 0,
         "owned_by": "llm-server",
-        "max_model_len": model.context_size,
+        "max_model_len": context,
         "kind": model.kind,
         "type": "model",  # this and the rest are Anthropic's
         "display_name": name,
         "lifecycle": "active",
-        "max_input_tokens": model.context_size,
+        "max_input_tokens": context,
         "created_at": "1970-01-01T00:00:00Z",
     }
 

@@ -17,8 +17,8 @@ from llm_server.routes.admin import actions
 from llm_server.routes.admin.access import admin_key
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.context import services
+from llm_server.routes.http.origin import public_origin
 from llm_server.routes.pages import session
-from llm_server.routes.pages.origin import public_origin
 from llm_server.routes.pages.rendering import page
 
 blueprint = Blueprint("admin", __name__, url_prefix="/admin")

@@ -12,8 +12,7 @@ def connections(dialects: Sequence[Dialect], settings: Settings) -> list[Connect
 
 
 def banner(dialects: Sequence[Dialect], settings: Settings) -> str:
-    host = "127.0.0.1" if settings.host in ("0.0.0.0", "::") else settings.host
-    base = f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
+    base = settings.public_url or settings.local_url
     rows = [(f"{base}/", "Status page")]
     rows += [(it.url(base), f"{it.client}: {it.where}") for it in connections(dialects, settings)]
     width = max(len(url) for url, _ in rows)

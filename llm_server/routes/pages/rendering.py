@@ -6,7 +6,7 @@ from flask import Response, render_template, request
 
 from llm_server.errors import ServerError
 from llm_server.routes.http.context import services
-from llm_server.routes.pages.origin import public_origin
+from llm_server.routes.http.origin import public_origin
 
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "

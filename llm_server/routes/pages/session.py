@@ -9,8 +9,8 @@ from llm_server.database.keys import Key
 from llm_server.database.sessions import SESSION_SECONDS, begin_session, end_session, session_key
 from llm_server.errors import Forbidden
 from llm_server.routes.http.context import services
+from llm_server.routes.http.origin import public_origin
 from llm_server.routes.http.receiving import read_body
-from llm_server.routes.pages.origin import public_origin
 from llm_server.secrecy import digest
 
 _COOKIE = "llm_server_admin"

@@ -8,8 +8,8 @@ from llm_server.database.browsing import last_day
 from llm_server.database.connection import DatabaseError
 from llm_server.deadlines import give_up_after
 from llm_server.routes.http.context import dialects, services
+from llm_server.routes.http.origin import public_origin
 from llm_server.routes.pages.connections import connections
-from llm_server.routes.pages.origin import public_origin
 from llm_server.routes.pages.rendering import page
 
 blueprint = Blueprint("status", __name__)

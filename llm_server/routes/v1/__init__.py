@@ -11,7 +11,7 @@ from llm_server.errors import InvalidRequest
 from llm_server.routes.description import TEXT, Connection, Dialect, Operation, about_a_model
 from llm_server.routes.http.client_socket import SOCKET
 from llm_server.routes.http.context import json_response, services
-from llm_server.routes.http.paths import addressed_model
+from llm_server.routes.http.models import model_in_question
 from llm_server.routes.v1.handler import OobaHandler
 from llm_server.routes.v1.websocket import SafeSocket, close, frames, is_handshake
 
@@ -53,7 +53,7 @@ def not_a_websocket() -> Response:
 @blueprint.get("/v1/internal/model/info")
 def model_info() -> Response:
     """The model's name, as oobabooga gives it."""
-    name = addressed_model(request.environ, services().cluster).name
+    name = model_in_question().name
     return json_response({"model_name": name, "lora_names": []})
 
 

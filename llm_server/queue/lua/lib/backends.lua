@@ -5,7 +5,8 @@
 --
 -- A record has
 --   slots, learned             how many may run; what was learned, where nothing says
---   strikes, struck_at         failures in a row, while it is failing
+--   failures, struck_at        requests that it has failed in a row
+--   strikes                    the same, where those that failed together count once
 --   rest_until, trial, hung    it then rests, and after that runs one ticket, its trial, at a time
 --   shared_context             model -> tokens that its replies must share, once they have overrun them
 --   speed                      see speeds.lua
@@ -33,7 +34,7 @@ local function store(backend)
 end
 
 local function clear_strikes(record)
-  record.strikes, record.struck_at, record.rest_until, record.trial, record.hung = nil
+  record.strikes, record.failures, record.struck_at, record.rest_until, record.trial, record.hung = nil
 end
 
 local function is_on_trial(backend)

@@ -7,6 +7,8 @@
 --   turn-of:<lane>     hash    "priority client " -> its member of turns
 --   share:<model>:<priority>:<client>
 --                      hash    used: tokens it was served; pending: estimates for what is running
+--   ranks:<model>:<client>
+--                      hash    user -> the earliest rank of its next ticket
 --   clocks             hash    "model:priority" -> the service at which a newcomer starts
 
 local SHARE_SECONDS = 600
@@ -16,7 +18,20 @@ local function flow_of(ticket)
 end
 
 local function entry_of(ticket)
-  return string.format('%s%s %s %d', flow_of(ticket), ticket.arrival, ticket.id, ticket.cost)
+  return string.format('%s%s %s %d', flow_of(ticket), ticket.rank or ticket.arrival, ticket.id, ticket.cost)
+end
+
+-- Users behind one key take turns in its line. A rank stands there in place of the arrival: just
+-- behind the head of the line, or behind the user's last ticket by as much as that costs.
+local function rank_among_users(ticket)
+  if ticket.user == '' or ticket.arrival == FRONT or ticket.rank then return end
+  local flow, key = flow_of(ticket), 'llm:ranks:' .. ticket.model .. ':' .. ticket.client
+  local head = call('ZRANGEBYLEX', 'llm:line:' .. ticket.lane, '(' .. flow .. FRONT .. '~', '(' .. flow .. '~', 'LIMIT', 0, 1)[1]
+  local start = head and string.match(head, '(%d+) %S+ %d+$') + 1 or tonumber(now_stamp)
+  local rank = max(start, tonumber(call('HGET', key, ticket.user)) or 0)
+  ticket.rank = string.format('%016.0f', rank)
+  call('HSET', key, ticket.user, string.format('%.0f', rank + max(ticket.cost, 2)))
+  call('EXPIRE', key, SHARE_SECONDS)
 end
 
 local function read_share(ticket)
@@ -46,6 +61,7 @@ local function take_turn(ticket, share)
   local oldest = call('ZRANGEBYLEX', 'llm:line:' .. lane, '[' .. flow, '(' .. flow .. '~', 'LIMIT', 0, 1)[1]
   if oldest then
     local arrival, id = string.match(oldest, '(%d+) (%S+) %d+$')
+    if ticket.user ~= '' then arrival = load(id).arrival end -- a rank means nothing beside other clients
     local service = arrival == FRONT and 0 or max(share.used + share.pending, 0)
     local turn = string.format('%06d %016.0f %s %s', ticket.priority, service, arrival, id)
     call('ZADD', 'llm:turns:' .. lane, 0, turn)

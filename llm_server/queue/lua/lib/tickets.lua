@@ -17,6 +17,7 @@ local function enqueue(ticket)
   if is_first and running_of(ticket) == 0 then note_active(ticket, SHARE_SECONDS) else note_backlogged(ticket) end
   write_share(share)
   ticket.since = ticket.since or now
+  rank_among_users(ticket)
   register(ticket)
   call('ZADD', 'llm:line:' .. ticket.lane, 0, entry_of(ticket))
   call('HSETNX', 'llm:lanes', ticket.lane, cjson.encode({ model = ticket.model, backends = ticket.backends }))
@@ -82,6 +83,7 @@ local function forget_owner(owner)
     discharge(owner, string.match(owed, '(%S+) (%S+)'))
   end
   call('DEL', 'llm:owned:' .. owner, 'llm:inbox:' .. owner)
+  call('HDEL', 'llm:ends', owner)
   call('ZREM', 'llm:leases', owner)
 end
 

@@ -27,6 +27,11 @@ def public_origin() -> Origin:
     )
 
 
+def members_url() -> str:
+    """What to give others, who may not reach us the way that this visitor does."""
+    return services().settings.public_url or public_origin().url
+
+
 def _forwarded(name: str, form: str) -> str:
     value = request.headers.get(f"X-Forwarded-{name}", "").partition(",")[0].strip()
     return value if re.fullmatch(form, value, re.ASCII) and _from_our_proxy() else ""

@@ -1,0 +1,51 @@
+"""What an admin should hear before a change, on the command line, the admin API and the pages."""
+
+import re
+import time
+from collections.abc import Callable, Collection
+from datetime import UTC, datetime, timedelta
+
+from llm_server.accounts.addresses import Network, parse_address
+from llm_server.config.schema import Settings
+from llm_server.database.keys import Key, KeyChanges, seconds_of
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def moment_of(text: str) -> datetime | None:
+    """A span from now, such as 30d, or a date. Raises ValueError; None stands for never."""
+    text = text.strip()
+    if text.lower() in ("none", "never"):
+        return None
+    if span := re.fullmatch(r"(\d{1,5}) ?([smhdw])", text.lower()):
+        return datetime.now(UTC) + timedelta(**{_UNITS[span[2]]: int(span[1])})
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        raise ValueError("give a span such as 30d, or a date such as 2030-01-31") from None
+
+
+def danger_of_blocking(network: Network, own_address: str, settings: Settings) -> str | None:
+    if (own := parse_address(own_address)) and own[0] in network:
+        return f"This covers your own address, {own[1]}, and would shut you out."
+    if proxy := next((it for it in settings.trusted_proxies if _overlap(it, network)), None):
+        return f"This covers the trusted proxy {proxy}, and so may shut out everyone behind it."
+    return None
+
+
+def _overlap(one: Network, other: Network) -> bool:
+    return one.network_address in other or other.network_address in one
+
+
+def doubts_about(
+    changes: KeyChanges, others: Collection[Key], is_served: Callable[[str], object] | None = None
+) -> list[str]:
+    """What is allowed, but seldom meant. `is_served` knows the models, where those are known."""
+    doubts = []
+    if unknown := [name for name in changes.models if is_served and not is_served(name)]:
+        doubts.append(f"Models: this server has no {', '.join(unknown)}.")
+    if changes.expires_at and seconds_of(changes.expires_at) <= time.time():
+        doubts.append("Expires: that time has passed, so the key will not work.")
+    if changes.name and any(key.name.casefold() == changes.name.casefold() for key in others):
+        doubts.append(f"Name: another key is already called {changes.name}.")
+    return doubts

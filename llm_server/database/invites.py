@@ -1,0 +1,115 @@
+"""Invites. Only a code's hash is stored, and its start is the invite's id."""
+
+import time
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime, timedelta
+from itertools import count
+
+import sqlalchemy as sa
+from pydantic import BaseModel, ConfigDict, Field
+
+from llm_server.database.connection import upsert
+from llm_server.database.keys import Key, KeyChanges, issue_key, seconds_of
+from llm_server.database.tables import invites, switches, token_auth
+from llm_server.errors import Forbidden, NotFound
+from llm_server.generation import Json
+from llm_server.secrecy import digest, new_invite_code
+
+_ID_LENGTH = 12
+_WHY_NOT = {"revoked": "has been revoked", "expired": "has expired", "spent": "has been used up"}
+
+_invite = invites.c
+
+
+@dataclass(frozen=True)
+class Invite:
+    id: str
+    tier: str | None
+    max_uses: int
+    uses: int
+    expires_at: float | None
+    revoked: bool
+    created_at: float
+
+    @property
+    def state(self) -> str:
+        if self.revoked:
+            return "revoked"
+        if self.uses >= self.max_uses:
+            return "spent"
+        return (
+            "expired"
+            if self.expires_at is not None and self.expires_at <= time.time()
+            else "active"
+        )
+
+    def describe(self) -> Json:
+        return asdict(self) | {"state": self.state}
+
+    def check(self) -> None:
+        if why_not := _WHY_NOT.get(self.state):
+            raise Forbidden(
+                f"This invite {why_not}. Ask for a new one.", code=f"{self.state}_invite"
+            )
+
+
+class InviteWishes(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    tier: str | None = Field(None, max_length=64)
+    uses: int = Field(1, ge=1, le=1_000_000)
+    expires_at: datetime | None = Field(default_factory=lambda: datetime.now(UTC) + timedelta(7))
+
+
+def add_invite(connection: sa.Connection, wishes: InviteWishes) -> tuple[str, Invite]:
+    """Returns the code, which can never be read again, and its record."""
+    code, end = new_invite_code(), wishes.expires_at
+    row = {"tier": wishes.tier, "max_uses": wishes.uses, "uses": 0, "revoked": False}
+    times = {"created_at": time.time(), "expires_at": end and seconds_of(end)}
+    connection.execute(invites.insert().values(digest=digest(code), **row, **times))
+    return code, invite_of(connection, code)
+
+
+def load_invites(connection: sa.Connection) -> list[Invite]:
+    return _select(connection)
+
+
+def invite_of(connection: sa.Connection, code: str) -> Invite:
+    if not (found := _select(connection, _invite.digest == digest(code))):
+        message = "This invite is unknown. Check that the whole link was copied."
+        raise NotFound(message, code="unknown_invite")
+    return found[0]
+
+
+def revoke_invite(connection: sa.Connection, reference: str) -> Invite:
+    """`reference` is its id, its code or its link. Keys that came of it stay."""
+    by_id = sa.func.substr(_invite.digest, 1, _ID_LENGTH) == reference
+    meant = by_id | (_invite.digest == digest(reference.rpartition("/")[2]))
+    connection.execute(invites.update().where(meant).values(revoked=True))
+    if not (found := _select(connection, meant)):
+        raise NotFound("No invite has that id or code.")
+    return found[0]
+
+
+def join(connection: sa.Connection, code: str, name: str) -> tuple[str, Key]:
+    # Whoever writes this row holds it until the end, so joiners go one by one on every node.
+    upsert(
+        connection, switches, [{"name": "last_join", "value": str(time.time())}], lambda _, new: new
+    )
+    invite = invite_of(connection, code)
+    invite.check()
+    connection.execute(
+        invites.update().where(_invite.digest == digest(code)).values(uses=_invite.uses + 1)
+    )
+    return issue_key(connection, KeyChanges(name=_unused(connection, name), tier=invite.tier))
+
+
+def _unused(connection: sa.Connection, name: str) -> str:
+    taken = {str(it).casefold() for it in connection.scalars(sa.select(token_auth.c.name))}
+    names = (f"{name}-{number}" if number > 1 else name for number in count(1))
+    return next(it for it in names if it.casefold() not in taken)
+
+
+def _select(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Invite]:
+    rows = connection.execute(invites.select().where(*conditions).order_by(_invite.created_at))
+    return [Invite(hashed[:_ID_LENGTH], *rest) for hashed, *rest in rows]

@@ -1,0 +1,94 @@
+"""Usage as an admin asks for it, on the command line, the admin API and the pages."""
+
+import re
+from datetime import UTC, date, datetime
+from typing import Annotated
+
+import sqlalchemy as sa
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+)
+
+from llm_server.database.keys import load_keys
+from llm_server.database.usage import GROUPS, usage_report
+from llm_server.generation import Json
+
+NO_KEY = "none"
+
+_COUNTS = ("requests", "prompt_tokens", "response_tokens")
+
+
+def _date(text: object) -> object:
+    """The year must come first, since 01/02 means two things."""
+    if isinstance(text, str) and (
+        found := re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)", text.strip())
+    ):
+        return date(*map(int, found.groups()))
+    if isinstance(text, str):
+        raise ValueError("should be a date such as 2030-01-31")
+    return text
+
+
+def _known_groups(names: tuple[str, ...]) -> tuple[str, ...]:
+    if not set(names) <= GROUPS.keys():
+        raise ValueError(f"should be among {', '.join(GROUPS)}")
+    return tuple(dict.fromkeys(names))
+
+
+def _split(names: object) -> object:
+    return names.lower().replace(",", " ").split() if isinstance(names, str) else names
+
+
+class UsageFilter(BaseModel):
+    """Days are UTC, and both ends count. `days` are those up to `until`, or else up to today."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    days: int | None = Field(None, ge=1, le=20000)
+    since: Annotated[date, BeforeValidator(_date)] | None = None
+    until: Annotated[date, BeforeValidator(_date)] | None = None
+    by: Annotated[tuple[str, ...], BeforeValidator(_split), AfterValidator(_known_groups)] = ()
+    key: str | None = None  # its id, or NO_KEY
+
+    @field_validator("since", "until")
+    @classmethod
+    def _agrees(cls, day: date | None, info: ValidationInfo) -> date | None:
+        if day and info.field_name == "since" and info.data.get("days"):
+            raise ValueError("cannot stand beside days")
+        if day and (since := info.data.get("since")) and day < since:
+            raise ValueError("is before since")
+        return day
+
+    @property
+    def last_day(self) -> date:
+        return self.until or datetime.now(UTC).date()
+
+    @property
+    def first_day(self) -> date | None:
+        if not self.days:
+            return self.since
+        return date.fromordinal(max(self.last_day.toordinal() - self.days + 1, 1))
+
+    @property
+    def columns(self) -> list[str]:
+        groups = (name for it in self.by for name in (("key", "name") if it == "key" else (it,)))
+        return [*groups, *_COUNTS]
+
+
+def report(connection: sa.Connection, wanted: UsageFilter) -> list[Json]:
+    """Heaviest first, unless it is by day."""
+    key_id = "" if wanted.key == NO_KEY else wanted.key
+    since, until = str(wanted.first_day or ""), str(wanted.until or date.max)
+    rows = usage_report(connection, wanted.by, since, key_id, until)
+    if "key" in wanted.by:
+        names = {"": "(no key)"} | {key.id: key.name for key in load_keys(connection).values()}
+        rows = [row | {"name": names.get(row["key"], "")} for row in rows]
+    if "day" not in wanted.by:
+        rows.sort(key=lambda row: -row["prompt_tokens"] - row["response_tokens"])
+    return rows

@@ -1,0 +1,122 @@
+"""Tells the admin's webhook of troubles and of their end.
+
+Every process reports what it sees, and Redis has just one of them tell each change.
+"""
+
+import contextlib
+import logging
+import re
+import time
+from collections import deque
+from collections.abc import Iterator
+from itertools import accumulate, islice
+from typing import NamedTuple
+
+import requests
+
+from llm_server.accounts.directory import Directory
+from llm_server.cluster.cluster import Cluster
+from llm_server.deadlines import give_up_after
+from llm_server.queue.connection import QueueUnavailable
+from llm_server.workers.dispatcher import Dispatcher
+from llm_server.workers.recorder import Recorder
+
+log = logging.getLogger(__name__)
+
+_LONG_WAIT_SECONDS = 60
+_DROPPING_SECONDS = 10  # for which a dropped row counts as trouble
+_SENDING_SECONDS = 5
+_LONGEST_PAUSE_SECONDS = 60
+_MOST_UNSENT = 100
+_LONGEST_MESSAGE = 1900  # Discord takes 2,000
+_LONGEST_NAME = 80
+
+
+class Trouble(NamedTuple):
+    onset: str
+    recovery: str
+    lasting: float = 5  # seconds before it is worth telling
+
+
+class Alerts:
+    def __init__(
+        self, cluster: Cluster, dispatcher: Dispatcher, directory: Directory, recorder: Recorder
+    ) -> None:
+        self._cluster = cluster
+        self._dispatcher = dispatcher
+        self._directory = directory
+        self._recorder = recorder
+        self._unsent: deque[str] = deque(maxlen=_MOST_UNSENT)
+        self._pause = 0.0
+        self._next_try = 0.0
+
+    def watch(self, is_logging_stuck: bool) -> None:
+        if self._cluster.settings.alert_webhook_url and self._dispatcher.connected.is_set():
+            with contextlib.suppress(QueueUnavailable):
+                self._unsent += self._dispatcher.queue.alerts(
+                    dict(self._troubles(is_logging_stuck))
+                )
+
+    def _troubles(self, is_logging_stuck: bool) -> Iterator[tuple[str, Trouble]]:
+        for backend in self._cluster.backends.values():
+            if not backend.drained and (backend.problem or backend.is_failing):
+                who = f"The backend {_harmless(backend.label)}"
+                how = "is down" if backend.problem else "is down: it fails its requests"
+                yield f"backend {backend.label}", Trouble(f"{who} {how}.", f"{who} is back up.")
+        for model in self._cluster.models.values():
+            wanted = [it for it in model.backends if not it.drained]
+            if wanted and all(it.problem or it.is_failing for it in wanted):
+                who = f"The model {_harmless(model.name)}"
+                yield f"model {model.name}", Trouble(f"{who} is down.", f"{who} is back up.")
+        if is_logging_stuck or self._directory.is_cut_off:
+            yield "database", Trouble("The database is away.", "The database is back.")
+        if time.monotonic() - self._recorder.dropped_at < _DROPPING_SECONDS:
+            yield "rows", Trouble("Rows of the log are being dropped.", "Rows are logged again.", 0)
+        yield from self._long_waits()
+
+    def _long_waits(self) -> Iterator[tuple[str, Trouble]]:
+        long = min(_LONG_WAIT_SECONDS, self._cluster.settings.queue_timeout / 2)
+        jobs = (claim.job for claim in self._dispatcher.claims.values())
+        before = time.time() - long
+        for name in {job.model for job in jobs if job.received < before and not job.attempts}:
+            waits = f"Waits for the model {_harmless(name)}"
+            yield (
+                f"waits {name}",
+                Trouble(f"{waits} are over {long:g} s.", f"{waits} are short again.", 0),
+            )
+
+    def send(self) -> None:
+        """All that has piled up goes as one message, again and again until the webhook takes it."""
+        settings = self._cluster.settings
+        if not (self._unsent and settings.alert_webhook_url) or time.monotonic() < self._next_try:
+            return
+        sizes = accumulate(len(line) + 1 for line in self._unsent)
+        count = sum(size <= _LONGEST_MESSAGE for size in sizes)
+        text = "\n".join([f"{_harmless(settings.title)}:", *islice(self._unsent, count)])
+        if problem := _post(settings.alert_webhook_url, text):
+            log.warning("The alert webhook %s. Trying again.", problem)
+            self._pause = min(2 * self._pause + 1, _LONGEST_PAUSE_SECONDS)
+            self._next_try = time.monotonic() + self._pause
+        else:
+            self._pause = 0
+            for _ in range(count):
+                self._unsent.popleft()
+
+
+def _post(url: str, text: str) -> str | None:
+    """Returns what went wrong, without the URL, which is a secret."""
+    body = {"content": text, "text": text, "allowed_mentions": {"parse": []}}
+    with give_up_after(_SENDING_SECONDS):
+        try:
+            with requests.post(url, json=body, allow_redirects=False, stream=True) as response:
+                status = response.status_code
+        except OSError as error:
+            return f"failed with {type(error).__name__}"
+        return None if 200 <= status < 300 else f"answered with status {status}"
+    return "is too slow"
+
+
+def _harmless(name: str) -> str:
+    """So that it can ping nobody, in Discord or Slack, and shows no address."""
+    name = re.sub(r"\w+://\S*", "(a URL)", " ".join(name.split()))[:_LONGEST_NAME]
+    return name.replace("@", "(at)").replace("<", "(").replace(">", ")")

@@ -1,0 +1,45 @@
+"""Tells the cluster when this process's running replies should end, and its streams their wait."""
+
+import contextlib
+import time
+from collections import defaultdict
+
+from llm_server.queue.connection import QueueUnavailable
+from llm_server.queue.survey import Pace
+from llm_server.text.fitting import DEFAULT_REPLY_TOKENS
+from llm_server.workers.attempt import Attempt
+from llm_server.workers.dispatcher import Claim, Dispatcher
+
+_SHORT_QUEUE = 200  # in a longer one the running replies hardly matter, and asking is dear
+
+
+def report_progress(dispatcher: Dispatcher) -> None:
+    if not dispatcher.connected.is_set() or dispatcher.survey.waiting.total() > _SHORT_QUEUE:
+        return
+    ends: dict[str, list[float]] = defaultdict(list)
+    waiting = []
+    for claim in dispatcher.claims.values():
+        pace = dispatcher.survey.pace.get(claim.ticket.model, Pace())
+        if claim.attempt and (left := _seconds_left(claim, claim.attempt, pace)):
+            ends[claim.ticket.backend].append(left)
+        elif claim.job.place.position and claim.job.heartbeat:
+            waiting.append(claim)
+    with contextlib.suppress(QueueUnavailable):  # the heartbeat reports an outage
+        if ends:
+            dispatcher.queue.expect(ends)
+        if waiting:
+            backends = list(dispatcher.survey.running)
+            dispatcher.survey = dispatcher.queue.survey(backends, positions=True)
+            dispatcher.update_places(waiting)
+
+
+def _seconds_left(claim: Claim, attempt: Attempt, pace: Pace) -> float | None:
+    """It is taken to be of the usual length until it is longer, and then to be a long one."""
+    if not (reply := claim.job.reply) or not attempt.first_token or attempt.tokens < 2:
+        return None
+    made, usual = reply.tokens / reply.generation.choices, pace.tokens / max(pace.requests, 1)
+    length = usual if made < usual else max(DEFAULT_REPLY_TOKENS, 2 * made)
+    step = (
+        (time.monotonic() - attempt.first_token) / (attempt.tokens - 1) * reply.generation.choices
+    )
+    return (min(length, reply.generation.max_tokens) - made) * step

@@ -1,0 +1,91 @@
+"""An admin's invites, blocks and maintenance, as plain data."""
+
+import time
+from datetime import datetime
+from typing import Annotated
+
+from flask import request
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
+
+from llm_server.accounts.care import danger_of_blocking, moment_of
+from llm_server.accounts.tiers import known_tier
+from llm_server.database import blocks as stored_blocks
+from llm_server.database import invites as stored_invites
+from llm_server.database.keys import seconds_of
+from llm_server.database.maintenance import load_maintenance, set_maintenance
+from llm_server.errors import InvalidRequest, NeedsConfirming
+from llm_server.generation import Json
+from llm_server.routes.admin.changes import announce, note
+from llm_server.routes.http.callers import addresses
+from llm_server.routes.http.context import services
+from llm_server.routes.http.origin import members_url
+
+
+class BlockWishes(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    address: str = Field(max_length=64)
+    ends_at: Annotated[
+        datetime | None, BeforeValidator(lambda it: moment_of(it) if isinstance(it, str) else it)
+    ] = Field(None, validation_alias=AliasChoices("for", "ends_at"))
+    confirm: bool = False
+
+
+class Maintenance(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    on: bool = True
+    message: str = Field("", max_length=1000)
+
+
+def invites() -> list[Json]:
+    return [it.describe() for it in services().database.run(stored_invites.load_invites)]
+
+
+def add_invite(wishes: stored_invites.InviteWishes) -> Json:
+    """The only time that its code is shown."""
+    known_tier(wishes.tier, services().settings)
+    code, invite = services().database.run(stored_invites.add_invite, wishes)
+    note(f"made invite {invite.id}")
+    return {"code": code, "link": f"{members_url()}/join/{code}", **invite.describe()}
+
+
+def revoke_invite(invite_id: str) -> Json:
+    invite = services().database.run(stored_invites.revoke_invite, invite_id)
+    note(f"revoked invite {invite.id}")
+    return invite.describe()
+
+
+def blocks() -> list[Json]:
+    return [it.describe() for it in services().database.run(stored_blocks.load_blocks)]
+
+
+def add_block(wishes: BlockWishes) -> Json:
+    settings, network = services().settings, stored_blocks.network_of(wishes.address)
+    own_address = addresses().caller(request.environ, settings).address
+    if not wishes.confirm and (danger := danger_of_blocking(network, own_address, settings)):
+        raise NeedsConfirming(danger, field="confirm")
+    block = stored_blocks.Block(
+        network, seconds_of(wishes.ends_at) if wishes.ends_at else None, time.time()
+    )
+    if not block.is_in_force:
+        raise InvalidRequest("That block would already have ended.", field="for")
+    services().database.run(stored_blocks.add_block, block)
+    announce(f"blocked {network}")
+    return block.describe()
+
+
+def remove_block(address: str) -> None:
+    services().database.run(stored_blocks.remove_block, address)
+    announce(f"lifted the block of {stored_blocks.network_of(address)}")
+
+
+def maintenance() -> Json:
+    message = services().database.run(load_maintenance)
+    return {"on": message is not None, "message": message}
+
+
+def switch_maintenance(wanted: Maintenance) -> Json:
+    services().database.run(set_maintenance, wanted.message if wanted.on else None)
+    announce(f"switched maintenance {'on' if wanted.on else 'off'}")
+    return maintenance()
