@@ -16,6 +16,9 @@
 ##   model: Serve only this of the engine's models; for an engine that lists none, its name.
 ##   serve_as: The public name of its model, whatever the engine calls it. One name makes one pool.
 ##   swaps_models: The engine holds one model at a time. Default: true for those known to.
+##   overflow_after: Makes it a paid API that takes only what has waited so many seconds. Needs
+##     `serve_as`.
+##   overflow_daily_tokens: Its budget for a UTC day. Default: none.
 ##   stream_url: oobabooga's websocket. Default: port 5005 beside port 5000, else the same port.
 ##   do_sample: For `transformers serve`: switch sampling on, without which it ignores temperature.
 #cluster:
@@ -134,6 +137,8 @@
 ##   models: The only models that it may use. Default: all.
 ##   max_context: Tokens of prompt and reply together.
 ##   max_new_tokens: The longest reply, up to the server's own.
+##   lent: Whether its prompts may go to lent GPUs.
+##   overflow: Whether they may go to a paid API. Default: as `lent`.
 #tiers:
 #  member:
 #    daily_tokens: 500000
@@ -261,3 +266,6 @@
 
 ## Plain text shown under it.
 #notice: Be kind. Prompts are logged.
+
+## Name the keys whose GPUs are connected.
+#thank_lenders: true

@@ -1,5 +1,6 @@
 """Waits that end quietly when their time is up."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ def give_up_after(seconds: float) -> gevent.Timeout:
     return gevent.Timeout(seconds, False)  # type: ignore[arg-type]
 
 
-def wait_until(condition: Callable[[], bool], seconds: float) -> None:
+def wait_until(condition: Callable[[], bool], seconds: float = math.inf) -> None:
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         gevent.sleep(0.02)

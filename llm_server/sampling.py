@@ -12,6 +12,8 @@ from llm_server.generation import Json
 
 INT32 = 2**31 - 1
 INT64 = 2**63 - 1
+# Through these, some vLLM releases would let a client replace the template or stall the engine.
+UNSAFE_TEMPLATE_ARGUMENTS = ("chat_template", "tokenize")
 _MOST_ITEMS = 5000
 # Or a long list of wrong items would be answered with as long a list of errors.
 FAIL_FAST: Any = Field(fail_fast=True)

@@ -30,6 +30,7 @@ from llm_server.duties.stats import Stats
 from llm_server.duties.table import Crew
 from llm_server.folders import scratch_folder
 from llm_server.generation import Json
+from llm_server.lending.roster import Roster
 from llm_server.metrics import Metrics
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.priority_queue import PriorityQueue
@@ -37,9 +38,10 @@ from llm_server.secrecy import digest
 from llm_server.workers.dispatcher import Dispatcher
 from llm_server.workers.jobs import Jobs
 from llm_server.workers.moderator import Moderator
+from llm_server.workers.overflow import Overflow
 from llm_server.workers.preparation import Preparer
 from llm_server.workers.recorder import Recorder
-from llm_server.workers.switchboard import CHANGED, FLUSH, Switchboard
+from llm_server.workers.switchboard import CHANGED, FLUSH, LOANS, Switchboard
 from llm_server.workers.workshop import Workshop
 
 _RECOVERY_SECONDS = 3
@@ -63,6 +65,7 @@ class Services:
         lookups = DatabaseThread(settings)
         self.directory = Directory(lookups, self.cluster)
 
+        self.roster = Roster(self.queue, self.cluster, self.directory)
         self.users = Users()
         self.ledger = Ledger(config)
         self.connections = Connections(config)
@@ -83,6 +86,7 @@ class Services:
                 quotas=quotas,
                 recorder=self.recorder,
                 metrics=self.metrics,
+                overflow=Overflow(lookups),
             )
         )
         self.directory.on_change = lambda: self.jobs.end_those_of(self.directory.why_barred)
@@ -103,6 +107,7 @@ class Services:
             load_watch=LoadWatch(self._dispatcher),
             log_writer=self._log_writer,
             recorder=self.recorder,
+            roster=self.roster,
             switchboard=self.switchboard,
         )
         self._duties = DutyLoop(crew, node=digest(f"{platform.node()} {settings.data_dir}"))
@@ -114,6 +119,9 @@ class Services:
     def _answer(self, question: Json) -> list[Json]:
         if question == CHANGED:
             return [{}] if self.directory.refresh() else []
+        if question == LOANS:
+            self.roster.follow()
+            return [{}]
         if question == FLUSH:
             self._log_writer.recover()
             self._log_writer.flush()  # the first may only have finished an older file
@@ -129,6 +137,7 @@ class Services:
         # Quotas are seeded from SQL, so it should first have what a crash left behind.
         gevent.spawn(self._log_writer.recover).join(_RECOVERY_SECONDS)
         gevent.joinall(first_probes)
+        self.roster.follow()
         self._heartbeat.beat()  # the cluster's default model, and our backends' slots
         self._duties.start()
 

@@ -33,6 +33,7 @@ class _Connection:
 class Connections:
     def __init__(self, config: LiveConfig) -> None:
         self.most = descriptors.for_clients()
+        self.is_retiring = False  # others have taken over from this process
         self._config = config
         self._open: dict[greenlet, _Connection] = {}
         self._idle: dict[greenlet, _Connection] = {}  # the longest first

@@ -9,11 +9,12 @@ from llm_server.accounts.addresses import parse_address
 from llm_server.accounts.caller import Caller
 from llm_server.cluster.cluster import Cluster
 from llm_server.database.blocks import Block, load_blocks
+from llm_server.database.budgets import taken_on
 from llm_server.database.connection import DatabaseError, DatabaseThread
 from llm_server.database.drains import load_drained
 from llm_server.database.keys import Key, KeyReader
 from llm_server.database.maintenance import load_maintenance
-from llm_server.database.usage import active_users
+from llm_server.database.usage import active_users, day_of
 from llm_server.errors import CutOff, Forbidden, ServerError, Unauthorized, Unavailable
 from llm_server.secrecy import digest
 
@@ -56,6 +57,10 @@ class Directory:
         if (keys := self._reader.changed_keys(sql)) is not None:
             self._keys, self._by_id = keys, {key.id: key for key in keys.values()}
         self.maintenance, self.blocks = load_maintenance(sql), load_blocks(sql)
+        if any(backend.trust == "paid" for backend in self._cluster.backends.values()):
+            taken = taken_on(sql, day_of(time.time()))
+            for backend in list(self._cluster.backends.values()):
+                backend.taken_today = taken.get(backend.id[:255], 0)
         return load_drained(sql), active_users(sql)
 
     def why_barred(self, caller: Caller) -> ServerError | None:
@@ -76,6 +81,9 @@ class Directory:
     def check_maintenance(self, caller: Caller) -> None:
         if self.maintenance is not None and not (caller.key and caller.key.admin):
             raise Unavailable(self.maintenance, code="maintenance", retry_after=60)
+
+    def key_by_id(self, key_id: str) -> Key | None:
+        return self._by_id.get(key_id)
 
     def find_key(self, secret: str) -> Key | None:
         if self._keys is None:

@@ -10,9 +10,10 @@ from itertools import islice
 import gevent
 
 from llm_server.cluster.memory import Known
-from llm_server.cluster.offers import Offer, offers_of, spellings
+from llm_server.cluster.offers import Offer, Trust, offers_of, spellings
 from llm_server.cluster.standing import News, Standing
 from llm_server.config.schema import BackendSettings
+from llm_server.descriptors import for_questions
 from llm_server.errors import MALFORMED, BackendError, InvalidRequest
 from llm_server.generation import Feature
 from llm_server.llm.base import DEFAULT_SLOTS, EngineInfo, LLMBackend
@@ -54,6 +55,10 @@ class Backend:
         self.label = label  # what the public sees instead of the URL
         self.settings = settings
         self.transport = Transport(settings, connect_timeout)
+        self.transport.most_idle = for_questions()
+        self.trust: Trust = "own" if settings.overflow_after is None else "paid"
+        self.lender = ""  # the name of a lent one's key
+        self.taken_today = 0  # tokens, by a paid one
         self.engine: LLMBackend | None = None
         self.problem: str | None = "has not been checked yet"
         self.last_error: str | None = None
@@ -109,6 +114,11 @@ class Backend:
     @property
     def is_working(self) -> bool:
         return not (self.problem or self.drained)
+
+    @property
+    def budget_left(self) -> float:
+        budget = self.settings.overflow_daily_tokens
+        return math.inf if budget is None else budget - self.taken_today
 
     @property
     def is_failing(self) -> bool:

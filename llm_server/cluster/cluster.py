@@ -23,6 +23,8 @@ class Cluster:
         self._memory = memory or Memory()
         self.defaults = dict(self._memory.content.defaults)  # by kind, where the config names none
         self.backends: dict[str, Backend] = {}
+        self._configured: dict[str, Backend] = {}
+        self._lent: Mapping[str, Backend] = {}
         self.models: dict[str, Model] = {}
         self.on_change: Callable[[], None] = lambda: None
         self._by_name: dict[str, Model] = {}
@@ -34,11 +36,13 @@ class Cluster:
     def configure(self, settings: Settings) -> None:
         """A backend that is no longer listed gets no new work; what it is running goes on."""
         listed = {entry.id for entry in settings.cluster}
-        unlisted = {it.settings.address: it for it in self.backends.values() if it.id not in listed}
+        unlisted = {
+            it.settings.address: it for it in self._configured.values() if it.id not in listed
+        }
         found = []
         for number, entry in enumerate(settings.cluster, 1):
             label = entry.name or f"backend-{number}"
-            backend = earlier = self.backends.get(entry.id) or unlisted.pop(entry.address, None)
+            backend = earlier = self._configured.get(entry.id) or unlisted.pop(entry.address, None)
             if backend is None or _connection(backend.settings) != _connection(entry):
                 backend = Backend(entry, label, settings.connect_timeout)
                 backend.remember(self._memory.content.offers.get(entry.id, {}))
@@ -51,8 +55,12 @@ class Cluster:
                 backend.news.former_id = earlier.news.former_id or earlier.id
             backend.id, backend.settings, backend.label = entry.id, entry, label
             backend.transport.connect_timeout = settings.connect_timeout
-        self.settings, self.backends = settings, {backend.id: backend for backend, *_ in found}
+        self.settings, self._configured = settings, {backend.id: backend for backend, *_ in found}
         self._seen = None
+        self.set_lent(self._lent)
+
+    def set_lent(self, backends: Mapping[str, Backend]) -> None:
+        self._lent, self.backends = backends, {**self._configured, **backends}
         self.set_drained(self._drained)
 
     def set_drained(self, backend_ids: Collection[str]) -> None:
@@ -76,7 +84,7 @@ class Cluster:
     def update(self) -> None:
         """Call after a backend's state may have changed."""
         backends = self.backends.values()
-        seen = [(it.is_checked, it.is_working, it.known_slots, it.offers) for it in backends]
+        seen = [(it, it.is_checked, it.is_working, it.known_slots, it.offers) for it in backends]
         if seen == self._seen:
             return
         self._seen = seen
@@ -101,20 +109,25 @@ class Cluster:
             for name in (model.name, *model.settings.aliases)
         }
         self._by_name = {spellings(name)[1]: model for name, model in exact.items()} | exact
-        if backends and self.knows_every_model:
+        if self._configured and self.knows_every_model:
             self._warn_of_unserved_names(served)
         self._keep_defaults()
         self.on_change()
 
     def _can_be_default(self, name: str, kind: Kind) -> bool:
         model = self.models.get(name)
-        return bool(model and model.backends and model.kind == kind)
+        return bool(model and self._may_lead(model) and model.kind == kind)
+
+    def _may_lead(self, model: Model) -> bool:
+        """A lender or a paid API gives the default only where the config has nothing better."""
+        configured = {backend.trust for backend in self._configured.values()}
+        return next((it for it in ("own", "paid") if it in configured), "lent") in model.trusts
 
     def _keep_defaults(self) -> None:
         """Members rely on one, so it stays while any backend of the config has it, up or not."""
-        backends = self.backends.values()
+        backends = self._configured.values()
         for kind in get_args(Kind) if all(it.is_checked for it in backends) else ():
-            served = [model for model in self.of_kind(kind) if model.backends]
+            served = [model for model in self.of_kind(kind) if self._may_lead(model)]
             if served and not self._can_be_default(self.defaults.get(kind, ""), kind):
                 self.defaults[kind] = _first_choice(served).name
         offers = {
@@ -152,7 +165,9 @@ class Cluster:
             model = self.find(name) or Model(name, ModelSettings(), ())
             if model.kind == kind and (not allowed or model in allowed):
                 return model
-        models = allowed or self.models.values()
+        models = allowed or [
+            it for it in self.models.values() if self._may_lead(it) or not it.backends
+        ]
         if (chosen := self.models.get(self.defaults.get(kind, ""))) and chosen in models:
             return chosen
         if models:
@@ -161,7 +176,7 @@ class Cluster:
 
     @property
     def knows_every_model(self) -> bool:
-        return all(backend.models for backend in self.backends.values())
+        return all(backend.models for backend in self._configured.values())
 
     def unknown_model(self, shown: Collection[str] | None = None) -> ServerError:
         if not self.models:
@@ -183,7 +198,11 @@ class Cluster:
 def _first_choice(models: Collection[Model]) -> Model:
     """Of chat models, the first with most slots. Of others, one on which every node must agree."""
     chats = [model for model in models if model.kind == "chat"]
-    return max(chats, key=lambda it: it.slots) if chats else min(models, key=lambda it: it.name)
+    return (
+        max(chats, key=lambda it: it.among({"own"}).slots)
+        if chats
+        else min(models, key=lambda it: it.name)
+    )
 
 
 def _bare(name: str) -> str:

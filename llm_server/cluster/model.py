@@ -1,11 +1,12 @@
 """A model, and the backends that serve it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Set as AbstractSet
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from llm_server.cluster.backend import Backend
-from llm_server.cluster.offers import Needs, Offer
+from llm_server.cluster.offers import Needs, Offer, Trust
 from llm_server.config.schema import ModelSettings
 from llm_server.errors import Unavailable
 from llm_server.generation import Feature, Kind
@@ -37,7 +38,22 @@ class Model:
 
     @property
     def slots(self) -> int:
-        return sum(backend.slots for backend in self.usable())
+        return sum(backend.slots for backend in self.regular.usable() or self.usable())
+
+    @cached_property
+    def trusts(self) -> frozenset[Trust]:
+        return frozenset(backend.trust for backend in self.backends)
+
+    def among(self, trusts: AbstractSet[Trust]) -> "Model":
+        """The model as it is for a request that may go only to these."""
+        if self.trusts <= trusts:
+            return self
+        return replace(self, backends=tuple(it for it in self.backends if it.trust in trusts))
+
+    @property
+    def regular(self) -> "Model":
+        """Without its overflow, unless it has nothing else."""
+        return self.among({"own", "lent"}) if self.trusts - {"paid"} else self
 
     @property
     def context_size(self) -> int | None:
@@ -63,12 +79,16 @@ class Model:
     def contexts(
         self, features: frozenset[Feature] = frozenset(), *, even_down: bool = False
     ) -> list[int]:
-        able = self.able(features)
+        able = self.regular.able(features)
         counted = [it for it in able if it.is_working or (even_down and not it.drained)] or able
         return [size for it in counted if (size := self.offer_of(it).context)]
 
     def suited(self, needs: Needs) -> list[Backend]:
-        return [it for it in self.able(needs.features) if self.offer_of(it).holds(needs.context)]
+        able = self.regular.able(needs.features)
+        if "paid" in self.trusts:  # it may help, but must not be what makes the others seem unable
+            paid = (it for it in self.backends if it.trust == "paid" and it not in able)
+            able = [*able, *(it for it in paid if self.offer_of(it).has(needs.features))]
+        return [it for it in able if self.offer_of(it).holds(needs.context)]
 
     def unavailable(self, needs: Needs | None = None) -> Unavailable:
         suited = tuple(self.suited(needs)) if needs else self.backends
@@ -81,5 +101,10 @@ class Model:
 
 
 def why_not(backends: tuple[Backend, ...]) -> str:
-    reasons = (f"{backend.label} {backend.problem or 'is drained'}" for backend in backends)
+    reasons = (f"{backend.label} {_why_idle(backend)}" for backend in backends)
     return "; ".join(reasons) or "no backend serves it"
+
+
+def _why_idle(backend: Backend) -> str:
+    is_spent = backend.trust == "paid" and not backend.drained
+    return backend.problem or ("has spent its budget for today" if is_spent else "is drained")

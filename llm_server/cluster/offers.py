@@ -1,10 +1,12 @@
 """What a request needs, and what a backend gives."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from llm_server.config.schema import BackendSettings
 from llm_server.generation import Feature, Kind
 from llm_server.llm.base import EngineInfo
+
+Trust = Literal["own", "lent", "paid"]  # whose a backend is
 
 _LATEST = ":latest"
 

@@ -32,7 +32,7 @@ from llm_server.generation import Json
 _COLUMNS = (
     *("id", "name", "state", "priority", "uses", "max_uses", "tokens_today", "daily_tokens"),
     *("requests_per_minute", "simultaneous", "models", "expires_at", "moderated", "admin"),
-    *("tier", "no_log", "user_header"),
+    *("tier", "no_log", "user_header", "lender"),
 )
 _OPTIONS = (
     click.option("--name", help="For you to know it by."),
@@ -47,6 +47,7 @@ _OPTIONS = (
     click.option("--moderation/--no-moderation", "moderated", default=None),
     click.option("--no-log/--log", default=None, help="Keep no text or identifying headers."),
     click.option("--user-header", metavar="H", help="Names the user behind a shared key."),
+    click.option("--lender/--no-lender", default=None, help="May lend a GPU."),
     click.option("--admin/--no-admin", default=None, help="May sign in at /admin."),
 )
 

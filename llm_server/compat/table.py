@@ -30,6 +30,7 @@ MOVED_MODULES = {
 
 # Today's module -> a name that it has lost -> its home, with `:name` if that has changed too.
 MOVED_NAMES = {
+    "cli": dict.fromkeys(("serve", "config_group", "check", "sample"), "commands.serving"),
     "config.schema": {"Mode": "compat.functions"},
     "generation": {
         "Choice": "compat.replies",

@@ -21,8 +21,18 @@ class OldWorkshop:
         quotas: Any = None,
         recorder: Any = None,
         metrics: Any = None,
+        overflow: Any = None,
     ) -> None:
-        self._new_init(config, cluster, preparer, dispatcher, quotas, recorder, metrics)
+        self._new_init(
+            config,
+            cluster,
+            preparer,
+            dispatcher,
+            quotas,
+            recorder,
+            metrics,
+            *filter(None, [overflow]),
+        )
         vars(self)["_heartbeat"] = heartbeat
 
     @property

@@ -138,12 +138,25 @@ class BackendSettings(Section):
     swaps_models: bool | None = setting(
         None, "The engine holds one model at a time. Default: true for those known to."
     )
+    overflow_after: Annotated[float, Field(ge=0, le=1e7)] | None = setting(
+        None,
+        "Makes it a paid API that takes only what has waited so many seconds. Needs `serve_as`.",
+    )
+    overflow_daily_tokens: Amount | None = setting(None, "Its budget for a UTC day. Default: none.")
     stream_url: Annotated[str, _url("ws", "wss")] | None = setting(
         None, "oobabooga's websocket. Default: port 5005 beside port 5000, else the same port."
     )
     do_sample: bool = setting(
         False, "For `transformers serve`: switch sampling on, without which it ignores temperature."
     )
+
+    @model_validator(mode="after")
+    def _overflow_is_whole(self) -> Self:
+        if self.overflow_after is not None and not self.serve_as:
+            raise ValueError("overflow_after needs serve_as, to name the model that it helps")
+        if self.overflow_daily_tokens is not None and self.overflow_after is None:
+            raise ValueError("overflow_daily_tokens needs overflow_after")
+        return self
 
     @cached_property
     def address(self) -> str:
@@ -186,6 +199,8 @@ class TierSettings(Section):
     models: Names = setting((), "The only models that it may use. Default: all.")
     max_context: Count | None = setting(None, "Tokens of prompt and reply together.")
     max_new_tokens: Count | None = setting(None, "The longest reply, up to the server's own.")
+    lent: bool = setting(True, "Whether its prompts may go to lent GPUs.")
+    overflow: bool | None = setting(None, "Whether they may go to a paid API. Default: as `lent`.")
 
 
 class MySQLSettings(Section):
@@ -361,6 +376,8 @@ class Settings(Section):
 
     title: str = setting("llm-server", "The status page's title.", group="Status page")
     notice: str = setting("", "Plain text shown under it.", "Be kind. Prompts are logged.")
+
+    thank_lenders: bool = setting(True, "Name the keys whose GPUs are connected.")
 
     @property
     def local_url(self) -> str:

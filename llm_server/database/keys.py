@@ -47,6 +47,7 @@ class Key:
     no_log: bool = False
     user_header: str | None = None
     rotated_at: float | None = None
+    lender: bool = False
 
     @property
     def state(self) -> str:
@@ -87,6 +88,7 @@ class KeyChanges(BaseModel):
     revoked: bool = False
     tier: str | None = Field(None, max_length=64)
     no_log: bool = False
+    lender: bool = False
     user_header: Annotated[str, AfterValidator(_users_header)] | None = None
 
     def columns(self) -> Json:
@@ -242,6 +244,7 @@ def _key(hashed: str, row: Any) -> Key:
         no_log=_flag(row.no_log, unreadable=True),
         user_header=str(row.user_header) if row.user_header else None,
         rotated_at=_moment(row.rotated_at),
+        lender=_flag(row.lender),
     )
 
 

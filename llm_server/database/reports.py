@@ -1,6 +1,7 @@
 """Usage as an admin asks for it, on the command line, the admin API and the pages."""
 
 import re
+from collections.abc import Mapping
 from datetime import UTC, date, datetime
 from typing import Annotated
 
@@ -16,11 +17,12 @@ from pydantic import (
 )
 
 from llm_server.database.keys import load_keys
-from llm_server.database.usage import GROUPS, usage_report
+from llm_server.database.usage import GROUPS, LENT_MARK, usage_report
 from llm_server.generation import Json
 
 NO_KEY = "none"
 
+_NAME_COLUMNS = {"key": ("name",), "lender": ("lender_name",)}
 _COUNTS = ("requests", "prompt_tokens", "response_tokens")
 
 
@@ -77,7 +79,7 @@ class UsageFilter(BaseModel):
 
     @property
     def columns(self) -> list[str]:
-        groups = (name for it in self.by for name in (("key", "name") if it == "key" else (it,)))
+        groups = (name for it in self.by for name in (it, *_NAME_COLUMNS.get(it, ())))
         return [*groups, *_COUNTS]
 
 
@@ -86,9 +88,21 @@ def report(connection: sa.Connection, wanted: UsageFilter) -> list[Json]:
     key_id = "" if wanted.key == NO_KEY else wanted.key
     since, until = str(wanted.first_day or ""), str(wanted.until or date.max)
     rows = usage_report(connection, wanted.by, since, key_id, until)
-    if "key" in wanted.by:
+    if not {"key", "lender", "backend"}.isdisjoint(wanted.by):
         names = {"": "(no key)"} | {key.id: key.name for key in load_keys(connection).values()}
-        rows = [row | {"name": names.get(row["key"], "")} for row in rows]
+        rows = [_with_names(row, names) for row in rows]
     if "day" not in wanted.by:
         rows.sort(key=lambda row: -row["prompt_tokens"] - row["response_tokens"])
     return rows
+
+
+def _with_names(row: Json, names: Mapping[str, str]) -> Json:
+    if "key" in row:
+        row["name"] = names.get(row["key"], "")
+    if "lender" in row:
+        row["lender_name"] = names.get(row["lender"], "")
+    if row.get("backend", "").startswith(LENT_MARK) and (
+        name := names.get(row["backend"].split(":")[1])
+    ):
+        row["backend"] += f" ({name})"
+    return row

@@ -68,6 +68,7 @@ token_auth = sa.Table(
     sa.Column("user_header", sa.String(64)),
     sa.Column("key_id", sa.String(16)),  # once rotated; until then its hash gives the id
     sa.Column("rotated_at", sa.Double),
+    sa.Column("lender", sa.Boolean),
     **MYSQL_OPTIONS,
 )
 
@@ -181,5 +182,15 @@ switches = sa.Table(
     metadata,
     sa.Column("name", sa.String(32), primary_key=True),
     sa.Column("value", sa.Text, nullable=False),
+    **MYSQL_OPTIONS,
+)
+
+# What each paid API has taken, or is taking now.
+overflow_days = sa.Table(
+    "overflow_days",
+    metadata,
+    sa.Column("backend", sa.String(255), primary_key=True),
+    sa.Column("day", sa.String(10), primary_key=True),
+    sa.Column("tokens", sa.BigInteger, nullable=False),
     **MYSQL_OPTIONS,
 )

@@ -20,14 +20,20 @@ USAGE_COLUMNS = (
     *("charged", "prompt_tokens", "response_tokens"),
     *("account", "network", "backend", "tier", "end_user"),
 )
+LENT_MARK = "lent:"  # before the key's id, in the id of a lent backend
 ADDRESS_MARK = "@"  # before the address, in the account of a caller without a key
 
 # What usage can be grouped by, and the column that holds it.
-GROUPS = {"key": "token", "user": "end_user"} | {
+GROUPS = {"key": "token", "user": "end_user", "lender": "backend"} | {
     name: name for name in ("model", "day", "tier", "backend", "address")
 }
 
 _COUNTS = ("requests", "prompt_tokens", "response_tokens")
+_KEY_ID_LENGTH = 12
+_LENDER = sa.func.substr(usage_detail.c.backend, len(LENT_MARK) + 1, _KEY_ID_LENGTH)
+_SERVED_FOR_OTHERS = usage_detail.c.backend.startswith(LENT_MARK) & (
+    usage_detail.c.token != _LENDER
+)
 
 
 class Totals(NamedTuple):
@@ -152,13 +158,24 @@ def usage_report(
 ) -> list[Json]:
     """Totals of the days from `since` to `until`, grouped by any of GROUPS, and in that order."""
     table = daily_usage if set(by) <= {"key", "model", "day"} else usage_detail
-    groups = [table.c[GROUPS[name]].label(name) for name in by]
+    groups = [(_LENDER if name == "lender" else table.c[GROUPS[name]]).label(name) for name in by]
     sums = [sa.cast(sa.func.sum(table.c[n]), sa.BigInteger).label(n) for n in _COUNTS]
     query = sa.select(*groups, *sums).where(table.c.day.between(since, until))
     if key_id is not None:
         query = query.where(table.c.token == key_id)
+    if "lender" in by:
+        query = query.where(_SERVED_FOR_OTHERS)
     rows = connection.execute(query.group_by(*groups).order_by(*groups))
     return [{f"{name}": value for name, value in row.items()} for row in rows.mappings()]
+
+
+def lent_by(connection: sa.Connection, key_id: str, since: str) -> dict[str, int]:
+    """What that key's GPUs have served for others."""
+    sums = (sa.func.coalesce(sa.func.sum(usage_detail.c[name]), 0) for name in _COUNTS)
+    its = (_LENDER.in_([key_id]), _SERVED_FOR_OTHERS, usage_detail.c.day >= since)
+    return dict(
+        zip(_COUNTS, map(int, connection.execute(sa.select(*sums).where(*its)).one()), strict=True)
+    )
 
 
 def active_users(connection: sa.Connection) -> dict[str, int]:

@@ -5,6 +5,7 @@ Every process reports what it sees, and Redis has just one of them tell each cha
 
 import contextlib
 import logging
+import math
 import re
 import time
 from collections import deque
@@ -15,6 +16,7 @@ from typing import NamedTuple
 import requests
 
 from llm_server.accounts.directory import Directory
+from llm_server.cluster.backend import Backend
 from llm_server.cluster.cluster import Cluster
 from llm_server.deadlines import give_up_after
 from llm_server.queue.connection import QueueUnavailable
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _LONG_WAIT_SECONDS = 60
 _DROPPING_SECONDS = 10  # for which a dropped row counts as trouble
+_OVERFLOWING_SECONDS = 15
 _SENDING_SECONDS = 5
 _LONGEST_PAUSE_SECONDS = 60
 _MOST_UNSENT = 100
@@ -47,6 +50,7 @@ class Alerts:
         self._directory = directory
         self._recorder = recorder
         self._unsent: deque[str] = deque(maxlen=_MOST_UNSENT)
+        self._taken: dict[str, tuple[int, float]] = {}  # by a paid backend, and when that last grew
         self._pause = 0.0
         self._next_try = 0.0
 
@@ -59,7 +63,14 @@ class Alerts:
 
     def _troubles(self, is_logging_stuck: bool) -> Iterator[tuple[str, Trouble]]:
         for backend in self._cluster.backends.values():
-            if not backend.drained and (backend.problem or backend.is_failing):
+            if backend.trust == "paid":
+                yield from self._overflow(backend)
+            # Lenders come and go as they please.
+            if (
+                backend.trust != "lent"
+                and not backend.drained
+                and (backend.problem or backend.is_failing)
+            ):
                 who = f"The backend {_harmless(backend.label)}"
                 how = "is down" if backend.problem else "is down: it fails its requests"
                 yield f"backend {backend.label}", Trouble(f"{who} {how}.", f"{who} is back up.")
@@ -73,6 +84,20 @@ class Alerts:
         if time.monotonic() - self._recorder.dropped_at < _DROPPING_SECONDS:
             yield "rows", Trouble("Rows of the log are being dropped.", "Rows are logged again.", 0)
         yield from self._long_waits()
+
+    def _overflow(self, backend: Backend) -> Iterator[tuple[str, Trouble]]:
+        who, taken = f"The overflow backend {_harmless(backend.label)}", backend.taken_today
+        earlier, grew_at = self._taken.get(backend.id, (taken, -math.inf))
+        self._taken[backend.id] = (
+            taken,
+            (grew_at := time.monotonic() if taken > earlier else grew_at),
+        )
+        if time.monotonic() - grew_at < _OVERFLOWING_SECONDS:
+            calm = f"{who} is idle again. It has taken {taken:,} tokens today."
+            yield f"overflow {backend.label}", Trouble(f"{who} is taking requests.", calm, 0)
+        if (budget := backend.settings.overflow_daily_tokens) and backend.budget_left < budget / 20:
+            spent = f"{who} has all but spent its budget: {taken:,} of {budget:,} tokens."
+            yield f"budget {backend.label}", Trouble(spent, f"{who} has budget again.")
 
     def _long_waits(self) -> Iterator[tuple[str, Trouble]]:
         long = min(_LONG_WAIT_SECONDS, self._cluster.settings.queue_timeout / 2)

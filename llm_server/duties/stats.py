@@ -6,6 +6,7 @@ import time
 from llm_server.accounts.directory import Directory
 from llm_server.cluster.cluster import Cluster
 from llm_server.cluster.model import Model
+from llm_server.errors import Unavailable
 from llm_server.generation import Json
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.survey import Pace, Survey
@@ -52,12 +53,15 @@ class Stats:
     def snapshot(self) -> Json:
         survey = self.survey()
         models = {name: _figures(model, survey) for name, model in self._cluster.models.items()}
-        default = self._cluster.default().name if models else None
+        default = None
+        with contextlib.suppress(Unavailable):
+            default = self._cluster.default().name if models else None
         problem = self.problem()
         return {
             "online": problem is None,
             "reason": problem,
             "maintenance": self._directory.maintenance,
+            "lenders": self._lenders(),
             "uptime_sec": round(time.time() - self._started),
             "default_model": default,
             "queue": {
@@ -69,15 +73,22 @@ class Stats:
             "active_users": self._directory.active_users,
         }
 
+    def _lenders(self) -> list[str]:
+        working = (it for it in self._cluster.backends.values() if it.is_working)
+        names = {backend.lender for backend in working if backend.lender}
+        return sorted(names) if self._cluster.settings.thank_lenders else []
+
 
 def _figures(model: Model, survey: Survey) -> Json:
     queued, slots = survey.waiting[model.name], model.slots
     processing = sum(survey.running.get(backend.id, 0) for backend in model.backends)
-    usable = [(backend.id, backend.slots) for backend in model.usable()]
+    usable = [(backend.id, backend.slots) for backend in model.regular.usable() or model.usable()]
     wait = survey.wait_on(usable, model.name, queued + 1) if slots and processing >= slots else 0
     return {
         "online": model.state == "online",
         "state": model.state,
+        "lent": "lent" in model.trusts,
+        "paid": "paid" in model.trusts,
         "kind": model.kind,
         "aliases": model.settings.aliases,
         "context_size": model.context_size,

@@ -13,6 +13,7 @@ from llm_server.duties.heartbeat import Heartbeat
 from llm_server.duties.load_watch import LEARNING_SECONDS, LoadWatch
 from llm_server.duties.log_writer import LogWriter
 from llm_server.duties.progress import report_progress
+from llm_server.lending.roster import Roster
 from llm_server.workers.dispatcher import Dispatcher
 from llm_server.workers.jobs import Jobs
 from llm_server.workers.recorder import Recorder
@@ -35,6 +36,7 @@ class Crew:
     load_watch: LoadWatch
     log_writer: LogWriter
     recorder: Recorder
+    roster: Roster
     switchboard: Switchboard
 
 
@@ -49,6 +51,8 @@ class Duty(NamedTuple):
 DUTIES = (
     Duty("heartbeat", lambda crew: crew.heartbeat.wait_and_beat(), 0),
     Duty("inbox", lambda crew: crew.dispatcher.listen(crew.switchboard.receive), 0),
+    Duty("relay", lambda crew: crew.roster.relay.listen(), 0),
+    Duty("loans", lambda crew: crew.roster.follow(), 1),
     Duty("tick", lambda crew: crew.jobs.tick(), 0.1),
     Duty("health", lambda crew: crew.health.probe_due(), 0.1),
     Duty("nudge", lambda crew: crew.dispatcher.nudge(crew.config.settings.preempt_after), 0.2),

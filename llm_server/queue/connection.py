@@ -59,7 +59,7 @@ class Connections:
     def execute(self, *command: str | bytes | float) -> Any:
         if not self._in_use.acquire(timeout=2 * TIMEOUT_SECONDS):
             raise QueueUnavailable("every connection is busy")
-        connection = self._idle.pop() if self._idle else self._connect()
+        connection = self._idle.pop() if self._idle else self.new()
         try:
             try:
                 return _exchange(connection, command)
@@ -78,7 +78,7 @@ class Connections:
             self._idle.append(connection)  # redis-py has closed it if an answer is still due
             self._in_use.release()
 
-    def _connect(self) -> AbstractConnection:
+    def new(self) -> AbstractConnection:
         connection: AbstractConnection = self._pool.connection_class(**self._pool.connection_kwargs)
         return connection
 

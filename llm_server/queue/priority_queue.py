@@ -11,6 +11,7 @@ from llm_server.generation import Json
 from llm_server.layout import REDIS_LAYOUT
 from llm_server.queue.backends import Declaration, Finding, Observation
 from llm_server.queue.connection import TIMEOUT_SECONDS, Connections, QueueUnavailable, Script
+from llm_server.queue.subscription import Subscription
 from llm_server.queue.survey import Survey, pairs
 from llm_server.queue.ticket import Limits, Release, Ticket
 
@@ -22,7 +23,7 @@ GRACE_SECONDS = 2 * BEAT_SECONDS
 _SCRIPTS = (
     *("admit", "release", "nudge", "beat", "restore", "leave", "settle", "survey"),
     *("declare", "judge", "overfull", "observe", "learn", "post", "throttle"),
-    *("check", "use", "inspect", "expect", "alerts"),
+    *("check", "use", "inspect", "expect", "alerts", "lend", "loans"),
 )
 
 
@@ -54,6 +55,7 @@ class PriorityQueue:
         self._lease = lease
         self.grace = grace
         self._redis = Connections(url)
+        self._subscription: Subscription | None = None
         self._scripts = {name: Script(name) for name in _SCRIPTS}
 
     @classmethod
@@ -161,6 +163,24 @@ class PriorityQueue:
         popped = self._redis.execute("BLPOP", f"llm:inbox:{self.owner}", int(TIMEOUT_SECONDS / 2))
         message: Json | None = popped and orjson.loads(popped[1])
         return message
+
+    def lend(self, backend: str, tunnel: str, entry: str, seconds: float, is_new: bool) -> bool:
+        return bool(self._run("lend", backend, tunnel, entry, seconds, int(is_new)))
+
+    def loans(self) -> list[tuple[str, bool]]:
+        return [(entry, bool(is_connected)) for entry, is_connected in self._run("loans")]
+
+    def publish(self, owner: str, message: bytes) -> bool:
+        """Nothing is stored. Returns whether that process was listening."""
+        return bool(self._redis.execute("PUBLISH", f"llm:relay:{owner}", message))
+
+    def published(self) -> Json | None:
+        """Wait a little while for the next message that was published to this process."""
+        self._subscription = self._subscription or Subscription(
+            self._redis, f"llm:relay:{self.owner}"
+        )
+        text = self._subscription.next()
+        return orjson.loads(text) if text else None
 
     def share(self, name: str, value: bytes, seconds: float) -> None:
         """Leave something for the other processes to read, for a while."""

@@ -1,6 +1,6 @@
 """The table of APIs. Each answers bare and under every prefix."""
 
-from llm_server.routes import anthropic, kobold, ollama, openai, responses, retrieval, v1
+from llm_server.routes import anthropic, kobold, lending, ollama, openai, responses, retrieval, v1
 from llm_server.routes.general import invites, openapi, operations, token_counts
 
 DIALECTS = (
@@ -14,5 +14,6 @@ DIALECTS = (
     token_counts.DIALECT,
     operations.DIALECT,
     invites.DIALECT,
+    lending.DIALECT,
     openapi.DIALECT,
 )

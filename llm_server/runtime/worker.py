@@ -92,6 +92,7 @@ class Worker(GeventWorker):  # type: ignore[misc]
 
     def _retire(self, marks: Marks) -> None:
         """Others have taken over. What this one has, it finishes, however long that takes."""
+        self._connections.is_retiring = True
         gevent.spawn_later(_QUIET_SECONDS + 2 * _LOOK_SECONDS, marks.leave, "retired")
         while self._connections or self.app.services.jobs:
             self.notify()

@@ -19,7 +19,6 @@ import requests
 from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
-from llm_server.descriptors import for_questions
 from llm_server.errors import BackendError
 from llm_server.generation import Json
 from llm_server.wire.calls import Calls
@@ -46,7 +45,7 @@ class Transport:
         self.api_root = "" if _VERSION.search(self._url.path) else "/v1"
         self._calls = Calls(lambda: dial(self._url, self.connect_timeout))
         self._idle: deque[tuple[float, StreamingConnection]] = deque()
-        self._most_idle = for_questions()
+        self.most_idle = 64  # connections
         self._headers = {
             "Host": host_header(self._url),
             "Content-Type": "application/json",
@@ -136,7 +135,7 @@ class Transport:
                 raise self._refusal(status, _collect(chunks), retry_after)
             yield chunks
         finally:
-            if connection.is_reusable and len(self._idle) < self._most_idle:
+            if connection.is_reusable and len(self._idle) < self.most_idle:
                 self._idle.append((time.monotonic(), connection))
             else:
                 connection.close()

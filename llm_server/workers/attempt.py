@@ -24,6 +24,7 @@ class Attempt(ABC):
         self.backend = backend
         self.offer = offer
         self.prompt_tokens = prompt_tokens
+        self.most_tokens: int | None = None  # where a budget allows fewer than were asked for
         self.began = time.monotonic()
         self.first_token: float | None = None
         self.ended: float | None = None

@@ -113,6 +113,21 @@ class Dispatcher:
             if not job.attempts:
                 job.place.waited = time.monotonic() - since
 
+    def retarget(self, claim: Claim) -> None:
+        """Point a waiting ticket at its candidates now, and not only at the next beat."""
+        if (
+            claim.ticket.arrival
+            and not claim.decided.is_set()
+            and (candidates := claim.candidates())
+        ):
+            claim.ticket.aim_at(candidates)
+            claim.moved = True
+            gevent.spawn(self._restore, claim)
+
+    def _restore(self, claim: Claim) -> None:
+        if claim.ticket.id in self.claims:
+            self._try(lambda: self.queue.restore([claim.ticket]))
+
     def update_places(self, claims: list[Claim]) -> None:
         for claim in claims:
             if claim.job.place.position and (now := self.survey.positions.get(claim.ticket.id)):

@@ -88,8 +88,12 @@ class InferenceWorker:
         while True:
             claim = self._queueing.wait_for_slot(route)
             backend = shop.cluster.backends[claim.ticket.backend]
-            with self._descriptor():
+            with self._descriptor(), shop.overflow.budget_for(job, backend, route.plan) as grant:
+                if grant is None:
+                    route.rule_out(backend)
+                    continue
                 claim.attempt = attempt = attempt_on(backend, route.model.offer_of(backend))
+                attempt.most_tokens = grant.reply_tokens
                 job.attempts.append(attempt)
                 attempt.run(shop.config.settings, job.waits, route.can_move)
             if attempt.is_whole:

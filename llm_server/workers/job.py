@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from llm_server.accounts.caller import Caller
 from llm_server.accounts.ledger import Holding
+from llm_server.cluster.model import Model
 from llm_server.errors import InternalError, ServerError
 from llm_server.events import Queued, Working
 from llm_server.generation import Generation
@@ -57,6 +58,14 @@ class Job:
     place: Place = field(default_factory=Place, init=False)
     mailbox: Mailbox = field(default_factory=Mailbox, init=False)
     waits: Interruptible = field(default_factory=Interruptible, init=False)
+
+    def view_of(self, model: Model) -> Model:
+        """With only the backends that may have this request. A forged tool call would run on a
+        member's machine, and a forged vector would spoil an index, so no lender gets those."""
+        if model.trusts <= {"own"}:
+            return model
+        is_plain = isinstance(self.task, Generation) and "tools" not in self.task.options
+        return model.among(self.caller.trusts if is_plain else self.caller.trusts - {"lent"})
 
     def cancel(self, reason: ServerError) -> None:
         if not self.mailbox.is_closed:

@@ -2,6 +2,8 @@
 
 import time
 
+import gevent
+
 from llm_server.accounts.limits import holder_of, limits_of, refusal
 from llm_server.cluster.placement import conversation_marks, ending_marks, ladder
 from llm_server.errors import Unavailable
@@ -31,7 +33,22 @@ class Queueing:
         self._spent = spent
 
     def wait_for_slot(self, route: Route) -> Claim:
-        job, began = self._job, time.monotonic()
+        route.waiting_since = time.monotonic()
+        timers = [
+            gevent.spawn_later(after + 0.01, self._retarget) for after in route.overflow_times()
+        ]
+        try:
+            return self._wait_for_slot(route)
+        finally:
+            for timer in timers:
+                timer.kill(block=False)
+
+    def _retarget(self) -> None:
+        if self._tickets and (claim := self._shop.dispatcher.claims.get(self._tickets[-1].id)):
+            self._shop.dispatcher.retarget(claim)
+
+    def _wait_for_slot(self, route: Route) -> Claim:
+        job, began = self._job, route.waiting_since
         # We stopped it in the middle, so it is not for us to give up on it.
         timeout = None if self._spent else self._shop.config.settings.queue_timeout
         while (candidates := route.candidates()) or (self._tickets and route.awaits_a_return()):

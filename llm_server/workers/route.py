@@ -17,8 +17,9 @@ from llm_server.errors import (
 from llm_server.generation import Generation
 from llm_server.queue.backends import Finding
 from llm_server.queue.ticket import Capacity
-from llm_server.wire.failures import LacksFeature, Overfull, Unreachable
+from llm_server.wire.failures import LacksFeature, NoChatTemplate, Overfull, Unreachable
 from llm_server.workers.job import Job
+from llm_server.workers.overflow import tokens_wanted
 from llm_server.workers.preparation import Plan
 from llm_server.workers.workshop import Workshop
 
@@ -33,7 +34,8 @@ class Route:
         self.plan = plan
         self.paused_on: Backend | None = None
         self._shop = shop
-        self._client = job.caller.client
+        self.waiting_since = time.monotonic()
+        self._job = job
         self._reply = job.reply
         self._model = model
         self._failures: list[tuple[Backend, BackendError]] = []
@@ -43,7 +45,8 @@ class Route:
     @property
     def model(self) -> Model:
         """As it is now."""
-        return self._shop.cluster.models.get(self._model.name) or replace(self._model, backends=())
+        model = self._shop.cluster.models.get(self._model.name)
+        return self._job.view_of(model) if model else replace(self._model, backends=())
 
     @property
     def made(self) -> int:
@@ -74,9 +77,32 @@ class Route:
         """Failing ones too: the queue knows which, and uses them only as it must."""
         suited = self._suited()
         usable = [it for it in suited if it.is_working]
+        if any(it.trust == "paid" for it in usable):
+            usable = self._with_overflow_if_due(usable)
         if not usable and self._has_begun:  # draining lets a reply that we paused finish
             usable = [it for it in suited if it is self.paused_on and not it.problem]
         return [(backend.id, backend.slots) for backend in usable]
+
+    def _with_overflow_if_due(self, usable: list[Backend]) -> list[Backend]:
+        regular = [it for it in usable if it.trust != "paid"]
+        waited, least = (
+            time.monotonic() - self.waiting_since,
+            tokens_wanted(self.plan, self.made).start,
+        )
+        return regular + [
+            it
+            for it in usable
+            if (after := it.settings.overflow_after) is not None
+            and (waited >= after or not regular)
+            and it.budget_left >= least
+        ]
+
+    def overflow_times(self) -> set[float]:
+        """The seconds of waiting after which it has more candidates."""
+        return {after for it in self.model.backends if (after := it.settings.overflow_after)}
+
+    def rule_out(self, backend: Backend) -> None:
+        self._ruled_out.add(backend)
 
     def awaits_a_return(self) -> bool:
         """Whether a backend that could serve it has gone down only a moment ago."""
@@ -101,7 +127,11 @@ class Route:
             size = model.offer_of(backend).context or 0
             better = {it for it in others if (model.offer_of(it).context or 0) > size}
         else:
-            return False
+            better = set()
+        if backend.trust == "lent" and not isinstance(
+            refused, NoChatTemplate
+        ):  # its word is not final
+            better |= {it for it in others if it.trust == "own"}
         if not any(it.is_working for it in better):
             return False
         self._ruled_out |= {backend} | (others - better)
@@ -116,7 +146,7 @@ class Route:
         finding: Finding = "hung" if isinstance(failure, NoAnswer) else "failed"
         # With no other backend to fail on, a request cannot be shown to be the cause.
         is_unproven = _may_be_the_requests(failure) and self._is_sole_choice()
-        witness = self._client if is_unproven and not failure.retry_after else ""
+        witness = self._job.caller.client if is_unproven and not failure.retry_after else ""
         shop.dispatcher.judge(backend.id, finding, failure.retry_after or 0, witness)
         shop.cluster.update()
         # One that waited its turn, and never reached the engine, may wait for its return too.

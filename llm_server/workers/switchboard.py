@@ -14,6 +14,7 @@ from llm_server.queue.priority_queue import PriorityQueue
 
 # Orders, to which a process that has obeyed gives one entry.
 CHANGED: Json = {"changed": True}  # read SQL again
+LOANS: Json = {"loans": True}  # read the roster of lent GPUs again
 FLUSH: Json = {"flush": True}  # empty the journal
 OBEYING_SECONDS = 5
 

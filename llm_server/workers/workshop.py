@@ -10,6 +10,7 @@ from llm_server.config.live import LiveConfig
 from llm_server.descriptors import for_attempts
 from llm_server.metrics import Metrics
 from llm_server.workers.dispatcher import Dispatcher
+from llm_server.workers.overflow import Overflow
 from llm_server.workers.preparation import Preparer
 from llm_server.workers.recorder import Recorder
 
@@ -23,4 +24,5 @@ class Workshop:
     quotas: Quotas
     recorder: Recorder
     metrics: Metrics
+    overflow: Overflow = field(default_factory=Overflow)
     descriptors: Semaphore = field(default_factory=lambda: Semaphore(for_attempts()), init=False)

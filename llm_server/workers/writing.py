@@ -132,6 +132,7 @@ class Writing(Attempt):
         name, context = self.offer.engine_model, self.offer.context
         room = context and context - (0 if generation.batch else self.prompt_tokens)
         length = min(generation.max_tokens, room) if room and room > 0 else generation.max_tokens
+        length = min(length, self.most_tokens or length)
         # To know which stop string matched, we must be the ones to find it.
         stop = () if generation.names_stop and not self.engine.names_stop else generation.stop
         if (name, length, stop) == (generation.model, generation.max_tokens, generation.stop):

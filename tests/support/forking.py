@@ -104,7 +104,9 @@ def _be_the_template():
     with contextlib.suppress(Exception):  # each fork will fail the same way, where a test sees it
         import alembic.command  # noqa: F401
 
-        import llm_server.cli  # noqa: F401
+        import llm_server.cli
+        import llm_server.commands.serving
+        import llm_server.commands.tokens  # noqa: F401
     gc.freeze()  # or each fork's collector would copy every page
     gc.enable()
     with socket.socket(fileno=os.dup(0)) as requests:

@@ -1,5 +1,6 @@
 """An admin's reports and changes, as plain data."""
 
+import contextlib
 from collections.abc import Mapping
 from datetime import date, datetime, timedelta
 from functools import partial
@@ -27,11 +28,12 @@ from llm_server.database.sessions import end_sessions_of, may_administer
 from llm_server.database.usage import DAY, Totals, key_totals
 from llm_server.errors import NotFound
 from llm_server.generation import Json
+from llm_server.queue.connection import QueueUnavailable
 from llm_server.routes.admin.changes import announce, note
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.context import services
 from llm_server.text.tables import as_csv
-from llm_server.workers.switchboard import FLUSH
+from llm_server.workers.switchboard import FLUSH, LOANS
 
 _MOST_LIVE = 200
 _MOST_DAYS = 3660  # for which idle days are listed
@@ -79,6 +81,9 @@ def backends() -> list[Json]:
             "state": backend.state,
             "drained": backend.drained,
             "failing": backend.is_failing,
+            "trust": backend.trust,
+            "lender": backend.lender or None,
+            "tokens_today": backend.taken_today if backend.trust == "paid" else None,
             "last_error": backend.last_error,
             "slots": backend.slots,
             "processing": running.get(backend.id, 0),
@@ -102,6 +107,24 @@ def drain(reference: str, drained: bool) -> Json:
     services().database.run(set_drained, backend["id"], drained)
     announce(f"{'drained' if drained else 'resumed'} {backend['name']}")
     return next((it for it in backends() if it["id"] == backend["id"]), backend)
+
+
+def disconnect(reference: str) -> Json:
+    """Its replies go on elsewhere. The lender can start again, unless its key is changed."""
+    roster = services().roster
+    if not (
+        lent := next(
+            (it for it in roster.backends.values() if reference in (it.id, it.label)), None
+        )
+    ):
+        raise NotFound("No lent backend has that name.")
+    order = {"tunnel": lent.entry.tunnel, "dismiss": "An admin has disconnected it."}
+    roster.relay.send(lent.entry.holder, order)
+    with contextlib.suppress(QueueUnavailable):
+        services().queue.lend(lent.id, lent.entry.tunnel, "", 0, is_new=False)
+    services().switchboard.ask(LOANS)
+    note(f"disconnected {lent.label}")
+    return {"disconnected": lent.id}
 
 
 def keys() -> list[Json]:
@@ -185,7 +208,7 @@ def usage(filters: Json | None = None) -> Json:
             (idle | {row["day"]: row for row in by_day}).values(), key=itemgetter("day")
         ),
         "by_key": [{k: it for k, it in row.items() if k != "name"} for row in grouped("key")],
-        **{f"by_{group}": grouped(group) for group in ("model", "tier", "backend")},
+        **{f"by_{group}": grouped(group) for group in ("model", "tier", "backend", "lender")},
         **({"rows": grouped(*wanted.by)} if wanted.by else {}),
         "timings": database.run(browsing.timings, start, start + days * DAY),
     }

@@ -73,6 +73,11 @@ def drain(name: str) -> Response:
     return json_response(actions.drain(name, validated(BackendChanges, _body()).drained))
 
 
+@blueprint.delete("/backends/<path:name>")
+def disconnect(name: str) -> Response:
+    return json_response(actions.disconnect(name))
+
+
 @blueprint.get("/tokens")
 def keys() -> Response:
     wanted = validated(KeyFilter, actions.query()).model_dump(exclude_none=True).items()

@@ -7,7 +7,7 @@ from flask import Blueprint, Response, request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from llm_server.cluster.backend import Backend
-from llm_server.database.usage import DAY, day_of, usage_report
+from llm_server.database.usage import DAY, day_of, lent_by, usage_report
 from llm_server.metrics import Gauge
 from llm_server.routes.description import JSON, TEXT, Dialect, Operation
 from llm_server.routes.general.replies import Figures, Health, OwnUsage
@@ -54,6 +54,7 @@ def usage() -> Response:
             },
             "renews_at": (time.time() // DAY + 1) * DAY,
             "usage": report,
+            "lent": services().database.run(lent_by, key.id, since) if key.lender else None,
         }
     )
 

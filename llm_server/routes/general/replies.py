@@ -22,6 +22,8 @@ class Queue(TypedDict):
 class ModelFigures(Queue):
     online: bool
     state: str
+    lent: bool
+    paid: bool
     kind: str
     aliases: list[str]
     context_size: int | None
@@ -38,6 +40,7 @@ class Figures(TypedDict):
     online: bool
     reason: str | None
     maintenance: str | None
+    lenders: list[str]
     uptime_sec: int
     default_model: str | None
     queue: Queue
@@ -74,3 +77,4 @@ class OwnUsage(TypedDict):
     remaining: Remaining
     renews_at: float
     usage: list[DailyUsage]
+    lent: dict[str, int] | None

@@ -60,6 +60,7 @@ def model_in_question(asked: str = "", *, must_be_known: bool = False) -> Seen:
         raise _unknown(caller, cluster)
     model = model_for(Generation(model=asked), caller, environ, cluster, is_lenient=True)
     _check_allowed(model, caller, cluster)
+    model = model.among(caller.trusts)
     if not (must_be_known or model.usable()):
         raise model.unavailable()
     name = asked if must_be_known and asked in model.settings.aliases else model.name
@@ -79,7 +80,7 @@ def listed_models() -> list[Seen]:
         raise cluster.unavailable()
     return [
         Seen(name, model, caller.within_context(model.context_size))
-        for model in listed
+        for model in (it.among(caller.trusts) for it in listed)
         if model.usable()
         for name in (model.name, *model.settings.aliases)
     ]

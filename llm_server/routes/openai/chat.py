@@ -12,11 +12,8 @@ from llm_server.routes.http.body import validated
 from llm_server.routes.http.fields import at_most
 from llm_server.routes.openai.handler import MOST_LOGPROBS, OpenAIFields, OpenAIHandler
 from llm_server.routes.openai.messages import Message, for_engine
-from llm_server.sampling import FAIL_FAST, FEW, Whole
+from llm_server.sampling import FAIL_FAST, FEW, UNSAFE_TEMPLATE_ARGUMENTS, Whole
 from llm_server.text.messages import beside_content
-
-# Through these, some vLLM releases would let a client replace the template or stall the engine.
-_UNSAFE_TEMPLATE_ARGUMENTS = ("chat_template", "tokenize")
 
 
 class ChatFields(OpenAIFields):
@@ -56,7 +53,7 @@ class ChatFields(OpenAIFields):
         if self.continue_final_message:
             options |= {"continue_final_message": True, "add_generation_prompt": False}
         if arguments := self.chat_template_kwargs:
-            safe = arguments.keys() - _UNSAFE_TEMPLATE_ARGUMENTS
+            safe = arguments.keys() - UNSAFE_TEMPLATE_ARGUMENTS
             options["chat_template_kwargs"] = {name: arguments[name] for name in safe}
         return generation
 

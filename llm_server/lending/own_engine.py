@@ -1,0 +1,86 @@
+"""The engine on a lender's own machine, found out as the server finds out any."""
+
+import hashlib
+import platform
+from itertools import islice
+
+import gevent
+
+from llm_server.cluster.offers import offers_of, spellings
+from llm_server.config.schema import BackendSettings
+from llm_server.errors import MALFORMED, BackendError, InvalidRequest, SetupError
+from llm_server.lending.protocol import MOST_MODELS, MOST_SLOTS, LentModel, Loan
+from llm_server.llm.base import EngineInfo, LLMBackend
+from llm_server.llm.detection import connect
+from llm_server.llm.kinds import kind_by_name
+from llm_server.wire.failures import Unreachable
+from llm_server.wire.transport import Transport
+
+_CONNECT_SECONDS = 5
+_PROBE_SECONDS = 5
+
+
+class OwnEngine:
+    def __init__(self, settings: BackendSettings) -> None:
+        whose = f"{platform.node()} {settings.address} {settings.model} {settings.serve_as}"
+        self.loan = Loan(instance=hashlib.sha256(whose.encode()).hexdigest()[:8], state="down")
+        self.engine: LLMBackend | None = None
+        self.names: dict[str, str] = {}  # the engine's, by those that are offered
+        self.problem: str | None = "has not been asked yet"
+        self._settings = settings
+        self._transport = Transport(settings, _CONNECT_SECONDS)
+        self._has_missed_one = False
+
+    def probe(self) -> None:
+        """Raises SetupError where the lender must choose."""
+        try:
+            with gevent.Timeout(_PROBE_SECONDS, BackendError("does not answer")):
+                engine = self.engine if not self.problem else None
+                engine = engine or connect(self._settings, self._transport)
+                info = engine.probe()
+            self._offer(engine, info)
+        except (BackendError, InvalidRequest, *MALFORMED) as error:
+            if (
+                self.problem or self._has_missed_one or isinstance(error, Unreachable)
+            ):  # it may be busy
+                self.problem = str(error) if isinstance(error, BackendError) else "answers oddly"
+                self.loan = self.loan.model_copy(update={"state": "down"})
+            self._has_missed_one = True
+        else:
+            self.engine, self.problem, self._has_missed_one = engine, None, False
+
+    def _offer(self, engine: LLMBackend, info: EngineInfo) -> None:
+        settings = self._settings
+        self._check_choice(info)
+        offers = {
+            name: offer
+            for name, offer in islice(offers_of(settings, info, engine.lacks).items(), MOST_MODELS)
+            if (offer.kind or kind_by_name(offer.engine_model)) == "chat"
+        }
+        if not offers:
+            raise BackendError("has no model that chats")
+        slots = settings.concurrent_gens or info.slots
+        self.names = {name: offer.engine_model for name, offer in offers.items()}
+        self.loan = Loan(
+            instance=self.loan.instance,
+            mode=engine.mode,
+            models={
+                k: LentModel(context=it.context, lacks=sorted(it.lacks)) for k, it in offers.items()
+            },
+            slots=min(slots, MOST_SLOTS) if slots else None,
+            swaps_models=info.swaps_models,
+            loaded=None
+            if info.loaded is None
+            else [k for k, it in self.names.items() if it in info.loaded],
+        )
+
+    def _check_choice(self, info: EngineInfo) -> None:
+        """Only at the start: a model that is downloaded later must not end the loan."""
+        model, listed = self._settings.model, ", ".join(info.contexts)
+        problem = None
+        if self._settings.serve_as and not model and len(info.contexts) > 1:
+            problem = f"lists several models, so --serve-as needs --model to name one: {listed}"
+        elif model and info.contexts and info.contexts.keys().isdisjoint(spellings(model)):
+            problem = f"has no model {model}, only: {listed}"
+        if problem:
+            raise BackendError(problem) if self.engine else SetupError(f"The engine {problem}.")

@@ -1,0 +1,86 @@
+"""What passes through a tunnel: a JSON object in each websocket message.
+
+    from the lender                        from the server
+    {"offer": Loan}, every two seconds     {"accepted": [names]}, in answer
+    {"call": id, "delta": Delta}           {"call": id, "generation": Generation}
+    {"call": id, "end": Ending or null}    {"call": id, "cancel": true}
+                                           {"move": true}: open a new tunnel, and keep this one
+                                           {"goodbye": reason}: do not come back
+
+The server sends generations and never HTTP, so it can reach nothing on the lender's machine but
+what the lender's own engine class calls. Neither end trusts the other's fields.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from llm_server.errors import BackendError, ContextTooLong, InvalidRequest
+from llm_server.generation import Feature
+from llm_server.wire.failures import (
+    EngineRefusal,
+    LacksFeature,
+    NoChatTemplate,
+    Overfull,
+    ReplyTooLong,
+)
+
+ROUTE = "/v1/lend"
+OFFER_SECONDS = 2
+SILENCE_SECONDS = 8  # after which either end takes the other for gone
+MOST_SLOTS = 64
+MOST_MODELS = 32
+LARGEST_REQUEST = 8 << 20  # Redis cuts off a subscriber that falls much further behind
+LARGEST_ANSWER = 1 << 20
+
+_LONGEST_REASON = 300
+
+Name = Annotated[str, Field(min_length=1, max_length=200)]
+
+
+class LentModel(BaseModel):
+    context: Annotated[int, Field(ge=1, le=2**24)] | None = None
+    lacks: list[Feature] = Field([], max_length=16)
+
+
+class Loan(BaseModel):
+    instance: str = Field(pattern="^[0-9a-f]{8}$")  # the same for every tunnel to one engine
+    state: Literal["up", "down", "leaving"] = "up"
+    mode: str = Field("openai", max_length=32)
+    models: dict[Name, LentModel] = Field({}, max_length=MOST_MODELS)
+    slots: Annotated[int, Field(ge=1, le=MOST_SLOTS)] | None = None  # else they are learned
+    swaps_models: bool = False
+    loaded: Annotated[list[Name], Field(max_length=MOST_MODELS)] | None = None
+
+
+class Ending(BaseModel):
+    """Why a call has no whole reply."""
+
+    kind: str = Field("failed", max_length=32)
+    reason: str = Field("", max_length=_LONGEST_REASON)
+    feature: Feature | None = None
+
+    @classmethod
+    def of(cls, error: Exception) -> "Ending":
+        kind = next((name for name, it in _KINDS.items() if isinstance(error, it)), "failed")
+        feature = error.feature if isinstance(error, LacksFeature) else None
+        return cls(kind=kind, reason=str(error)[:_LONGEST_REASON], feature=feature)
+
+    def error(self) -> Exception:
+        if self.kind == "no_template":
+            return NoChatTemplate()
+        if self.feature:
+            return LacksFeature(self.reason, self.feature)
+        if self.kind in ("reply_too_long", "too_long", "refused"):
+            return (EngineRefusal if self.kind == "refused" else _KINDS[self.kind])(self.reason)
+        failure = Overfull if self.kind == "overfull" else BackendError
+        return failure("is lent, and its engine failed", self.reason, 500)
+
+
+_KINDS: dict[str, type[Exception]] = {  # the more special first
+    "no_template": NoChatTemplate,
+    "reply_too_long": ReplyTooLong,
+    "too_long": ContextTooLong,
+    "refused": InvalidRequest,
+    "overfull": Overfull,
+}

@@ -1,0 +1,86 @@
+"""The lent GPUs of the whole cluster: the source from which each process gets them as backends."""
+
+import contextlib
+
+import orjson
+from gevent.lock import Semaphore
+
+from llm_server.accounts.directory import Directory
+from llm_server.accounts.tiers import in_force
+from llm_server.cluster.cluster import Cluster
+from llm_server.cluster.model import Model
+from llm_server.cluster.offers import Offer, spellings
+from llm_server.database.keys import Key
+from llm_server.lending.backend import Entry, LentBackend
+from llm_server.lending.protocol import LentModel, Loan
+from llm_server.lending.relay import Relay
+from llm_server.llm.kinds import kind_by_name
+from llm_server.queue.connection import QueueUnavailable
+from llm_server.queue.priority_queue import PriorityQueue
+
+_MOST_GAIN = 2  # times our own largest context
+
+
+class Roster:
+    def __init__(self, queue: PriorityQueue, cluster: Cluster, directory: Directory) -> None:
+        self.relay = Relay(queue)
+        self.backends: dict[str, LentBackend] = {}
+        self._queue = queue
+        self._cluster = cluster
+        self._directory = directory
+        self._following = Semaphore()
+
+    def follow(self) -> None:
+        """Without Redis nothing new is known, and nothing is granted either."""
+        with self._following, contextlib.suppress(QueueUnavailable):
+            entries = [
+                Entry.model_validate(orjson.loads(text) | {"is_connected": is_connected})
+                for text, is_connected in self._queue.loans()
+            ]
+            if entries or self.backends:
+                self._adopt(entries)
+
+    def _adopt(self, entries: list[Entry]) -> None:
+        found = {}
+        for entry in entries:
+            if (key := self.lending_key(entry.key_id)) and (
+                allowed := self.allowed(key, entry.loan)
+            ):
+                backend = self.backends.get(entry.backend_id) or LentBackend(entry, self.relay)
+                backend.follow(entry, allowed, key.name)
+                found[backend.id] = backend
+        self.backends = found
+        self.relay.give_up_on(lambda it: it not in found or not found[it].entry.is_connected)
+        self._cluster.set_lent(found)
+
+    def lending_key(self, key_id: str) -> Key | None:
+        key = self._directory.key_by_id(key_id)
+        may_lend = key and key.lender and key.state == "active"
+        return in_force(key, self._cluster.settings) if key and may_lend else None
+
+    def allowed(self, key: Key, loan: Loan) -> dict[str, Offer]:
+        """By public name: those that the key names, or with no list, those that we serve."""
+        offers = {}
+        for lent, its in loan.models.items():
+            ours = self._cluster.find(lent)
+            if name := self._public_name(key, lent, ours):
+                offers[name] = Offer(lent, _context(its, ours), frozenset(its.lacks), "chat")
+        return offers
+
+    def _public_name(self, key: Key, lent: str, ours: Model | None) -> str | None:
+        if (ours.kind if ours else kind_by_name(lent)) != "chat":
+            return None
+        if not key.models:
+            return ours.name if ours and any(it.trust != "lent" for it in ours.backends) else None
+        if ours:
+            return ours.name if ours in map(self._cluster.find, key.models) else None
+        return next((name for name in key.models if name in spellings(lent)), None)
+
+
+def _context(lent: LentModel, ours: Model | None) -> int | None:
+    """Members' clients fill whatever is advertised, and then only this lender could serve them."""
+    own = [ours.offer_of(it).context for it in ours.backends if it.trust == "own"] if ours else []
+    if not own:
+        return lent.context
+    largest = max(filter(None, own), default=None)
+    return largest and min(lent.context or largest, _MOST_GAIN * largest)

@@ -1,0 +1,14 @@
+-- loans.lua: list the loans, and forget those that have long been disconnected.
+-- Returns  { entry, 1 if it is connected } for each
+local KNOWN_SECONDS = 600
+
+local found = {}
+for _, backend in ipairs(call('HKEYS', 'llm:loans')) do
+  local loan = read_json('llm:loans', backend)
+  if now - loan.lasts_until > KNOWN_SECONDS then
+    call('HDEL', 'llm:loans', backend)
+  else
+    found[#found + 1] = { loan.entry, now < loan.lasts_until and 1 or 0 }
+  end
+end
+return found
