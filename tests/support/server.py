@@ -155,12 +155,10 @@ class Server:
         for name, value in options.items():
             flag = "--" + name.replace("_", "-")
             arguments += [flag] if value is True else [flag, value]
-        key = self.cli("token", "add", *arguments).stdout.strip()
-        if self._trees and self.process.returncode is None:
-            self.wait_for_key(key)
-        return key
+        return self.cli("token", "add", *arguments).stdout.strip()
 
     def wait_for_key(self, key):
+        """For a key that nobody announced to this server: one put in by hand, or elsewhere."""
         wait_until(
             lambda: self.on_each_worker_alone(lambda: self.get("/api/usage", key=key).ok),
             what="the server to know the new key",
