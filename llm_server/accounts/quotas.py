@@ -58,7 +58,18 @@ class Quotas:
                 use = self._queue.use_of(key_id, day_of(time.time()))
             if use:
                 return use
-        return Use(*self._database.run(key_totals, [key_id]).get(key_id, Totals()))
+        return self._use_without_redis(key_id)
+
+    def _use_without_redis(self, key_id: str) -> Use:
+        """It lacks only what other processes have not written yet."""
+        stored = self._database.run(key_totals, [key_id]).get(key_id, Totals())
+        midnight = time.monotonic() - time.time() % DAY
+        own = [it for it in self._unwritten.values() if it.key_id == key_id]
+        done = [it.tokens * (it.at >= midnight) for it in own if not it.is_set_aside]
+        running = [it.tokens * (it.at >= midnight) for it in own if it.is_set_aside]
+        return Use(
+            stored.uses + len(done), stored.tokens_today + sum(done), len(running), sum(running)
+        )
 
     def written(self, rows: Iterable[Json], totals: dict[str, Totals], day: str) -> None:
         """These rows are in SQL, and `totals`, which were read on `day`, include them."""

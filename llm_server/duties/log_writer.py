@@ -78,9 +78,17 @@ class LogWriter:
     def _count_dropped(self) -> None:
         dropped = self._journal.dropped
         while rows := dropped[:_USAGE_BATCH]:
+            self._write_usage(rows)
+            del dropped[: len(rows)]
+
+    def _write_usage(self, rows: list[Json]) -> None:
+        try:
             day = day_of(time.time())
             self._quotas.written(rows, self._database.run(insert_usage, rows), day)
-            del dropped[: len(rows)]
+        except DatabaseError as error:
+            if not error.blames_data:
+                raise
+            log.error("Dropped the usage of %d requests: %s", len(rows), error.reason)
 
     def _write_apart(self, rows: list[Json], reason: str) -> None:
         """One row that the database will not take must not cost the others."""
@@ -92,6 +100,13 @@ class LogWriter:
             self._write([rows[0] | dict.fromkeys(TEXT_COLUMNS)])
         else:
             log.error("Dropped the row of request %s: %s", rows[0]["request_id"], reason)
+            self._keep_usage(rows[0])
+
+    def _keep_usage(self, row: Json) -> None:
+        """The limits have counted it, so the reports must too."""
+        with contextlib.suppress(KeyError, TypeError, OverflowError):
+            if row["charged"]:
+                self._write_usage([row])
 
     def forget_old_addresses(self) -> None:
         if days := self._config.settings.log_retention_days:

@@ -62,6 +62,8 @@ class Reply:
         self._prompt_tokens = 0
         self._leg_usage: Json | None = None
         self._is_usage_final = False  # no text has come since, and it is of all choices
+        self._counts_rise = True  # from chunk to chunk, as when each is of all choices together
+        self._last_count = 0
         self._most_chunks = _most_chunks(generation.max_tokens)
         self._is_unseen = False
 
@@ -128,8 +130,11 @@ class Reply:
         else:
             self._is_usage_final = not (delta.text or delta.extra or delta.finish_reason)
             own = _count(delta.usage, "completion_tokens")
-            if (delta.text or delta.extra) and own <= self.generation.max_tokens:
-                draft.reported = own
+            if delta.text or delta.extra:
+                self._counts_rise &= own > self._last_count
+                self._last_count = own
+                if own <= self.generation.max_tokens and not self._counts_rise:
+                    draft.reported = own
         return is_new and draft.chunks > 0
 
     def _cut_at_stop(self, draft: _Draft, delta: Delta) -> None:
@@ -260,4 +265,4 @@ def _most_chunks(max_tokens: int) -> int:
 def _count(usage: object, name: str) -> int:
     """0 if it is missing or makes no sense."""
     count = usage.get(name) if isinstance(usage, dict) else None
-    return count if isinstance(count, int) and 0 < count < 2**30 else 0
+    return count if type(count) is int and 0 < count < 2**30 else 0
