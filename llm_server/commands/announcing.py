@@ -1,22 +1,32 @@
 """Has a running server obey what a command has changed in SQL."""
 
+import contextlib
 import time
 
 import click
 
 from llm_server.config.schema import Settings
-from llm_server.runtime.lock import running_server
+from llm_server.errors import SetupError
+from llm_server.runtime.lock import published_pid, running_server
 from llm_server.runtime.private_redis import private_url
 
 
 def announce_change(settings: Settings, flush: bool = False) -> None:
     if not (settings.redis_url or running_server(settings.data_dir)):
         return
-    if problem := _announce(settings.redis_url or private_url(settings.data_dir), flush):
+    redis_url = settings.redis_url or private_url(settings.data_dir)
+    if problem := _announce(redis_url, flush, is_heard=_is_serving(settings)):
         click.echo(f"Warning: {problem}. A running server follows within five seconds.", err=True)
 
 
-def _announce(redis_url: str, flush: bool) -> str | None:
+def _is_serving(settings: Settings) -> bool:
+    with contextlib.suppress(SetupError):
+        return running_server(settings.data_dir) and bool(published_pid(settings.data_dir))
+    return False
+
+
+def _announce(redis_url: str, flush: bool, *, is_heard: bool) -> str | None:
+    """`is_heard` if some process is known to be there, whatever Redis says."""
     # Imported only now: `serve` must not import redis before gevent has patched the sockets.
     from llm_server.queue.connection import QueueUnavailable
     from llm_server.queue.priority_queue import PriorityQueue
@@ -24,9 +34,11 @@ def _announce(redis_url: str, flush: bool) -> str | None:
 
     queue, deadline = PriorityQueue.for_command(redis_url), time.monotonic() + OBEYING_SECONDS
     try:
-        awaited = queue.post(
-            {"question": FLUSH if flush else CHANGED, "from": queue.owner, "number": 0}
-        )
+        question = {"question": FLUSH if flush else CHANGED, "from": queue.owner, "number": 0}
+        while not (awaited := queue.post(question)) and is_heard:  # Redis has just come back empty
+            if time.monotonic() > deadline:
+                return "the change is stored, but no process confirmed it"
+            time.sleep(0.05)
         while awaited and time.monotonic() < deadline:
             awaited -= bool((message := queue.receive()) and message["answer"])
     except QueueUnavailable:
