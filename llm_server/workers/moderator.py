@@ -73,6 +73,8 @@ class Moderator:
             fresh = dict(zip(new, answers, strict=False))
             if len(answers) == len(new):
                 self._verdicts.update(fresh)
+            else:
+                self._on_unchecked()
             verdicts |= fresh
         hits = [names for names in verdicts.values() if names is not None]
         return sorted({name for names in hits for name in names}) if hits else None
@@ -95,7 +97,6 @@ class Moderator:
             except (OSError, *MALFORMED) as error:
                 problem = f"asking it ended in {type(error).__name__}"
         log.warning("Serving a request without moderation: %s.", problem)
-        self._on_unchecked()
         return []
 
 
