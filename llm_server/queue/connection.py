@@ -31,6 +31,7 @@ class QueueUnavailable(Exception):
 
 class Script:
     def __init__(self, name: str) -> None:
+        self.name = name
         folder = files(__package__) / "lua"
         parts = [folder / "lib" / f"{it}.lua" for it in _LIBRARY] + [folder / f"{name}.lua"]
         self.source = b"".join(part.read_bytes() for part in parts)
@@ -49,14 +50,25 @@ class Connections:
         )
         self._idle: list[AbstractConnection] = []
         self._in_use = BoundedSemaphore(_MAX_CONNECTIONS)
+        self._is_foreign = False  # as `inspect` last found; nothing else is sent meanwhile
 
     def run(self, script: Script, *arguments: str | bytes | float) -> Any:
+        is_inspection = script.name == "inspect"
+        execute = self._execute if is_inspection else self.execute
         try:
-            return self.execute("EVALSHA", script.sha, 0, *arguments)
+            answer = execute("EVALSHA", script.sha, 0, *arguments)
         except redis.exceptions.NoScriptError:
-            return self.execute("EVAL", script.source, 0, *arguments)
+            answer = execute("EVAL", script.source, 0, *arguments)
+        if is_inspection:
+            self._is_foreign = answer == "foreign"
+        return answer
 
     def execute(self, *command: str | bytes | float) -> Any:
+        if self._is_foreign:
+            raise QueueUnavailable("nodes of another release are using it")
+        return self._execute(*command)
+
+    def _execute(self, *command: str | bytes | float) -> Any:
         if not self._in_use.acquire(timeout=2 * TIMEOUT_SECONDS):
             raise QueueUnavailable("every connection is busy")
         connection = self._idle.pop() if self._idle else self.new()
@@ -68,9 +80,7 @@ class Connections:
         except redis.exceptions.NoScriptError:
             raise
         except redis.RedisError as error:
-            if isinstance(
-                error, redis.ResponseError
-            ):  # after a failover they all lead to a replica
+            if isinstance(error, redis.ResponseError):  # after a failover, all lead to a replica
                 for stale in (connection, *self._idle):
                     stale.disconnect()  # type: ignore[no-untyped-call]
             raise QueueUnavailable(str(error)) from None
