@@ -30,10 +30,12 @@ def reload(config: Path | None) -> None:
         os.kill(pid, signal.SIGHUP)
     except OSError as error:
         raise SetupError(f"Cannot signal the server's process {pid}: {error.strerror}.") from None
-    while (problem := outcome_since(folder, asked_at)) is None:
+    while (outcome := outcome_since(folder, asked_at)) is None:
         if not running_server(folder) or time.time() > asked_at + _PATIENCE_SECONDS:
             raise SetupError("The server has not answered. See its log.")
         time.sleep(0.05)
-    if problem:
+    if problem := outcome.problem:
         raise SetupError(f"Nothing was changed, and the server goes on as it was.\n{problem}")
+    for warning in outcome.warnings:
+        click.echo(f"Warning: {warning}", err=True)
     click.echo("Reloaded. The old processes finish the requests that they have.", err=True)

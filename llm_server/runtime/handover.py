@@ -6,13 +6,15 @@ or change its meaning.
 
 import contextlib
 import json
+import logging
 import os
 import subprocess
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal, NoReturn
+from typing import Literal, NamedTuple, NoReturn, get_args
 
 from llm_server.config.live import LiveConfig
 from llm_server.config.loading import ConfigSource
@@ -21,10 +23,23 @@ from llm_server.errors import SetupError
 from llm_server.folders import scratch_folder
 from llm_server.generation import Json
 
+log = logging.getLogger(__name__)
+
 _SUCCESSOR = (sys.executable, "-P", "-m", "llm_server.runtime.successor")
 _REHEARSAL_SECONDS = 60
 
 Stage = Literal["ready", "retired"]
+
+
+class Rehearsal(NamedTuple):
+    workers: int
+    grace: int
+    warnings: list[str]
+
+
+class Outcome(NamedTuple):
+    problem: str  # empty if it succeeded
+    warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -47,8 +62,8 @@ class Handover:
         source = replace(ConfigSource(**self.source), path=path and Path(path))
         return LiveConfig(source, self.content.encode("latin-1"), self.kept)
 
-    def rehearse(self) -> tuple[int, int]:
-        """Have the installed code check that it could serve. Gives its workers and their grace."""
+    def rehearse(self) -> Rehearsal:
+        """Have the installed code check that it could serve."""
         try:
             done = subprocess.run(
                 _SUCCESSOR,
@@ -63,9 +78,17 @@ class Handover:
         if done.returncode:
             raise SetupError(done.stderr.strip()[-2000:] or "The installed code could not start.")
         options = json.loads(done.stdout.splitlines()[-1])
-        return options["workers"], options["graceful_timeout"]
+        return Rehearsal(options["workers"], options["graceful_timeout"], options["warnings"])
 
     def become_worker(self, listener: int, heartbeat: int) -> NoReturn:
+        try:
+            self._execute(listener, heartbeat)
+        except Exception:  # gunicorn would take it for a failed boot, and stop the whole server
+            log.exception("The installed code could not be run.")
+            time.sleep(1)  # the master starts another at once
+            os._exit(1)
+
+    def _execute(self, listener: int, heartbeat: int) -> NoReturn:
         """It holds passwords, so it goes through a file in memory, not the command line."""
         note = os.memfd_create("handover")
         os.pwrite(note, json.dumps(asdict(self)).encode(), 0)
@@ -93,18 +116,25 @@ class Marks:
     def have(self, stage: Stage, pids: Iterable[int]) -> bool:
         return all((self._folder / f"{stage}-{pid}").exists() for pid in pids)
 
+    def keep_only(self, pids: Container[int]) -> None:
+        """A later worker may get the id of one that has ended."""
+        for stage in get_args(Stage):
+            for mark in self._folder.glob(f"{stage}-*"):
+                if int(mark.name.partition("-")[2]) not in pids:
+                    mark.unlink(missing_ok=True)
 
-def write_outcome(data_dir: Path, began: float, problem: str) -> None:
+
+def write_outcome(data_dir: Path, began: float, outcome: Outcome) -> None:
     with contextlib.suppress(OSError):  # a full disk must not stop the server; the log tells too
         draft = data_dir / "reload.new"
-        draft.write_text(json.dumps({"began": began, "problem": problem}), encoding="utf-8")
+        draft.write_text(json.dumps({"began": began, **outcome._asdict()}), encoding="utf-8")
         draft.replace(data_dir / "reload.json")
 
 
-def outcome_since(data_dir: Path, moment: float) -> str | None:
-    """Why the first reload after that moment failed; empty if it did not; None while it lasts."""
+def outcome_since(data_dir: Path, moment: float) -> Outcome | None:
+    """Of the first reload after that moment; None while it lasts."""
     with contextlib.suppress(FileNotFoundError):
         outcome = json.loads((data_dir / "reload.json").read_text(encoding="utf-8"))
         if outcome["began"] >= moment:
-            return str(outcome["problem"])
+            return Outcome(outcome["problem"], outcome["warnings"])
     return None

@@ -16,7 +16,7 @@ from llm_server.errors import SetupError
 from llm_server.layout import REDIS_LAYOUT
 from llm_server.logs import configure_logging
 from llm_server.runtime.application import Application
-from llm_server.runtime.handover import Handover, Marks, write_outcome
+from llm_server.runtime.handover import Handover, Marks, Outcome, write_outcome
 from llm_server.runtime.launched_engine import LaunchedEngine
 from llm_server.runtime.lock import publish_pid
 from llm_server.runtime.private_redis import PrivateRedis
@@ -55,6 +55,7 @@ class Master(Arbiter):  # type: ignore[misc]
             self.failure = error
             raise StopIteration from None
         self._retired &= self.WORKERS.keys()
+        self._marks.keep_only(self.WORKERS)
         serving = [pid for pid in self.WORKERS if pid not in self._retired]
         for _ in range(self.num_workers - len(serving)):
             self.spawn_worker()
@@ -76,23 +77,26 @@ class Master(Arbiter):  # type: ignore[misc]
             raise
 
     def handle_hup(self) -> None:
-        began, problem = time.time(), ""
+        began = time.time()
         log.info("Reloading, at SIGHUP.")
         try:
-            self._reload()
+            outcome = Outcome("", self._reload())
+            for warning in outcome.warnings:
+                log.warning("%s", warning)
             log.info("Reloaded. The old processes finish the requests that they have.")
         except SetupError as error:
-            problem = str(error)
-            log.error("Not reloaded: %s", problem.replace("\n", "; "))
-        write_outcome(self._data_dir, began, problem)
+            outcome = Outcome(str(error))
+            log.error("Not reloaded: %s", outcome.problem.replace("\n", "; "))
+        write_outcome(self._data_dir, began, outcome)
 
     def handle_usr2(self) -> None:
         log.info("SIGUSR2 is ignored: only one server can use a data_dir at a time.")
 
-    def _reload(self) -> None:
+    def _reload(self) -> list[str]:
+        """Returns warnings for the admin."""
         app = self.app
         handover = Handover.of(app.config, app.redis_url, app.started, REDIS_LAYOUT)
-        workers, grace = handover.rehearse()
+        workers, grace, warnings = handover.rehearse()
         old, earlier = self.WORKERS.keys() - self._retired, app.handover
         app.handover = handover
         new = {self.spawn_worker() for _ in range(workers)}
@@ -107,6 +111,7 @@ class Master(Arbiter):  # type: ignore[misc]
         self.num_workers = workers
         self.cfg.set("graceful_timeout", max(grace, self.cfg.graceful_timeout))
         self._retire(old)
+        return warnings
 
     def _retire(self, pids: set[int]) -> None:
         self._retired |= pids

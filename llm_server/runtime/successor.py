@@ -33,7 +33,8 @@ def main(descriptors: list[str]) -> None:
         _serve(handover, *map(int, descriptors))
         return
     try:
-        options = gunicorn_options(_checked(handover).settings)
+        config = _checked(handover)
+        options = gunicorn_options(config.settings) | {"warnings": _warnings(handover, config)}
     except SetupError as error:
         sys.exit(str(error))
     import llm_server.app  # noqa: F401
@@ -41,10 +42,23 @@ def main(descriptors: list[str]) -> None:
     sys.stdout.write(f"{json.dumps(options)}\n")
 
 
-def _checked(handover: Handover) -> LiveConfig:
-    config = handover.config()
+def _warnings(handover: Handover, config: LiveConfig) -> list[str]:
+    wanted = config.source.load(handover.content.encode("latin-1"))
+    return [
+        f"The change to {name} needs a restart."
+        for name in handover.kept
+        if getattr(wanted, name) != getattr(config.settings, name)
+    ]
+
+
+def _check_layout(handover: Handover) -> None:
     if handover.layout != REDIS_LAYOUT:
         raise SetupError("The installed code has another layout in Redis. Restart the server.")
+
+
+def _checked(handover: Handover) -> LiveConfig:
+    config = handover.config()
+    _check_layout(handover)
     database = Database(config.settings)
     try:
         is_ready = database.run(is_up_to_date)
@@ -61,6 +75,7 @@ def _checked(handover: Handover) -> LiveConfig:
 
 def _serve(handover: Handover, listener: int, heartbeat: int) -> None:
     try:
+        _check_layout(handover)  # a worker that replaces a dead one may find still newer code
         config = handover.config()
         options = gunicorn_options(config.settings)
         app = Application(config, handover.redis_url, handover.started, options)
