@@ -1,4 +1,4 @@
-"""Mix every API, disconnects and faults on two nodes; then check that it all adds up."""
+"""Mix every API, disconnects, faults and strain on two nodes; then check that it all adds up."""
 
 import argparse
 import asyncio

@@ -27,6 +27,7 @@ LEFTOVER_KEYS = (
 )
 SETTLING_SECONDS = 30
 AFTERMATH_SECONDS = 5  # of a fault: the pause in which processes restore their tickets
+LEASE_SECONDS = 12  # by when a dead process's requests have stopped counting
 CLOSE_NOTICE_SECONDS = 0.1  # an engine learns of a cancel a moment after the slot was given on
 
 Rows = dict[str, list[bool]]  # for each request id, `is_error` of each of its rows
@@ -53,6 +54,7 @@ async def audit(cluster: Cluster, traffic: Traffic, windows: Sequence[Window]) -
         _texts(answered, rows),
         _rows(answered, rows),
         _capacity(cluster, windows),
+        _unharmed(traffic.replies, windows),
         nothing_left,
         Check(
             f"No request hung for {PATIENCE_SECONDS} s or got a 500",
@@ -116,6 +118,28 @@ def _rows(answered: Sequence[Reply], rows: Rows) -> Check:
             *(f"{len(found)} rows for {key}" for key, found in rows.items() if len(found) > 1),
             *(f"{count} replies share the id {key}" for key, count in ids.items() if count > 1),
         ],
+    )
+
+
+def _unharmed(replies: Sequence[Reply], windows: Sequence[Window]) -> Check:
+    """Leaves out those who hung up, and what an earlier fault may still have caused."""
+    harmless = [it for it in windows if FAULTS[it.fault].is_harmless]
+    harmful = [it for it in windows if it not in harmless]
+
+    def met(reply: Reply, among: Sequence[Window], after: float) -> bool:
+        return any(it.start <= reply.ended_at and reply.sent_at <= it.end + after for it in among)
+
+    judged = [
+        reply
+        for reply in replies
+        if (reply.answered or reply.error)
+        and met(reply, harmless, AFTERMATH_SECONDS)
+        and not met(reply, harmful, LEASE_SECONDS)
+    ]
+    return Check(
+        "No reload, flood or large body cost another user a reply",
+        f"{len(judged):,} meanwhile",
+        [reply.describe() for reply in judged if not reply.is_right],
     )
 
 

@@ -1,15 +1,17 @@
-"""Each fault breaks one real process, and returns once it is running again."""
+"""Each fault breaks, replaces or strains one real process, and returns once that is over."""
 
 import asyncio
 import contextlib
 import random
 import signal
 import sqlite3
+import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from benchmarks.harness.errors import BenchmarkFailed
-from benchmarks.harness.processes import ProcessTree, wait_until
+from benchmarks.harness.processes import REPOSITORY, ProcessTree, wait_until
+from benchmarks.soaking import strain
 from benchmarks.soaking.cluster import WORKERS, Cluster, database_of
 
 STALL_SECONDS = 12  # longer than a lease
@@ -20,6 +22,7 @@ DOWN_SECONDS = 3
 class Fault:
     inflict: Callable[[Cluster, random.Random], Awaitable[None]]
     may_overfill: bool = False  # whether an engine may see more than its slots meanwhile
+    is_harmless: bool = False  # whether every user must still get the right reply
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,26 @@ async def _lock_database(cluster: Cluster, dice: random.Random) -> None:
         await asyncio.sleep(STALL_SECONDS)
 
 
+async def _reload_node(cluster: Cluster, dice: random.Random) -> None:
+    config = dice.choice(cluster.nodes).folder / "config.yml"
+    command = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "llm_server", "reload", "--config", config),
+        cwd=REPOSITORY,
+        stderr=asyncio.subprocess.PIPE,
+    )
+    _, said = await command.communicate()
+    if command.returncode:
+        raise BenchmarkFailed(f"A reload failed: {said.decode()}")
+
+
+async def _flood(cluster: Cluster, dice: random.Random) -> None:
+    await strain.flood(dice.choice(cluster.nodes))
+
+
+async def _send_large_bodies(cluster: Cluster, dice: random.Random) -> None:
+    await strain.large_bodies(dice.choice(cluster.nodes))
+
+
 async def _stall(tree: ProcessTree) -> None:
     tree.signal_all(signal.SIGSTOP)
     try:
@@ -102,4 +125,7 @@ FAULTS = {
     "redis-restart": Fault(_restart_redis, may_overfill=True),
     "redis-stall": Fault(_stall_redis, may_overfill=True),
     "sqlite-lock": Fault(_lock_database),
+    "node-reload": Fault(_reload_node, is_harmless=True),
+    "flood": Fault(_flood, is_harmless=True),
+    "large-bodies": Fault(_send_large_bodies, is_harmless=True),
 }
