@@ -103,13 +103,15 @@ def test_a_billion_reported_tokens_do_not_lock_the_key(server, engine):
 
 
 @pytest.mark.xfail(strict=True, reason="A batch's count is not bounded yet.")
-def test_a_billion_tokens_reported_for_an_embedding_are_not_believed(server, engine, monkeypatch):
+def test_a_billion_tokens_reported_for_an_embedding_are_not_believed(make_server, make_engine):
     def embed(request, connection):
         rows = [{"object": "embedding", "index": 0, "embedding": [0.6, 0.8]}]
         counts = {"prompt_tokens": 10**9, "total_tokens": 10**9}
         connection.respond(200, {"object": "list", "data": rows, "usage": counts})
 
-    monkeypatch.setitem(engine.routes, ("POST", "/v1/embeddings"), embed)
+    engine = make_engine()
+    engine.routes["POST", "/v1/embeddings"] = embed
+    server = make_server(engine, models={"test-model": {"kind": "embedding"}})
 
     answer = server.post("/v1/embeddings", {"model": "test-model", "input": "Hello"}).json()
 
