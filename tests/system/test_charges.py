@@ -102,7 +102,6 @@ def test_a_billion_reported_tokens_do_not_lock_the_key(server, engine):
     assert usage(server, key)["used"]["tokens_today"] == 2 * results[0].usage["total_tokens"]
 
 
-@pytest.mark.xfail(strict=True, reason="A batch's count is not bounded yet.")
 def test_a_billion_tokens_reported_for_an_embedding_are_not_believed(make_server, make_engine):
     def embed(request, connection):
         rows = [{"object": "embedding", "index": 0, "embedding": [0.6, 0.8]}]
@@ -195,7 +194,6 @@ def test_usage_agrees_with_the_limit_while_rows_wait_for_the_database(server, en
     assert_all_agree(server, key)
 
 
-@pytest.mark.xfail(strict=True, reason="The list by day is read first, and its failure is a 503.")
 def test_usage_agrees_with_the_limit_while_the_database_cannot_be_read(server, engine, cleanup):
     key = server.add_key(daily_tokens=30)
     spend_all(server, engine, key)

@@ -1,5 +1,6 @@
 """Health, figures, metrics, and a key holder's own usage."""
 
+import contextlib
 import time
 from collections.abc import Callable
 
@@ -7,6 +8,7 @@ from flask import Blueprint, Response, request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from llm_server.cluster.backend import Backend
+from llm_server.database.connection import DatabaseError
 from llm_server.database.usage import DAY, day_of, lent_by, usage_report
 from llm_server.metrics import Gauge
 from llm_server.routes.description import JSON, TEXT, Dialect, Operation
@@ -41,7 +43,10 @@ def usage() -> Response:
     key = known_caller(request.environ, services(), required=True).key
     assert key, "it was required"
     since = day_of(time.time() - _USAGE_DAYS * DAY)
-    report = services().database.run(usage_report, ("day", "model"), since, key.id)
+    report, lent = [], None
+    with contextlib.suppress(DatabaseError):  # the limits hold meanwhile, so they are still told
+        report = services().database.run(usage_report, ("day", "model"), since, key.id)
+        lent = services().database.run(lent_by, key.id, since) if key.lender else None
     use = services().quotas.use_of(key.id)
     return json_response(
         {
@@ -54,7 +59,7 @@ def usage() -> Response:
             },
             "renews_at": (time.time() // DAY + 1) * DAY,
             "usage": report,
-            "lent": services().database.run(lent_by, key.id, since) if key.lender else None,
+            "lent": lent,
         }
     )
 
