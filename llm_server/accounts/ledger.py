@@ -61,9 +61,13 @@ class Holding:
 
     def grow_to(self, size: int) -> None:
         self.announce(size)
+        self.swell_to(size)
+
+    def swell_to(self, size: int) -> None:
+        """Without waiting at its address, since the memory is taken already."""
         if (ledger := self._ledger) and size > self.size:
             limit = ledger.config.settings.max_process_bytes
-            room = limit * _SHARE_FOR_LARGE if self._announced > LARGE else limit
+            room = limit * _SHARE_FOR_LARGE if max(size, self._announced) > LARGE else limit
             if ledger.total > self.size and ledger.total - self.size + size > room:
                 message = "The server holds too many large requests. Try again shortly."
                 raise Unavailable(message, code="server_full", retry_after=5)

@@ -116,6 +116,7 @@ class Transport:
                 content,
             )
         )
+        del content
         began = time.monotonic()
         while self._idle and self._idle[0][0] < began - _IDLE_SECONDS:
             self._idle.popleft()[1].close()
@@ -130,6 +131,7 @@ class Transport:
                 stale, connection = connection, self._connect()
                 stale.close()
                 status, chunks = connection.exchange(request)
+            del request  # a reply may take minutes
             if status != 200:
                 retry_after = connection.answer.headers.get(b"retry-after", b"").decode("latin-1")
                 raise self._refusal(status, _collect(chunks), retry_after)

@@ -2,23 +2,30 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any, NoReturn, TypeVar
 from wsgiref.types import WSGIEnvironment
 
 import orjson
 from pydantic import BaseModel, ValidationError
 
+from llm_server.accounts.ledger import Holding
 from llm_server.config.schema import Settings
 from llm_server.deadlines import let_others_run
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Json
 from llm_server.routes.http.receiving import breathe, holding_of, read_body
+from llm_server.text.sizes import size_of
 
 Fields = TypeVar("Fields", bound=BaseModel)
 
 _HALF_CHARACTER = re.compile(
-    rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|[c-fC-F](?<!\\u[dD][89abAB]..\\u[dD].)\w\w)"
+    rb"\\u[dD](?:[89abAB](?!..\\u[dD][c-fC-F])|[c-fC-F](?<!\\u[dD][89abAB]..\\u[dD].))"
+    rb"[0-9a-fA-F]{2}"
 )
+_PAIR = 12  # bytes, of an escaped one
+_MENDED_AT_ONCE = 1 << 19
+_TOO_SMALL_TO_MEASURE = 2 << 10
 _UNION_TAGS = ("str", "int", "float", "bool", "[key]")
 _REASONS = {"missing": "is required", "extra_forbidden": "is unknown"}
 _SUBJECT = re.compile(r"^(Value error, |\w+ (?=should))")  # with which pydantic's messages begin
@@ -31,8 +38,19 @@ def read_object(
     content = read_body(environ, settings)
     if optional and not content.strip():
         return {}
-    with holding_of(environ).turn():
-        return parse_object(content, settings, nulls=nulls)
+    return parse_held(content, holding_of(environ), settings, nulls=nulls)
+
+
+def parse_held(
+    content: bytes, holding: Holding, settings: Settings, *, nulls: bool = False
+) -> Json:
+    """In its turn. From then on it counts for the memory that it takes, if that is more."""
+    with holding.turn():
+        body = parse_object(content, settings, nulls=nulls)
+        if len(content) > _TOO_SMALL_TO_MEASURE:
+            holding.breathe()
+            holding.swell_to(max(size_of(body, holding.breathe), len(content)))
+        return body
 
 
 def parse_object(content: bytes, settings: Settings, *, nulls: bool = False) -> Json:
@@ -62,8 +80,18 @@ def _parse(content: bytes) -> Any:
         if "surrogate" not in error.msg or b"\xff" in content:
             raise
     let_others_run()
-    mended = _HALF_CHARACTER.sub(rb"\\ufffd", content.replace(b"\\\\", b"\xff"))
-    return orjson.loads(mended.replace(b"\xff", b"\\\\"))
+    mended = b"".join(_mended(content.replace(b"\\\\", b"\xff")))
+    return orjson.loads(mended)
+
+
+def _mended(content: bytes) -> Iterator[bytes]:
+    """A piece at a time, each seen with its surroundings. Mending changes no length."""
+    for start in range(0, len(content), _MENDED_AT_ONCE):
+        before = min(start, _PAIR)
+        seen = content[start - before : start + _MENDED_AT_ONCE + _PAIR]
+        piece = _HALF_CHARACTER.sub(rb"\\ufffd", seen)[before : before + _MENDED_AT_ONCE]
+        yield piece.replace(b"\xff", b"\\\\")
+        let_others_run()
 
 
 def _parse_leniently(content: bytes, settings: Settings) -> Any:

@@ -40,6 +40,7 @@ def stream(websocket: Server) -> None:
                 handler = OobaHandler(websocket, frame)
                 del frame  # it would stay in memory while the request waits
                 handler.serve()
+                del handler  # and this, while the socket is idle
     finally:
         close(websocket)
 

@@ -9,7 +9,7 @@ from wsproto.events import TextMessage
 from llm_server.errors import ServerError
 from llm_server.events import Event, Failed, Finished, PartDelta, Text
 from llm_server.generation import Json
-from llm_server.routes.http.body import parse_object
+from llm_server.routes.http.body import parse_held
 from llm_server.routes.http.callers import addresses
 from llm_server.routes.kobold.handler import KoboldHandler
 from llm_server.workers.job import as_server_error
@@ -35,8 +35,7 @@ class OobaHandler(KoboldHandler):
         if isinstance(frame, ServerError):
             raise frame
         self.job.holding.settle(len(frame))
-        with self.job.holding.turn():
-            body = parse_object(frame, self.settings)
+        body = parse_held(frame, self.job.holding, self.settings)
         for name, value in body.items():
             if name.lower() == "x-api-key" and isinstance(value, str) and value.strip():
                 self.secrets.insert(0, value.strip())
@@ -55,6 +54,7 @@ class OobaHandler(KoboldHandler):
             self.job.cancel(error := as_server_error(problem, self.job))
             self._send([Failed(error)])
         finally:
+            client.on_close(lambda: None)  # or an idle socket would keep its last request
             self.abandon()
 
     def _offer(self, events: list[Event]) -> bool:

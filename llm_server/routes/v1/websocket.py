@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
 from wsgiref.types import WSGIEnvironment
@@ -11,7 +12,8 @@ from flask import request
 from simple_websocket import ConnectionClosed, Server
 
 from llm_server.deadlines import let_others_run
-from llm_server.errors import ServerError
+from llm_server.errors import Forbidden, ServerError
+from llm_server.routes.http.callers import addresses
 from llm_server.routes.http.client_socket import ClientSocket
 from llm_server.routes.http.receiving import holding_of, too_large
 from llm_server.services import Services
@@ -19,6 +21,7 @@ from llm_server.services import Services
 _LOOK_UP_SECONDS = 0.5  # how often an idle socket checks for a shutdown
 _MOST_UNREAD_FRAMES = 16
 _CLOSE_SECONDS = 1
+_MOST_IF_BLOCKED = 64 << 10
 
 
 class SafeSocket(ClientSocket):
@@ -76,6 +79,16 @@ def frames(websocket: Server, services: Services) -> Iterator[bytes | ServerErro
         yield inbox.take()
 
 
+def _size_limit(services: Services) -> int:
+    """A blocked address may send a little, since only the answer to a request is shown."""
+    settings = services.settings
+    try:
+        addresses().refuse_if_blocked(addresses().caller(request.environ, settings), settings)
+    except Forbidden:
+        return min(_MOST_IF_BLOCKED, settings.max_request_bytes)
+    return settings.max_request_bytes
+
+
 class _Inbox:
     """What has come on a websocket and is not yet a request. It counts in the ledger."""
 
@@ -84,7 +97,7 @@ class _Inbox:
         self.is_told = False
         self._websocket = websocket
         self._services = services
-        self._limit = services.settings.max_request_bytes
+        self._limit = _size_limit(services)
         self._holding = holding_of(request.environ)
         self._frame: str | bytes | None = None
 
@@ -95,10 +108,19 @@ class _Inbox:
             self.refusal = self.refusal or too_large(self._limit)
         if not self.refusal:
             try:
-                self._holding.grow_to(size)
+                self._holding.grow_to(self._memory())
             except ServerError as error:
-                self.refusal = error
+                self.refusal = error.with_traceback(None)
+        if self.refusal:  # at once: a single compressed read can have become 16 MiB
+            _drop_unread(self._websocket)
+            self._holding.settle(0)
         return bool(self.refusal)
+
+    def _memory(self) -> int:
+        """A whole message is text, which may take four bytes a character."""
+        websocket = self._websocket
+        whole = sum(map(sys.getsizeof, websocket.input_buffer))
+        return int(websocket.incoming_message_len + whole)
 
     def wait(self, has_been_answered: bool) -> bool:
         services = self._services
@@ -114,7 +136,7 @@ class _Inbox:
     def take(self) -> bytes | ServerError:
         frame, self._frame = self._frame or b"", None
         content = frame.encode() if isinstance(frame, str) else frame
-        self._holding.settle(sum(map(len, self._websocket.input_buffer)))
+        self._holding.settle(self._memory())
         if len(content) > self._limit:
             self.refusal = too_large(self._limit)
         self.is_told = bool(self.refusal)
@@ -128,3 +150,9 @@ def close(websocket: Server) -> None:
     websocket.thread.join(_CLOSE_SECONDS)
     websocket.sock.shutdown()
     websocket.thread.join()
+    _drop_unread(websocket)  # the library's objects form cycles, which only the collector frees
+
+
+def _drop_unread(websocket: Server) -> None:
+    websocket.incoming_message, websocket.incoming_message_len = None, 0
+    websocket.input_buffer.clear()
