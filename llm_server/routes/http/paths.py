@@ -75,6 +75,9 @@ class PrefixedRoutes:
 
 
 def _preflight(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+    has_body = environ.get("CONTENT_LENGTH", "0") != "0" or "HTTP_TRANSFER_ENCODING" in environ
+    if has_body and environ[FORCE_CLOSE]:  # or gunicorn would read it, whatever its size
+        environ[FORCE_CLOSE]()
     asked = environ.get("HTTP_ACCESS_CONTROL_REQUEST_HEADERS", "")
     names = re.findall(r"[\w-]+", asked, re.ASCII) or ["authorization", "content-type", "x-api-key"]
     headers = [

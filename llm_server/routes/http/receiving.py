@@ -1,10 +1,12 @@
 """Takes in a request's bytes within the limits, and gets rid of those that nobody reads."""
 
+from collections.abc import Iterator
 from functools import partial
 from wsgiref.types import WSGIEnvironment
 
 import gevent
 from flask import Response, has_request_context, request
+from gunicorn.http.body import ChunkedReader
 from gunicorn.http.errors import ParseException
 
 from llm_server.accounts.ledger import Holding
@@ -20,7 +22,9 @@ HOLDING = "llm_server.holding"
 
 _IS_WHOLE = "llm_server.body_is_whole"  # absent until reading begins
 _SMALL = 64 << 10
+_FIRST_STEP = 8 << 10
 _STEP = 256 << 10
+_CHUNKS_AT_ONCE = 256
 _COMPRESSIONS = ("gzip", "x-gzip", "deflate", "br", "zstd", "compress")  # some clients say "utf-8"
 
 
@@ -59,7 +63,7 @@ def read_body(environ: WSGIEnvironment, settings: Settings) -> bytes:
     holding_of(environ).announce(length)
     try:
         with gevent.Timeout(settings.request_timeout, TimeoutError):
-            content = _read(environ, length or limit + 1)
+            content = _read(environ, length, limit)
     except TimeoutError:
         seconds = settings.request_timeout
         raise RequestTimeout(f"The request did not arrive within {seconds:g} s.") from None
@@ -73,10 +77,14 @@ def read_body(environ: WSGIEnvironment, settings: Settings) -> bytes:
     return content
 
 
-def _read(environ: WSGIEnvironment, most: int) -> bytes:
+def _read(environ: WSGIEnvironment, length: int, limit: int) -> bytes:
+    """Room is taken before each step. Steps start small, so that silence takes little."""
     holding, connections = holding_of(environ), services().connections
-    pieces, size = [], 0
-    while step := min(most - size, _STEP if size else _SMALL):
+    reader = getattr(environ["wsgi.input"], "reader", None)
+    if isinstance(reader, ChunkedReader) and reader.parser:
+        reader.parser = _with_pauses(reader.parser)
+    pieces, size, most = [], 0, length or limit + 1
+    while step := min(most - size, max(size, _FIRST_STEP), _STEP):
         holding.grow_to(size + step)
         connections.note_idle()
         pieces.append(environ["wsgi.input"].read(step))
@@ -85,8 +93,18 @@ def _read(environ: WSGIEnvironment, most: int) -> bytes:
             break
         if size > _STEP:  # a fast sender never makes us wait
             let_others_run()
+    if size < length:
+        raise ConnectionAbortedError
     holding.settle(size)
     return b"".join(pieces)
+
+
+def _with_pauses(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Gunicorn would gather a whole step without a pause, even from chunks of one byte."""
+    for number, chunk in enumerate(chunks, 1):
+        yield chunk
+        if not number % _CHUNKS_AT_ONCE:
+            let_others_run()
 
 
 def too_large(limit: int) -> TooLarge:
