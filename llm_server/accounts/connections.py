@@ -19,6 +19,8 @@ from llm_server.config.live import LiveConfig
 
 _YOUNG_SECONDS = 0.5  # for which a request may still be on its way
 _CROWDED = 0.95
+_ORDINARY_HEAD = 4 << 10
+_MOST_HEAD_BYTES = 32 << 20  # beyond the ordinary, of all connections
 
 
 @dataclass(slots=True)
@@ -28,6 +30,7 @@ class _Connection:
     idle_since: float = 0
     has_been_answered: bool = False  # and has not begun another request
     is_closing: bool = False
+    head_bytes: int = 0  # beyond the ordinary
 
 
 class Connections:
@@ -39,6 +42,7 @@ class Connections:
         self._idle: dict[greenlet, _Connection] = {}  # the longest first
         self._by_network: Counter[str] = Counter()
         self._staying = 0  # of the open ones
+        self._head_bytes = 0
 
     def __len__(self) -> int:
         return len(self._open)
@@ -61,7 +65,18 @@ class Connections:
 
     def forget(self) -> None:
         self._idle.pop(getcurrent(), None)
-        self._uncount(self._open.pop(getcurrent()))
+        self._uncount(connection := self._open.pop(getcurrent()))
+        self._head_bytes -= connection.head_bytes
+
+    def has_room_for_head(self, size: int) -> bool:
+        """Its largest counts until it closes: gunicorn keeps a request while it awaits the next."""
+        connection = self._open[getcurrent()]
+        if (more := size - _ORDINARY_HEAD - connection.head_bytes) > 0:
+            if self._head_bytes + more > _MOST_HEAD_BYTES:
+                return False
+            connection.head_bytes += more
+            self._head_bytes += more
+        return True
 
     def note_idle(self, has_been_answered: bool = False) -> None:
         """It waits for its client."""
@@ -102,8 +117,13 @@ class Connections:
     def _close(self, connection: _Connection) -> None:
         """Its greenlet then reads the end, and finishes by itself."""
         self._uncount(connection)
-        with contextlib.suppress(OSError):
-            connection.socket.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError, ValueError):  # it has just closed
+            # Through its own object, gevent would raise in the reader, and gunicorn log that.
+            twin = socket.socket(fileno=connection.socket.fileno())
+            try:
+                twin.shutdown(socket.SHUT_RDWR)
+            finally:
+                twin.detach()
 
     def _uncount(self, connection: _Connection) -> None:
         if not connection.is_closing:

@@ -7,15 +7,18 @@ import signal
 import socket
 import sys
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, ClassVar
 
 import gevent
 from gevent.pool import Pool
 from gevent.server import StreamServer
+from gunicorn.http.errors import NoMoreData
 from gunicorn.http.message import Request
 from gunicorn.http.parser import RequestParser
 from gunicorn.workers.ggevent import GeventWorker
 
+from llm_server.accounts.connections import Connections
 from llm_server.deadlines import give_up_after, wait_until
 from llm_server.runtime.companion import die_with_parent
 from llm_server.runtime.handover import Marks
@@ -25,21 +28,44 @@ _ALLOCATIONS_PER_COLLECTION = 20_000
 _MOST_HEADER_BYTES = 64 << 10
 _LOOK_SECONDS = 0.2
 _QUIET_SECONDS = 1  # after which a kept-alive connection is unlikely to be bringing a request
-_TOO_MANY = (
-    b'{"error":{"message":"Your address has too many connections.","code":"rate_limit_exceeded"}}'
+
+
+def _refusal(status: bytes, message: bytes, code: bytes) -> bytes:
+    body = b'{"error":{"message":"%b","code":"%b"}}' % (message, code)
+    return (
+        b"HTTP/1.1 %b\r\nContent-Type: application/json\r\nRetry-After: 5\r\n"
+        b"Connection: close\r\nContent-Length: %d\r\n\r\n%b" % (status, len(body), body)
+    )
+
+
+_TOO_MANY = _refusal(
+    b"429 Too Many Requests", b"Your address has too many connections.", b"rate_limit_exceeded"
 )
-_REFUSAL = (
-    b"HTTP/1.1 429 Too Many Requests\r\nContent-Type: application/json\r\nRetry-After: 5\r\n"
-    b"Connection: close\r\nContent-Length: %d\r\n\r\n%b" % (len(_TOO_MANY), _TOO_MANY)
+_FULL = _refusal(
+    b"503 Service Unavailable", b"The server holds too many large headers.", b"server_full"
 )
 
 
 class _BoundedRequest(Request):  # type: ignore[misc]
     """Gunicorn limits each header but has no setting for their sum, which it lets reach 800 KB."""
 
+    connections: ClassVar[Connections]
+
     def parse(self, unreader: Any) -> Any:
         self.max_buffer_headers = _MOST_HEADER_BYTES
-        return super().parse(unreader)
+        unused = super().parse(unreader)
+        self._take_room(sum(map(len, chain.from_iterable(self.headers))))
+        return unused
+
+    def read_into(self, unreader: Any, buf: bytearray, stop: bool = False) -> None:
+        self._take_room(len(buf))
+        super().read_into(unreader, buf, stop)
+
+    def _take_room(self, size: int) -> None:
+        if not self.connections.has_room_for_head(size):
+            self.unreader.sock.sendall(_FULL)
+            _linger(self.unreader.sock)
+            raise NoMoreData  # on which gunicorn closes without a word
 
 
 class Worker(GeventWorker):  # type: ignore[misc]
@@ -69,7 +95,7 @@ class Worker(GeventWorker):  # type: ignore[misc]
         # never at what was imported.
         gc.freeze()
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-        self._connections = self.app.services.connections
+        self._connections = _BoundedRequest.connections = self.app.services.connections
         marks = Marks(self.app.config.settings.data_dir)
         server = self._listen()
         marks.leave("ready")
@@ -147,7 +173,11 @@ def _turn_away(client: socket.socket) -> None:
     with contextlib.suppress(OSError):
         with give_up_after(0.1):
             client.recv(1 << 16)
-        client.sendall(_REFUSAL)
+        client.sendall(_TOO_MANY)
+    _linger(client)
+
+
+def _linger(client: socket.socket) -> None:
+    with contextlib.suppress(OSError), give_up_after(0.1):
         client.shutdown(socket.SHUT_WR)
-        with give_up_after(0.1):
-            client.recv(1 << 16)
+        client.recv(1 << 16)
