@@ -42,7 +42,10 @@ def _is_foreign(connection: sa.Connection, table: sa.Table) -> bool:
     inspector = sa.inspect(connection)
     if not inspector.has_table(table.name):
         return False
-    return {column["name"] for column in inspector.get_columns(table.name)} != set(table.c.keys())
+    found = {column["name"] for column in inspector.get_columns(table.name)}
+    if table.name in ("prompts", "token_auth"):  # later revisions add columns to these
+        return not found >= set(table.c.keys())
+    return found != set(table.c.keys())
 
 
 def _set_aside(connection: sa.Connection, table: sa.Table) -> None:
