@@ -3,6 +3,7 @@
 import operator
 import time
 from collections.abc import Callable, Iterable, Sequence
+from ipaddress import IPv6Address, IPv6Network
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -140,13 +141,18 @@ def _address_totals(connection: sa.Connection, addresses: list[str]) -> dict[str
 
 def last_minute(connection: sa.Connection, key_id: str) -> dict[str, float]:
     """When each of a key's requests of the last minute arrived, by request id."""
-    whose = prompts.c.token == key_id
+    row, address = prompts.c, key_id.removeprefix(ADDRESS_MARK)
+    network = IPv6Network(address) if "/" in address else None
+    whose = row.token == key_id
     if key_id.startswith(ADDRESS_MARK):
-        whose = (prompts.c.ip == key_id[1:]) & prompts.c.token.is_(None)
-    query = sa.select(prompts.c.request_id, prompts.c.timestamp).where(
-        whose, prompts.c.timestamp > time.time() - 60, prompts.c.charged
+        whose = row.token.is_(None) & (row.ip.contains(":") if network else row.ip == address)
+    query = sa.select(row.request_id, row.timestamp, row.ip).where(
+        whose, row.timestamp > time.time() - 60, row.charged
     )
-    return {row.request_id: row.timestamp for row in connection.execute(query)}
+    found = connection.execute(query)
+    return {
+        it.request_id: it.timestamp for it in found if not network or IPv6Address(it.ip) in network
+    }
 
 
 def usage_report(

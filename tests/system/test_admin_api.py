@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.admin import admin_of
 from tests.support.clients import begin, generate, wait_until
 from tests.support.engine import Engine, faults
 from tests.support.sharing import serving
@@ -24,15 +25,6 @@ def server(engine):
 @pytest.fixture(scope="module")
 def admin(server):
     return admin_of(server, server.add_key(admin=True))
-
-
-def admin_of(server, key):
-    def call(method, path, body=None, status=200):
-        response = server.request(method, f"/admin/api{path}", json=body, key=key)
-        assert response.status_code == status, response.text
-        return response.json()
-
-    return call
 
 
 def test_a_key_is_shown_once_and_works_at_once(server, admin):
@@ -64,7 +56,21 @@ def test_a_revoked_key_is_refused_at_once(server, admin):
     ("method", "path", "body", "field"),
     [
         ("POST", "/tokens", {"priority": -1}, "priority"),
-        ("POST", "/tokens", {"priority": None}, "priority"),
+        ("POST", "/tokens", {"admin": None}, "admin"),
+        ("POST", "/tokens", {"tier": "unknown"}, "tier"),
+        ("POST", "/tokens", {"user_header": "Authorization"}, "user_header"),
+        ("POST", "/invites", {"tier": "unknown"}, "tier"),
+        ("POST", "/invites", {"uses": 0}, "uses"),
+        ("POST", "/blocks", {"address": "example.org"}, "address"),
+        ("POST", "/blocks", {"address": "203.0.113.7", "for": "soon"}, "for"),
+        ("POST", "/blocks", {"address": "203.0.113.7", "for": "2020-01-31"}, "for"),
+        ("GET", "/usage?name=ann", None, "name"),
+        ("GET", "/usage?by=colour", None, "by"),
+        ("GET", "/usage?format=xml", None, "format"),
+        ("GET", "/usage?since=01/02/2030", None, "since"),
+        ("GET", "/usage?since=2030-02-01&until=2030-01-31", None, "until"),
+        ("GET", "/tokens?since=2030-01-31", None, "since"),
+        ("GET", "/invites?tier=guest", None, "tier"),
         ("POST", "/tokens", {"max_usses": 1}, "max_usses"),
         ("PATCH", "/backends/backend-1", {}, "drained"),
         ("GET", "/usage?days=0", None, "days"),

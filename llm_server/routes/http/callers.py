@@ -1,6 +1,5 @@
 """Who is calling: their address, their key, and what of their request may be stored."""
 
-import contextlib
 import logging
 import re
 from functools import lru_cache
@@ -14,7 +13,7 @@ from llm_server.accounts.caller import Caller
 from llm_server.accounts.directory import blocked, check_key
 from llm_server.accounts.tiers import assign, check_tier
 from llm_server.config.schema import Settings
-from llm_server.errors import Unauthorized, Unavailable
+from llm_server.errors import Forbidden, Unauthorized, Unavailable
 from llm_server.routes.http import context
 from llm_server.routes.http.paths import PATH_KEY, PREFIX
 from llm_server.secrecy import REDACTED, without_keys
@@ -112,11 +111,13 @@ def user_of(
 
 
 def onlooker(environ: WSGIEnvironment, services: Services) -> Caller:
-    """For discovery, which refuses nobody for their key."""
+    """For discovery, which refuses nobody: a key that cannot be judged counts as none."""
     caller = addresses().caller(environ, services.settings)
-    assign(caller, None, services.settings)
-    with contextlib.suppress(Unavailable):
+    try:
         identify(caller, offered_keys(environ), services)
+        check_tier(caller.key, services.settings)
+    except (Unavailable, Forbidden):
+        assign(caller, None, services.settings)
     return caller
 
 
