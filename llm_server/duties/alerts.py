@@ -10,7 +10,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Iterator
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import NamedTuple
 
 import requests
@@ -30,6 +30,7 @@ _DROPPING_SECONDS = 10  # for which a dropped row counts as trouble
 _OVERFLOWING_SECONDS = 15
 _SENDING_SECONDS = 5
 _LONGEST_PAUSE_SECONDS = 60
+_LATE_SECONDS = 8  # the least time between a trouble and its end
 _MOST_UNSENT = 100
 _LONGEST_MESSAGE = 1900  # Discord takes 2,000
 _LONGEST_NAME = 80
@@ -49,17 +50,15 @@ class Alerts:
         self._dispatcher = dispatcher
         self._directory = directory
         self._recorder = recorder
-        self._unsent: deque[str] = deque(maxlen=_MOST_UNSENT)
-        self._taken: dict[str, tuple[int, float]] = {}  # by a paid backend, and when that last grew
+        self._unsent: deque[tuple[float, str]] = deque(maxlen=_MOST_UNSENT)
         self._pause = 0.0
         self._next_try = 0.0
 
     def watch(self, is_logging_stuck: bool) -> None:
         if self._cluster.settings.alert_webhook_url and self._dispatcher.connected.is_set():
             with contextlib.suppress(QueueUnavailable):
-                self._unsent += self._dispatcher.queue.alerts(
-                    dict(self._troubles(is_logging_stuck))
-                )
+                lines = self._dispatcher.queue.alerts(dict(self._troubles(is_logging_stuck)))
+                self._unsent += ((time.time(), line) for line in lines)
 
     def _troubles(self, is_logging_stuck: bool) -> Iterator[tuple[str, Trouble]]:
         for backend in self._cluster.backends.values():
@@ -115,9 +114,10 @@ class Alerts:
         settings = self._cluster.settings
         if not (self._unsent and settings.alert_webhook_url) or time.monotonic() < self._next_try:
             return
-        sizes = accumulate(len(line) + 1 for line in self._unsent)
+        lines = [_dated(*it) for it in self._unsent]
+        sizes = accumulate(len(line) + 1 for line in lines)
         count = sum(size <= _LONGEST_MESSAGE for size in sizes)
-        text = "\n".join([f"{_harmless(settings.title)}:", *islice(self._unsent, count)])
+        text = "\n".join([f"{_harmless(settings.title)}:", *lines[:count]])
         if problem := _post(settings.alert_webhook_url, text):
             log.warning("The alert webhook %s. Trying again.", problem)
             self._pause = min(2 * self._pause + 1, _LONGEST_PAUSE_SECONDS)
@@ -126,6 +126,12 @@ class Alerts:
             self._pause = 0
             for _ in range(count):
                 self._unsent.popleft()
+
+
+def _dated(at: float, line: str) -> str:
+    """One that is late may come after another process has told what followed it."""
+    is_late = time.time() - at >= _LATE_SECONDS
+    return time.strftime("At %H:%M:%S UTC: ", time.gmtime(at)) + line if is_late else line
 
 
 def _post(url: str, text: str) -> str | None:
