@@ -6,10 +6,10 @@ from collections import defaultdict
 
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.survey import Pace
-from llm_server.text.fitting import DEFAULT_REPLY_TOKENS
 from llm_server.workers.attempt import Attempt
 from llm_server.workers.dispatcher import Claim, Dispatcher
 
+_LONG_REPLY_TOKENS = 1024
 _SHORT_QUEUE = 200  # in a longer one the running replies hardly matter, and asking is dear
 
 
@@ -38,7 +38,8 @@ def _seconds_left(claim: Claim, attempt: Attempt, pace: Pace) -> float | None:
     if not (reply := claim.job.reply) or not attempt.first_token or attempt.tokens < 2:
         return None
     made, usual = reply.tokens / reply.generation.choices, pace.tokens / max(pace.requests, 1)
-    length = usual if made < usual else max(DEFAULT_REPLY_TOKENS, 2 * made)
+    # In steps, since a length that grew with the reply would make the wait count up.
+    length = usual if made < usual else max(_LONG_REPLY_TOKENS, 2 ** int(made).bit_length())
     step = (
         (time.monotonic() - attempt.first_token) / (attempt.tokens - 1) * reply.generation.choices
     )
