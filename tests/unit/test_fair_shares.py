@@ -139,3 +139,29 @@ def test_a_request_takes_as_many_commands_in_a_long_queue_as_in_a_short_one(proc
 
     commands_with(10)  # loads the scripts
     assert commands_with(100) == commands_with(3000)
+
+
+def test_users_behind_one_key_get_the_same_tokens_and_the_key_no_more(process):
+    process.add("running", ONE_SLOT)
+    for user, cost, count in (("long", 500, 20), ("short", 50, 200), ("usual", 100, 100)):
+        for _ in range(count):
+            process.add("bot", ONE_SLOT, user=user, cost=cost)
+    for _ in range(150):
+        process.add("member", ONE_SLOT, cost=100)
+
+    tokens = Counter()
+    for ticket in serve(process, 220)[1:]:
+        tokens[ticket.user or ticket.client] += ticket.cost
+
+    users = [tokens[user] for user in ("long", "short", "usual")]
+    assert max(users) - min(users) <= 500
+    assert abs(sum(users) - tokens["member"]) <= 500
+
+
+def test_a_new_user_is_not_kept_behind_another_of_the_same_key(process):
+    for _ in range(20):
+        process.add("bot", ONE_SLOT, user="hog", cost=100)
+    process.wait(5)
+    process.add("bot", ONE_SLOT, user="new", cost=100)
+
+    assert [ticket.user for ticket in serve(process, 4)] == ["hog", "hog", "new", "hog"]

@@ -1,5 +1,6 @@
 """The Lua scripts under random use, held to docs/scheduling.md after every step."""
 
+import json
 import math
 import random
 from collections import Counter, defaultdict
@@ -12,6 +13,7 @@ from tests.support.queueing import Process
 SERVED_BY = {"small": "ab", "large": "bc"}  # one backend serves both
 STEP = {"a": 0.2, "b": 0.02, "c": 0.1}
 PRIORITY = {"u": 0, "v": 5, "w": 5, "x": 9999, "y": 9999, "z": 999999}
+WITH_USERS = "w"
 HELD = 5
 PREEMPT_AFTER, ACTIVE_SECONDS = 3, 30
 TRANSIENT_KEYS = (
@@ -96,6 +98,7 @@ class World:
             reply=choose((10, 200)),
             patience=choose((1, 30)),
             pausable=choose((True, False)),
+            user=f"user {len(self.tickets) % 3}" if client in WITH_USERS else "",
         )
         held = sum(other.holder == client for other in self.tickets)
         verdict = process.admit(ticket, held=HELD)
@@ -354,8 +357,14 @@ class World:
 
     def heads(self):
         """Each client's oldest in each lane. The others may wait just because it does."""
-        waiting = sorted((it for it in self.tickets if not it.backend), key=_arrival, reverse=True)
+        waiting = [it for it in self.tickets if not it.backend]
+        waiting.sort(key=self.place_in_line, reverse=True)
         return list({(it.lane, it.client): it for it in waiting}.values())
+
+    def place_in_line(self, ticket):
+        """Where users take turns, a rank stands for the arrival."""
+        stored = json.loads(self.redis.client.hget("llm:tickets", ticket.id)) if ticket.user else {}
+        return stored.get("rank", ticket.arrival), ticket.id
 
     def is_fit_for(self, ticket, backend):
         if not (failing := backend.failing):
@@ -393,10 +402,6 @@ class World:
         free = sum(max(it.slots - len(self.running_on(it)), 0) for it in pool)
         kept = min(math.ceil(math.sqrt(others)), sum(it.slots for it in pool) // 2)
         return kept > 0 and free <= kept and any(it.backend for it in mine)
-
-
-def _arrival(ticket):
-    return ticket.arrival, ticket.id
 
 
 RULES = (
