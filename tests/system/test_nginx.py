@@ -1,5 +1,6 @@
 """Behind real nginx, set up with the example in config/."""
 
+import re
 import subprocess
 from types import SimpleNamespace
 
@@ -19,9 +20,9 @@ EXAMPLE = (ROOT / "config/nginx.conf").read_text()
 TEMPORARY = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
 
 
-def start_nginx(folder, upstream_port, listen_options=""):
+def start_nginx(folder, upstream_port, listen_options="", site=EXAMPLE):
     """Only the example's ports and the folder of its logs are changed."""
-    port, site = free_port(), EXAMPLE
+    port = free_port()
     for old, new in (
         ("listen 80;", f"listen {HOST}:{port}{listen_options};"),
         ("127.0.0.1:5000", f"{HOST}:{upstream_port}"),
@@ -106,6 +107,39 @@ def test_nginx_logs_no_key_even_while_the_server_is_down(nginx, server, cleanup,
         access_log = proxy.folder / "llm-server.access.log"
         wait_until(lambda log=access_log: "/key/-/v1/generate" in log.read_text())
         assert not any(key in log.read_text() for log in proxy.folder.glob("*.log"))
+
+
+def test_nginx_logs_no_invite(nginx, server):
+    code = server.cli("invite", "add").stdout.strip()
+
+    for path in (f"/join/{code}", f"/key/k/join/{code}", f"/{code}", f"/api/join?code={code}"):
+        requests.get(nginx.url + path)
+
+    wait_until(lambda: "/api/join" in (nginx.folder / "llm-server.access.log").read_text())
+    assert not any(code in log.read_text() for log in nginx.folder.glob("*.log"))
+    assert code not in server.log()
+
+
+def test_it_works_under_a_path_as_the_example_says(server, cleanup, tmp_path):
+    lines = "".join(re.findall(r"(?m)^    #(?! \S)(.*\n)", EXAMPLE))
+    site, changes = re.subn(r"location / \{\n.*\n", lines, EXAMPLE)
+    assert (changes, lines.count("\n")) == (1, 3)
+    proxy = start_nginx(tmp_path, server.port, site=site)
+    cleanup.callback(proxy.kill)
+    key = server.add_key(admin=True)
+
+    texts = {generate(proxy, api, prefix=f"/llm/key/{key}").text for api in APIS}
+    headers = {"Authorization": f"Bearer {key}"}
+    invite = requests.post(f"{proxy.url}/llm/admin/api/invites", headers=headers).json()
+    requests.get(invite["link"])
+    sign_in = requests.get(f"{proxy.url}/llm/admin")
+
+    assert texts == {words(5)}
+    assert invite["link"] == f"{proxy.url}/llm/join/{invite['code']}"
+    assert 'action="/llm/admin/sign-in' in sign_in.text
+    logged = (tmp_path / "llm-server.access.log").read_text()
+    assert "/llm/key/-/v1/generate" in logged
+    assert key not in logged and invite["code"] not in logged
 
 
 def test_an_engine_behind_tls_is_used_only_if_its_certificate_is_trusted(
