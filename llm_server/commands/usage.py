@@ -6,7 +6,6 @@ from typing import Any
 import click
 
 from llm_server.commands.common import checked, config_option, database_of, format_option, show
-from llm_server.database.keys import find_key
 from llm_server.database.reports import NO_KEY, UsageFilter, report
 from llm_server.database.usage import GROUPS
 
@@ -31,7 +30,4 @@ def usage(
 ) -> None:
     """Show requests and tokens: heaviest first, unless they are by day."""
     wanted = checked(UsageFilter, more | {"days": days, "by": by or _USUAL_GROUPS})
-    database = database_of(config)
-    if wanted.key and wanted.key != NO_KEY:
-        wanted.key = database.run(find_key, wanted.key).id
-    show(wanted.columns, database.run(report, wanted), output)
+    show(wanted.columns, database_of(config).run(report, wanted), output)

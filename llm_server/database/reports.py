@@ -16,8 +16,9 @@ from pydantic import (
     field_validator,
 )
 
-from llm_server.database.keys import load_keys
-from llm_server.database.usage import GROUPS, LENT_MARK, usage_report
+from llm_server.database.keys import find_key, load_keys
+from llm_server.database.usage import GROUPS, LENT_MARK, key_totals, usage_report
+from llm_server.errors import NotFound
 from llm_server.generation import Json
 
 NO_KEY = "none"
@@ -56,7 +57,7 @@ class UsageFilter(BaseModel):
     since: Annotated[date, BeforeValidator(_date)] | None = None
     until: Annotated[date, BeforeValidator(_date)] | None = None
     by: Annotated[tuple[str, ...], BeforeValidator(_split), AfterValidator(_known_groups)] = ()
-    key: str | None = None  # its id, or NO_KEY
+    key: str | None = None  # its id or its name, or NO_KEY
 
     @field_validator("since", "until")
     @classmethod
@@ -83,9 +84,20 @@ class UsageFilter(BaseModel):
         return [*groups, *_COUNTS]
 
 
+def _id_of(connection: sa.Connection, reference: str) -> str:
+    if reference == NO_KEY:
+        return ""
+    try:
+        return find_key(connection, reference).id
+    except NotFound:
+        if reference in key_totals(connection):  # which outlive a key whose row is deleted
+            return reference
+        raise
+
+
 def report(connection: sa.Connection, wanted: UsageFilter) -> list[Json]:
     """Heaviest first, unless it is by day."""
-    key_id = "" if wanted.key == NO_KEY else wanted.key
+    key_id = wanted.key and _id_of(connection, wanted.key)
     since, until = str(wanted.first_day or ""), str(wanted.until or date.max)
     rows = usage_report(connection, wanted.by, since, key_id, until)
     if not {"key", "lender", "backend"}.isdisjoint(wanted.by):
