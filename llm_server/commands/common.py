@@ -23,6 +23,8 @@ from llm_server.text.tables import as_csv
 
 Fields = TypeVar("Fields", bound=BaseModel)
 
+_END_OF_9999 = 253_402_300_799
+
 config_option = click.option(
     "--config",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -66,7 +68,9 @@ def moment(option: str, text: str) -> datetime | None:
 
 
 def iso(seconds: float | None) -> str | None:
-    return None if seconds is None else datetime.fromtimestamp(int(seconds), UTC).isoformat()
+    if seconds is None:
+        return None
+    return datetime.fromtimestamp(min(max(int(seconds), 0), _END_OF_9999), UTC).isoformat()
 
 
 def show(columns: Sequence[str], rows: list[Json], output: str) -> None:

@@ -57,7 +57,7 @@ def test_a_doubtful_limit_or_an_empty_edit_is_refused(run, keys):
 def test_every_option_is_kept_until_it_is_edited(run, keys):
     limits = "--max-uses 5 --daily-tokens 6 --rpm 7 --simultaneous 8 --priority 0"
     others = "--name Zoë --models a/b,c --expires 2100-01-31 --no-moderation --admin"
-    run("token", "add", *limits.split(), *others.split())
+    run("token", "add", *limits.split(), *others.split(), "--no-log", "--user-header", "X-User")
     (before,) = keys()
 
     run("token", "edit", before["id"], "--rpm", "none", "--expires", "never", "--no-admin")
@@ -65,6 +65,7 @@ def test_every_option_is_kept_until_it_is_edited(run, keys):
     assert list(before.values())[1:] == [
         *("Zoë", "active", 0, 0, 5, 0, 6, 7, 8),
         *("a/b,c", "2100-01-31T00:00:00+00:00", False, True),
+        *(None, True, "X-User"),
     ]
     assert keys() == [before | {"requests_per_minute": None, "expires_at": None, "admin": False}]
 
@@ -162,8 +163,8 @@ def test_text_stays_text_in_a_spreadsheet(run, used):
     rows = list(csv.DictReader(io.StringIO(run("usage", "--by", "key", "--format", "csv"))))
 
     assert [(row["name"], row["requests"]) for row in rows] == [
-        ("(no key)", "1"),
         ('\'=SUM(1,"2")', "3"),
+        ("(no key)", "1"),
     ]
 
 
@@ -173,3 +174,9 @@ def test_a_name_or_id_that_looks_like_a_number_stays_text_too(run, name):
 
     (row,) = csv.DictReader(io.StringIO(run("token", "list", "--format", "csv")))
     assert (row["name"], row["priority"]) == (f"'{name}", "100")
+
+
+def test_a_time_beyond_the_calendar_can_be_listed(run):
+    run("block", "add", "203.0.113.7", "--for", "9999-12-31T23:59:59-05:00")
+
+    assert "9999-12-31T23:59:59" in run("block", "list")
