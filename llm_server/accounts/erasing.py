@@ -7,6 +7,9 @@ from llm_server.database.connection import Database, DatabaseThread
 from llm_server.database.erasure import begin_erasure, erase_rows, leave_no_copy
 from llm_server.database.keys import Key, find_key
 
+_STILL_IN_SQLITE = "A reader kept old text in SQLite's log file. Erase again when it has ended."
+_STILL_IN_A_JOURNAL = "Not every process has confirmed that its journal is empty. Erase again."
+
 
 class Erased(NamedTuple):
     key: Key
@@ -15,16 +18,14 @@ class Erased(NamedTuple):
 
 
 def erase_member(
-    database: Database | DatabaseThread, reference: str, empty_journals: Callable[[], object]
+    database: Database | DatabaseThread, reference: str, empty_journals: Callable[[], bool]
 ) -> Erased:
     key = database.run(find_key, reference)
     until = database.run(begin_erasure, key.id)
-    empty_journals()
+    are_empty = empty_journals()
     rows = 0
     while times := database.run(erase_rows, key.id, until):
         rows, until = rows + len(times), times[-1]
-    if database.run(leave_no_copy):
-        return Erased(key, rows, None)
-    return Erased(
-        key, rows, "A reader kept old text in SQLite's log file. Erase again when it has ended."
-    )
+    if not database.run(leave_no_copy):
+        return Erased(key, rows, _STILL_IN_SQLITE)
+    return Erased(key, rows, None if are_empty else _STILL_IN_A_JOURNAL)
