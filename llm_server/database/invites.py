@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from llm_server.database.connection import upsert
 from llm_server.database.keys import Key, KeyChanges, issue_key, seconds_of
+from llm_server.database.reports import NO_KEY
 from llm_server.database.tables import invites, switches, token_auth
 from llm_server.errors import Forbidden, NotFound
 from llm_server.generation import Json
@@ -105,7 +106,8 @@ def join(connection: sa.Connection, code: str, name: str) -> tuple[str, Key]:
 
 
 def _unused(connection: sa.Connection, name: str) -> str:
-    taken = {str(it).casefold() for it in connection.scalars(sa.select(token_auth.c.name))}
+    taken = {str(it or "").casefold() for it in connection.scalars(sa.select(token_auth.c.name))}
+    taken.add(NO_KEY)
     names = (f"{name}-{number}" if number > 1 else name for number in count(1))
     return next(it for it in names if it.casefold() not in taken)
 

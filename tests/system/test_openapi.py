@@ -37,6 +37,7 @@ STATUSES = {
         /metrics /openapi.json /api/ps /api/version""",
     (400, 400, 403, 400): "/v1/stream",
     (401, 401, 403, 401): "/usage",
+    (400, 404, 403, 404): "/join",
 }
 
 
@@ -135,10 +136,11 @@ def test_requests_are_described_by_the_models_that_check_them(document):
 
 
 def test_every_example_gets_the_reply_that_is_described(server, document):
-    key = server.add_key()
+    key, code = server.add_key(), server.cli("invite", "add").stdout.strip()
 
     for method, path, operation in operations(document):
-        response = server.request(method, path, json=example_of(operation), key=key)
+        body = example_of(operation) | {"code": code} if path == "/join" else example_of(operation)
+        response = server.request(method, path, json=body, key=key)
         assert response.ok or path == "/v1/stream", path
         check_response(response, operation, document)
 

@@ -7,6 +7,7 @@ import contextlib
 import json
 import shutil
 import time
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -17,6 +18,7 @@ from tests.support.server import Server
 from tests.support.waiting import wait_until
 
 DAY = 24 * 3600
+COUNTS = ("requests", "prompt_tokens", "response_tokens")
 
 
 class Left:
@@ -133,6 +135,28 @@ def test_an_admin_reads_every_old_row(left, server):
 
 def test_usage_counts_every_row_once(left, found):
     assert_same(found["usage"], left.usage)
+
+
+def sums(server, *groups):
+    by = [part for group in groups for part in ("--by", group)]
+    totals = defaultdict(Counter)
+    for row in json.loads(server.cli("usage", *by, "--format", "json").stdout):
+        totals[row[groups[0]]].update({name: row[name] for name in COUNTS})
+    return totals
+
+
+def test_usage_by_address_and_backend_adds_up_with_pruned_rows_and_a_repeated_migration(left):
+    with left.restored() as server:
+        stored = server.sql("SELECT * FROM prompts WHERE charged = 1 ORDER BY id")
+        server.sql(f"DELETE FROM prompts WHERE id = {stored[0]['id']}")
+
+        by_key, by_address = sums(server, "key"), sums(server, "address")
+        server.sql("UPDATE alembic_version SET version_num = '0001'")  # as if it was cut short
+
+        assert sums(server, "key", "address", "backend", "tier") == by_key
+        assert sums(server, "address") == by_address
+    requests = {address: totals["requests"] for address, totals in by_address.items()}
+    assert requests == Counter(["", *(row["ip"] for row in stored[1:])])
 
 
 def test_keys_keep_their_limits_and_uses(left, found):
