@@ -51,6 +51,7 @@ class Alerts:
         self._directory = directory
         self._recorder = recorder
         self._unsent: deque[tuple[float, str]] = deque(maxlen=_MOST_UNSENT)
+        self._taken: dict[str, tuple[int, float]] = {}  # by a paid backend, and when that last grew
         self._pause = 0.0
         self._next_try = 0.0
 
