@@ -63,8 +63,17 @@ def model_in_question(asked: str = "", *, must_be_known: bool = False) -> Seen:
     model = model.among(caller.trusts)
     if not (must_be_known or model.usable()):
         raise model.unavailable()
-    name = asked if must_be_known and asked in model.settings.aliases else model.name
-    return Seen(name, model, caller.within_context(model.context_size))
+    return Seen(model.name, model, caller.within_context(model.context_size))
+
+
+def named_model(name: str) -> Seen:
+    """Whatever the URL's prefix names, and even if it is down."""
+    cluster, caller = services().cluster, onlooker(request.environ, services())
+    if not (model := cluster.find(name)):
+        raise _unknown(caller, cluster)
+    _check_allowed(model, caller, cluster)
+    shown = name if name in model.settings.aliases else model.name
+    return Seen(shown, model, caller.within_context(model.context_size))
 
 
 def listed_models() -> list[Seen]:

@@ -5,7 +5,7 @@ from flask import Blueprint, Response, request
 from llm_server.generation import Json
 from llm_server.routes.description import JSON, Connection, Dialect, about_a_model, generating
 from llm_server.routes.http.context import json_response
-from llm_server.routes.http.models import Seen, listed_models, model_in_question
+from llm_server.routes.http.models import Seen, listed_models, named_model
 from llm_server.routes.http.sse import EVENT_STREAM, StreamEvent
 from llm_server.routes.openai.chat import ChatFields, ChatHandler
 from llm_server.routes.openai.completions import CompletionFields, CompletionHandler
@@ -51,7 +51,7 @@ def _page(listed: list[ListedModel]) -> Json:
 @blueprint.get("/v1/models/<path:name>")
 def one_model(name: str) -> Response:
     """One model."""
-    return json_response(_describe(model_in_question(name, must_be_known=True)))
+    return json_response(_describe(named_model(name)))
 
 
 def _describe(seen: Seen) -> ListedModel:
