@@ -11,12 +11,14 @@ from llm_server.runtime.lock import published_pid, running_server
 from llm_server.runtime.private_redis import private_url
 
 
-def announce_change(settings: Settings, flush: bool = False) -> None:
+def announce_change(settings: Settings, flush: bool = False) -> bool:
+    """Returns whether every live process has confirmed it."""
     if not (settings.redis_url or running_server(settings.data_dir)):
-        return
+        return True
     redis_url = settings.redis_url or private_url(settings.data_dir)
     if problem := _announce(redis_url, flush, is_heard=_is_serving(settings)):
         click.echo(f"Warning: {problem}. A running server follows within five seconds.", err=True)
+    return problem is None
 
 
 def _is_serving(settings: Settings) -> bool:

@@ -132,12 +132,12 @@ def erase(key: str, config: Path | None) -> None:
     settings, database = settings_of(config), database_of(config)
 
     def empty_journals() -> bool:
-        announce_change(settings, flush=True)
+        is_confirmed = announce_change(settings, flush=True)
         journal = Journal(settings.data_dir / "journal")
         journal.adopt_orphans()  # of a server that was stopped before it could write them
         for rows in journal.unwritten():
             database.run(insert_rows, rows)
-        return True  # announcing has warned of any process that did not answer
+        return is_confirmed
 
     erased = erase_member(database, key, empty_journals)
     click.echo(f"Erased {erased.rows} rows of the key with id {erased.key.id}.", err=True)

@@ -160,7 +160,7 @@ def _keep_only(sent: Generation, job: Job) -> None:
     memory = sent.memory[sent.pinned :]
     job.task = replace(job.task, prompt=sent.prompt, memory=memory, messages=sent.messages)
     job.holding.breathe()
-    job.holding.settle(footprint(sent))
+    job.holding.settle(footprint(sent) + job.kept_bytes)
 
 
 def _result(job: Job, failed: bool) -> Finished:

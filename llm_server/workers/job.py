@@ -49,6 +49,7 @@ class Job:
     genkey: str = ""  # by which its own client may check on it or abort it
     heartbeat: float | None = None  # seconds between keep-alives; None for a blocking reply
     holding: Holding = field(default_factory=Holding, init=False)
+    kept_bytes: int = field(default=0, init=False)  # of the request, to repeat in the reply
 
     # The worker writes these, and cuts a large task down to what is sent.
     reply: Reply | None = None

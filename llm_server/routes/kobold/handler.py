@@ -2,7 +2,7 @@
 
 import orjson
 from flask import Response
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
 from llm_server.errors import InvalidRequest, ServerError
 from llm_server.events import Content, Failed, Finished, PartDelta, Text
@@ -19,6 +19,11 @@ _SMALLEST_CONTEXT = 16  # a client that asks for less means "not set"
 
 class GenkeyFields(BaseModel):
     genkey: str = Field("", coerce_numbers_to_str=True)
+
+    @field_validator("genkey")
+    @classmethod
+    def _bounded(cls, genkey: str) -> str:
+        return genkey[:512]  # it is kept while the request waits, and real ones have 8 letters
 
 
 class KoboldFields(GenerationFields, GenkeyFields):

@@ -24,6 +24,7 @@ from llm_server.routes.openai.errors import openai_error
 from llm_server.routes.request_handler import RequestHandler
 from llm_server.routes.responses.fields import ResponseFields
 from llm_server.routes.responses.items import Items
+from llm_server.text.sizes import size_of
 
 _CUT_BY = {"length": "max_output_tokens", "content_filter": "content_filter"}
 # The request's fields that a response repeats, with their values where it names none.
@@ -64,6 +65,7 @@ class ResponsesHandler(ServerSentEvents, RequestHandler):
         self.streaming = fields.stream
         self._items = Items(self.job.id, fields.toolbox)
         self._repeated = {name: body.get(name, usual) for name, usual in _REPEATED.items()}
+        self.job.kept_bytes = size_of(self._repeated, self.job.holding.breathe)
         self._numbers = count()
         return fields.generation(self.settings)
 
