@@ -11,7 +11,7 @@ from benchmarks.harness.jobs import Api, Job
 from benchmarks.harness.report import markdown_table, number
 from benchmarks.measures import costs
 
-RIVAL = "litellm"
+LITELLM, ROUTER = "litellm", "vllm-router"
 Samples = dict[str, dict[str, list[float]]]  # measure, then gateway, then one figure a turn
 
 
@@ -24,11 +24,24 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class Target:
+    peer: str
+    share: float  # of the peer's figure, at most
+
+    def verdict(self, values: dict[str, float]) -> str:
+        if not {OURS, self.peer} <= values.keys():
+            return ""
+        is_met = values[OURS] <= self.share * values[self.peer]
+        wanted = f"{self.share:g}×" if self.share > 1 else f"1/{1 / self.share:g} of"
+        return f"{wanted} {self.peer}: {'met' if is_met else 'MISSED'}"
+
+
+@dataclass(frozen=True)
 class Measure:
     title: str
     conditions: str
     unit: str
-    times_below_rival: float
+    target: Target | None
     take: Callable[[Trial], Awaitable[float]]
     is_timed: bool = True  # whether it loads the gateway for `Trial.seconds`
 
@@ -42,14 +55,32 @@ MEASURES = {
         "CPU per request",
         "16 tokens, blocking, 32 at a time",
         "ms",
-        6,
+        Target(LITELLM, 1 / 9),
         lambda trial: costs.cpu_ms_per_request(trial.gateway, Job(), trial.seconds),
+    ),
+    "chat": Measure(
+        "CPU per long chat",
+        "32 KB in 41 messages, 16 tokens, blocking",
+        "ms",
+        None,
+        lambda trial: costs.cpu_ms_per_request(
+            trial.gateway, Job(prompt_chars=32_000, messages=41), trial.seconds
+        ),
+    ),
+    "blocking": Measure(
+        "CPU per blocking reply",
+        "200 tokens, one every 10 ms, 32 at a time",
+        "ms",
+        Target(LITELLM, 1 / 3),
+        lambda trial: costs.cpu_ms_per_request(
+            trial.gateway, Job(tokens=200, pace_ms=10), trial.seconds
+        ),
     ),
     "token": Measure(
         "CPU per token",
         f"100 SSE streams, a token every {costs.TOKEN_PACE_MS} ms",
         "µs",
-        7,
+        Target(ROUTER, 1.25),
         lambda trial: costs.cpu_us_per_token(
             trial.gateway, trial.engine, Job(Api.CHAT_STREAM), trial.seconds
         ),
@@ -58,19 +89,24 @@ MEASURES = {
         "Added median latency",
         "one request at a time",
         "ms",
-        5,
+        Target(LITELLM, 1 / 7),
         lambda trial: costs.added_latency_ms(trial.gateway, trial.engine, trial.seconds / 2),
     ),
     "memory": Measure(
         "Memory",
         "1,000 open streams",
         "MiB",
-        2,
+        Target(LITELLM, 1 / 2),
         lambda trial: costs.memory_mib_with_open_streams(trial.gateway, trial.engine, 1000),
         is_timed=False,
     ),
     "launch": Measure(
-        "Launch to first answer", "new data folder", "s", 3, _launch_seconds, is_timed=False
+        "Launch to first answer",
+        "new data folder",
+        "s",
+        Target(LITELLM, 1 / 3),
+        _launch_seconds,
+        is_timed=False,
     ),
 }
 
@@ -86,8 +122,7 @@ def table(samples: Samples) -> str:
     gateways = list(next(iter(samples.values())))
     peers = [name for name in gateways if name != OURS] if OURS in gateways else []
     header = ["measure", *gateways, *(f"{peer} ÷ ours" for peer in peers)]
-    if RIVAL in peers:
-        header.append("target")
+    header.append("target")
     rows = []
     for name, values in means(samples).items():
         measure = MEASURES[name]
@@ -95,9 +130,7 @@ def table(samples: Samples) -> str:
         row = [f"{measure.title} ({measure.conditions})"]
         row += [f"{number(values[gateway])} {measure.unit}" for gateway in gateways]
         row += [f"{number(ratio)}×" for ratio in ratios.values()]
-        if RIVAL in peers:
-            verdict = "met" if ratios[RIVAL] >= measure.times_below_rival else "MISSED"
-            row.append(f"{measure.times_below_rival}× below {RIVAL}: {verdict}")
+        row.append(measure.target.verdict(values) if measure.target else "")
         rows.append(row)
     return markdown_table(header, rows)
 

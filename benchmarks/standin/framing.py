@@ -9,7 +9,7 @@ from benchmarks.standin.script import MODEL
 
 STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream; charset=utf-8\r\n"
-    b"transfer-encoding: chunked\r\n\r\n"
+    b"transfer-encoding: chunked\r\n"
 )
 
 
@@ -44,12 +44,13 @@ class Framing:
             {**self._envelope, "object": kind, "choices": [choice], "usage": self._usage(tokens)}
         )
 
-    def opening(self) -> bytes:
+    def opening(self, is_last: bool) -> bytes:
+        head = STREAM_HEAD + (b"connection: close\r\n\r\n" if is_last else b"\r\n")
         if not self._chat:
-            return STREAM_HEAD
+            return head
         delta = {"role": "assistant", "content": ""}
         choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": None}
-        return STREAM_HEAD + self._event(choice, 0)
+        return head + self._event(choice, 0)
 
     def token(self, text: str, count: int, last: bool) -> bytes:
         said = {"delta": {"content": text}} if self._chat else {"text": text}

@@ -29,6 +29,7 @@ class Generation:
         transport: asyncio.Transport,
         recorder: Recorder,
         held: list["Generation"],
+        is_last: bool,
     ) -> None:
         chat = "messages" in body
         prompt = prompt_of(body)
@@ -48,10 +49,11 @@ class Generation:
         self._due = self._loop.time()
         self._sent = 0
         self._over = False
+        self._is_last = is_last  # of its connection, which uvicorn then closes
 
     def start(self) -> None:
         if self._streamed:
-            self._transport.write(self._framing.opening())
+            self._transport.write(self._framing.opening(self._is_last))
             self.resume(1)
         elif self._pace:
             self._loop.call_later(self._pace * self._tokens, self._send_whole)
@@ -85,6 +87,8 @@ class Generation:
             self._transport.write(self._framing.token(token, self._sent, last))
             if last:
                 self._transport.write(self._framing.closing(self._tokens))
+                if self._is_last:
+                    self._transport.close()
             elif self._sent == self._hold_after:
                 self._held.append(self)
                 return

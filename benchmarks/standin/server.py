@@ -47,15 +47,18 @@ class Connection(asyncio.Protocol):
         request, self._buffer = self._buffer, self._buffer[body_end:]
         path = bytes(request[:head_end].split(b" ", 2)[1])
         try:
-            self._route(path, request[body_start:body_end])
+            is_last = b"\r\nconnection: close" in request[:head_end].lower()
+            self._route(path, request[body_start:body_end], is_last)
         except (ValueError, KeyError, TypeError) as error:
             problem = {"error": {"message": repr(error), "type": "Bad Request", "code": 400}}
             self._transport.write(json_response(problem, b"400 Bad Request"))
 
-    def _route(self, path: bytes, body: bytearray) -> None:
+    def _route(self, path: bytes, body: bytearray, is_last: bool) -> None:
         if path in (b"/v1/completions", b"/v1/chat/completions"):
             fields = orjson.loads(body)
-            self._generation = Generation(fields, self._transport, self._recorder, self._held)
+            self._generation = Generation(
+                fields, self._transport, self._recorder, self._held, is_last
+            )
             self._generation.start()
         elif path == b"/tokenize":
             count = count_tokens(prompt_of(orjson.loads(body)))

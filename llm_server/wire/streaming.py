@@ -4,6 +4,9 @@ Through requests, building the request, parsing the headers and reading chunk by
 of the server's CPU.
 """
 
+import contextlib
+import os
+import socket
 import ssl
 import zlib
 from collections.abc import Iterator
@@ -11,11 +14,12 @@ from urllib.parse import SplitResult
 
 import gevent
 
-from llm_server.deadlines import let_others_run, readable
+from llm_server.deadlines import give_up_after, let_others_run, readable
 from llm_server.errors import BackendError
 from llm_server.wire.answers import AnswerParser
 from llm_server.wire.dialling import Dial, dial
 from llm_server.wire.failures import Unanswered
+from llm_server.wire.pacing import RARE_BYTES, RARE_SECONDS, Pace
 
 _READ_BYTES = 1 << 16
 
@@ -32,7 +36,7 @@ class StreamingConnection:
     def is_reusable(self) -> bool:
         return self.answer.is_whole and self.answer.keeps_alive
 
-    def exchange(self, request: bytes) -> tuple[int, Iterator[bytes]]:
+    def exchange(self, request: bytes, pace: Pace) -> tuple[int, Iterator[bytes]]:
         """Send a whole request. Returns the status, and the body as it arrives."""
         answer = self.answer
         answer.expect_answer()
@@ -48,25 +52,62 @@ class StreamingConnection:
             if not (received := self._receive()):
                 raise _broken_off()
             first = answer.feed(received)
-        body = self._body(first)
+        body = self._body(first, pace)
         is_packed = answer.headers.get(b"content-encoding", b"").lower() in (b"gzip", b"deflate")
         return answer.status, _unpacked(body) if is_packed else body
 
-    def _body(self, first: bytes) -> Iterator[bytes]:
+    def _body(self, received: bytes, pace: Pace) -> Iterator[bytes]:
         answer = self.answer
-        yield first
+        yield received
+        may_sleep = pace.needs_only_end and not (answer.keeps_alive or self._is_encrypted)
         while not answer.is_whole:
-            if received := self._receive():
-                yield answer.feed(received)
-            elif answer.ends_by_closing:
+            if may_sleep and pace.is_flowing:
+                yield from self._rest_rarely()
                 return
-            else:
-                raise _broken_off()
+            is_behind = len(received) >= _READ_BYTES
+            received = self._receive() if is_behind or not pace.hold() else self._gathered()
+            if not received:
+                return self._check_ending()
+            yield answer.feed(received)
+
+    def _rest_rarely(self) -> Iterator[bytes]:
+        """The kernel wakes us only for many bytes, or when the engine closes the connection."""
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, RARE_BYTES)
+        while not self.answer.is_whole:
+            with give_up_after(RARE_SECONDS):
+                self._hub.wait(self._readable)
+            try:
+                received = os.read(self._socket.fileno(), _READ_BYTES)
+            except BlockingIOError:
+                continue
+            except OSError:
+                raise _broken_off() from None
+            if not received:
+                return self._check_ending()
+            yield self.answer.feed(received)
+
+    def _check_ending(self) -> None:
+        if not self.answer.ends_by_closing:
+            raise _broken_off()
 
     def _receive(self) -> bytes:
         # Waiting first saves a read that would fail, and lets others run beside a fast engine.
         if not (self._is_encrypted and self._socket.pending()):  # type: ignore[attr-defined]
             self._hub.wait(self._readable)
+        return self._read()
+
+    def _gathered(self) -> bytes:
+        """All that has come. TLS gives only one record to a read."""
+        received = self._read()
+        if self._is_encrypted:
+            self._socket.settimeout(0)
+            with contextlib.suppress(OSError):
+                while len(received) < _READ_BYTES and (more := self._socket.recv(_READ_BYTES)):
+                    received += more
+            self._socket.settimeout(None)
+        return received
+
+    def _read(self) -> bytes:
         try:
             return self._socket.recv(_READ_BYTES)
         except OSError:

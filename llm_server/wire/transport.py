@@ -26,6 +26,7 @@ from llm_server.wire.dialling import Dial, dial, host_header
 from llm_server.wire.endpoint import Endpoint
 from llm_server.wire.failures import Unanswered, failure
 from llm_server.wire.framing import MAX_RECORD_BYTES, parse
+from llm_server.wire.pacing import current_pace
 from llm_server.wire.streaming import StreamingConnection
 from llm_server.wire.websocket import converse
 
@@ -107,11 +108,14 @@ class Transport:
     def stream(self, path: str, body: Json) -> Iterator[Iterator[bytes]]:
         """POST `body`. Leaving before the end closes the connection, which stops an engine."""
         content = orjson.dumps(body)
-        request = b"%b%b HTTP/1.1\r\n%bContent-Length: %d\r\n\r\n%b" % (
+        pace = current_pace()
+        is_last = pace.wants_closing and self._url.scheme == "http"  # TLS costs more than it saves
+        request = b"%b%b HTTP/1.1\r\n%b%bContent-Length: %d\r\n\r\n%b" % (
             (
                 self._request_start,
                 self._target(path).encode(),
                 self._request_headers,
+                b"Connection: close\r\n" if is_last else b"",
                 len(content),
                 content,
             )
@@ -124,20 +128,20 @@ class Transport:
         connection = self._idle.pop()[1] if reused else self._connect()
         try:
             try:
-                status, chunks = connection.exchange(request)
+                status, chunks = connection.exchange(request, pace)
             except Unanswered:
                 if not reused or time.monotonic() - began > _STALE_SECONDS:
                     raise
                 stale, connection = connection, self._connect()
                 stale.close()
-                status, chunks = connection.exchange(request)
+                status, chunks = connection.exchange(request, pace)
             del request  # a reply may take minutes
             if status != 200:
                 retry_after = connection.answer.headers.get(b"retry-after", b"").decode("latin-1")
                 raise self._refusal(status, _collect(chunks), retry_after)
             yield chunks
         finally:
-            if connection.is_reusable and len(self._idle) < self.most_idle:
+            if connection.is_reusable and not is_last and len(self._idle) < self.most_idle:
                 self._idle.append((time.monotonic(), connection))
             else:
                 connection.close()

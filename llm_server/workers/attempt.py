@@ -28,6 +28,7 @@ class Attempt(ABC):
         self.began = time.monotonic()
         self.first_token: float | None = None
         self.ended: float | None = None
+        self.lateness = 0.0  # with which its end was probably seen
         self.status: int | None = None  # of the engine's answer
         self.failure: BackendError | None = None
         self.is_whole = False

@@ -67,7 +67,9 @@ class InferenceWorker:
         mailbox = job.mailbox if job.heartbeat else None
         self._carry_out(
             Route(shop, job, self._model, plan),
-            lambda backend, offer: Writing(backend, offer, plan.prompt_tokens, reply, mailbox),
+            lambda backend, offer: Writing(
+                backend, offer, plan.prompt_tokens, reply, mailbox, bool(job.genkey)
+            ),
         )
 
     def _work_through(self, batch: Batch) -> None:
@@ -196,4 +198,5 @@ def _leg(job: Job, usage: Usage) -> Leg | None:
         return Leg(first_token, attempt.seconds, 0, attempt.prompt_tokens, 0)
     tokens = attempt.tokens
     cached = usage.cached if "prompt_tokens_details" in usage.details else -1
-    return Leg(first_token, attempt.seconds, tokens, usage.input + usage.output - tokens, cached)
+    seconds = max(attempt.seconds - attempt.lateness, first_token)
+    return Leg(first_token, seconds, tokens, usage.input + usage.output - tokens, cached)

@@ -22,10 +22,12 @@ from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, shortened
 from llm_server.text.prompts import flattened
 from llm_server.text.reply import Reply
 from llm_server.wire.failures import NoChatTemplate, ReplyTooLong
+from llm_server.wire.pacing import RARE_SECONDS, Pace, paced
 from llm_server.workers.attempt import Attempt, CanMove
 from llm_server.workers.interruptions import Interruptible
 from llm_server.workers.mailbox import Mailbox
 
+_LONG_REPLY_TOKENS = 64
 _USAGE_SECONDS = 1  # for the report that follows a reply's end
 
 
@@ -39,10 +41,12 @@ class Writing(Attempt):
         prompt_tokens: int,
         reply: Reply,
         mailbox: Mailbox | None,
+        is_polled: bool = False,
     ) -> None:
         super().__init__(backend, offer, prompt_tokens + reply.tokens)
         self._reply = reply
         self._mailbox = mailbox
+        self._is_watched = bool(mailbox) or is_polled
         self._earlier_tokens = reply.tokens
         self._has_outgrown = False  # this backend's context
 
@@ -77,7 +81,8 @@ class Writing(Attempt):
         reply, engine, mailbox = self._reply, self.engine, self._mailbox
         wanted = reply.next_leg()
         generation = self._for_engine(wanted)
-        reply.expect_stops(from_engine=bool(generation.stop) and engine.enforces(generation.stop))
+        engine_stops = bool(generation.stop) and engine.enforces(generation.stop)
+        reply.expect_stops(from_engine=engine_stops)
         patience, silence = self.patience(settings, wanted.model), settings.silence_timeout
         if "tools" in generation.options:  # engines say nothing while they gather a call
             silence = max(silence, settings.first_token_timeout)
@@ -87,8 +92,11 @@ class Writing(Attempt):
             if "echo" in generation.options
             else engine.generate(generation)
         )
+        is_long = generation.max_tokens >= _LONG_REPLY_TOKENS and silence > 2 * RARE_SECONDS
+        we_stop = bool(wanted.stop) and not engine_stops
+        pace = Pace(self._is_watched, is_long and not (self._is_watched or we_stop))
         try:
-            with waits, closing(_blamed(stream)) as deltas:
+            with waits, paced(pace), closing(_blamed(stream)) as deltas:
                 waits.deadline = time.monotonic() + patience
                 for delta in deltas:
                     self.status = 200
@@ -101,7 +109,9 @@ class Writing(Attempt):
                         now = time.monotonic()
                         waits.deadline = now + silence
                         self.first_token = self.first_token or now
+                        pace.is_flowing = True
                     if delta.finish_reason and reply.is_complete:  # it may never close the stream
+                        pace.is_flowing, self.lateness = False, pace.lateness
                         silence = min(silence, _USAGE_SECONDS)
                         waits.deadline = time.monotonic() + silence
                     if mailbox and reply.news:

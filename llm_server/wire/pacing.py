@@ -1,0 +1,69 @@
+"""When a reply is read. Waking up for a token costs several times what the token does, so a busy
+process reads a few at a time.
+
+Whoever reads a reply enters a `Pace`, and the connection that carries it finds that here. No engine
+has to pass it on.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import gevent
+
+MANY_STREAMS = 48
+SEVERAL_REPLIES = 4
+RARE_SECONDS = 0.25
+RARE_BYTES = 1 << 15
+
+_LONGEST_HOLD_SECONDS = 0.045
+_BEAT_SECONDS = 0.01  # holds end on these, so that one turn of the event loop serves many
+_QUICK_SECONDS = 0.05  # holding a slower stream would gather nothing
+
+_running: set["Pace"] = set()
+_current: ContextVar["Pace | None"] = ContextVar("pace", default=None)
+
+
+@dataclass(slots=True, eq=False)
+class Pace:
+    is_watched: bool = False  # somebody sees the tokens as they come
+    needs_only_end: bool = False  # nobody does, and it is the engine that decides where to stop
+    is_flowing: bool = False  # from its first token until its last
+    lateness: float = 0  # with which the last bytes were probably read
+    _read_at: float = 0
+
+    def hold(self) -> bool:
+        """Returns whether it has waited, so that there is probably something to read."""
+        now = time.monotonic()
+        is_quick, self._read_at = now - self._read_at < _QUICK_SECONDS, now
+        if not (is_quick and self.is_flowing and self.is_watched and len(_running) >= MANY_STREAMS):
+            self.lateness = 0
+            return False
+        latest = now + _LONGEST_HOLD_SECONDS
+        seconds = latest - latest % _BEAT_SECONDS - now
+        self.lateness = seconds / 2
+        gevent.sleep(seconds)
+        return True
+
+    @property
+    def wants_closing(self) -> bool:
+        """An engine that closes the connection wakes us at the reply's end, however rarely we
+        read. That takes a new connection for the next, which only a busy process gains by."""
+        return self.needs_only_end and len(_running) >= SEVERAL_REPLIES
+
+
+@contextlib.contextmanager
+def paced(pace: Pace) -> Iterator[None]:
+    _running.add(pace)
+    _current.set(pace)
+    try:
+        yield
+    finally:
+        _running.remove(pace)
+        _current.set(None)
+
+
+def current_pace() -> Pace:
+    return _current.get() or Pace()
