@@ -1,13 +1,20 @@
 """What the pages read. No query here grows with the length of the request log."""
 
 import math
+import re
 import time
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Literal
+from functools import cache
+from ipaddress import ip_address
+from typing import Any, Literal
 
 import sqlalchemy as sa
 from pydantic import BaseModel, ConfigDict, Field
 
+from llm_server.database import transcripts
+from llm_server.database.blocks import network_of
+from llm_server.database.keys import load_keys
 from llm_server.database.tables import hourly_load, prompts
 from llm_server.database.usage import HOUR
 from llm_server.errors import NotFound
@@ -15,6 +22,7 @@ from llm_server.generation import Json
 
 MOST_SEARCHED = 20_000
 MOST_TIMED = 10_000
+SEARCH_SECONDS = 1.0  # meanwhile this process's other queries wait
 
 Outcome = Literal["served", "refused", "failed", "cancelled"]
 
@@ -22,9 +30,17 @@ _LISTED = (
     *("id", "request_id", "timestamp", "ip", "token", "api", "model", "outcome", "status"),
     *("prompt_tokens", "response_tokens", "queue_time", "first_token_time", "gen_time"),
 )
+_SIFTED = ("id", "timestamp", "ip", "token")
+_SIFTED_AT_ONCE = 2000
+_TEXTS_AT_ONCE = 20
+_PREVIEWED_END = 20_000  # characters
 _PERCENTILES = (50, 90, 99)
 
 _row = prompts.c
+_NEWEST_FIRST = (_row.timestamp.desc(), _row.id.desc())
+
+_Row = sa.Row[Any]
+_Test = Callable[[_Row], bool]
 
 
 class LogFilter(BaseModel):
@@ -33,22 +49,63 @@ class LogFilter(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     token: str | None = None
-    ip: str | None = None
+    ip: str | None = None  # an address, or a network with its /length
     model: str | None = None
     outcome: Outcome | None = None
     since: datetime | None = None
     until: datetime | None = None
     cursor: str | None = Field(None, pattern=r"^[0-9]{1,12}(\.[0-9]{1,20})?_[0-9]{1,18}$")
     limit: int = Field(50, ge=1, le=500)
+    name: str | None = None  # of a key; if none has it, a part of their names
+    id: str | None = None  # also as a reply has it, after `chatcmpl-` or the like
+    words: str | None = Field(None, max_length=200)  # all of them, in the prompt or the reply
 
 
 def list_requests(connection: sa.Connection, wanted: LogFilter) -> Json:
     """A page of rows, newest first. It may be short and still have a `next`: with several filters,
-    one call searches only so far."""
+    or one that has no index, one call searches only so far."""
+    wanted, tests = _without_index(connection, wanted)
+    if tests or wanted.words:
+        ids, cursor = _sift(connection, wanted, tests)
+    else:
+        rows, cursor = _by_index(connection, wanted)
+        ids = [row.id for row in rows]
+    stopped_at = float(cursor.partition("_")[0]) if cursor and len(ids) < wanted.limit else None
+    return {"requests": _listed(connection, ids), "next": cursor, "searched_back_to": stopped_at}
+
+
+def _without_index(connection: sa.Connection, wanted: LogFilter) -> tuple[LogFilter, list[_Test]]:
+    """What is left for the indexes to do, and a test for each filter that they cannot serve."""
+    tests: list[_Test] = []
+    if wanted.name:
+        key_ids = _keys_called(connection, wanted.name)
+        if len(key_ids) > 1 or wanted.token:
+            tests.append(lambda row: row.token in key_ids)
+        else:
+            wanted = wanted.model_copy(update={"token": next(iter(key_ids), "")})
+    if wanted.ip and "/" in wanted.ip:
+        network = network_of(wanted.ip)
+        is_within = cache(lambda ip: ip != "local" and ip_address(ip) in network)
+        tests.append(lambda row: bool(row.ip) and is_within(row.ip))
+        wanted = wanted.model_copy(update={"ip": None})
+    return wanted, tests
+
+
+def _keys_called(connection: sa.Connection, name: str) -> set[str]:
+    names, name = {it.id: it.name for it in load_keys(connection).values()}, name.casefold()
+    whole = {key_id for key_id, it in names.items() if it.casefold() == name}
+    return whole or {key_id for key_id, it in names.items() if name in it.casefold()}
+
+
+def _by_index(connection: sa.Connection, wanted: LogFilter) -> tuple[Sequence[_Row], str | None]:
+    """The rows, and the cursor from which to go on."""
     conditions = _period(wanted)
     equal = wanted.model_dump(include={"token", "ip", "model", "outcome"}, exclude_none=True)
     leader, horizon = next(iter(equal), None), None
-    if len(equal) > 1:
+    if wanted.id:
+        conditions.append(_row.request_id == re.split("[-_]", wanted.id)[-1])
+        leader = None
+    elif len(equal) > 1:
         # Follow the index of the rarest value, which reaches furthest back for the same work.
         reach = {by: _reach(connection, _row[by] == equal[by], *conditions) for by in equal}
         leader = min(reach, key=lambda by: reach[by] or 0)
@@ -57,14 +114,65 @@ def list_requests(connection: sa.Connection, wanted: LogFilter) -> Json:
     for by, value in equal.items():
         # An expression has no index, which leaves the planner only the one that was chosen.
         conditions.append((_row[by] if by == leader else _row[by].concat("")) == value)
-    query = sa.select(*(_row[name] for name in _LISTED)).where(*conditions)
-    query = query.order_by(_row.timestamp.desc(), _row.id.desc()).limit(wanted.limit + 1)
-    rows = [_plain(row) for row in connection.execute(query).mappings()]
+    query = sa.select(*(_row[name] for name in _SIFTED)).where(*conditions)
+    rows = connection.execute(query.order_by(*_NEWEST_FIRST).limit(wanted.limit + 1)).all()
     if len(rows) > wanted.limit:
-        rows.pop()
-        cursor = f"{rows[-1]['timestamp']!r}_{rows[-1]['id']}"
-        return {"requests": rows, "next": cursor, "searched_back_to": None}
-    return {"requests": rows, "next": horizon and f"{horizon!r}_0", "searched_back_to": horizon}
+        return rows[:-1], _cursor(rows[-2])
+    return rows, f"{horizon!r}_0" if horizon else None
+
+
+def _cursor(row: _Row) -> str:
+    return f"{row.timestamp!r}_{row.id}"
+
+
+def _sift(
+    connection: sa.Connection, wanted: LogFilter, tests: list[_Test]
+) -> tuple[list[int], str | None]:
+    """Goes through what the indexes give, until the page is full or the time is up."""
+    deadline, words = time.monotonic() + SEARCH_SECONDS, (wanted.words or "").casefold().split()
+    found: list[int] = []
+    for rows, cursor in _batches(connection, wanted, _TEXTS_AT_ONCE if words else _SIFTED_AT_ONCE):
+        passed = [row for row in rows if all(test(row) for test in tests)]
+        for row in _with_words(connection, passed, words) if passed and words else passed:
+            found.append(row.id)
+            if len(found) == wanted.limit:
+                return found, _cursor(row)
+        if time.monotonic() > deadline:
+            return found, cursor
+    return found, None
+
+
+def _batches(
+    connection: sa.Connection, wanted: LogFilter, size: int
+) -> Iterator[tuple[Sequence[_Row], str | None]]:
+    wanted = wanted.model_copy(update={"limit": _SIFTED_AT_ONCE})
+    while True:
+        rows, wanted.cursor = _by_index(connection, wanted)
+        while len(rows) > size:
+            yield rows[:size], _cursor(rows[size - 1])
+            rows = rows[size:]
+        yield rows, wanted.cursor
+        if not wanted.cursor:
+            return
+
+
+def _with_words(connection: sa.Connection, rows: list[_Row], words: list[str]) -> list[_Row]:
+    """Not in SQL, where case and JSON's escapes would hide words, differently in each database."""
+    query = sa.select(_row.id, _row.api, _row.prompt, _row.response)
+    texts = {
+        it.id: f"{transcripts.readable(it.api, it.prompt)}\n{it.response or ''}".casefold()
+        for it in connection.execute(query.where(_row.id.in_([row.id for row in rows])))
+    }
+    return [row for row in rows if all(word in texts.get(row.id, "") for word in words)]
+
+
+def _listed(connection: sa.Connection, ids: list[int]) -> list[Json]:
+    # MySQL gives nothing for a start that lies before the text's.
+    is_long = sa.func.char_length(_row.prompt) > _PREVIEWED_END
+    end = sa.case((is_long, sa.func.substr(_row.prompt, -_PREVIEWED_END)), else_=_row.prompt)
+    query = sa.select(*(_row[name] for name in _LISTED), end.label("preview"))
+    rows = connection.execute(query.where(_row.id.in_(ids)).order_by(*_NEWEST_FIRST)).mappings()
+    return [_plain(it) | {"preview": transcripts.preview(it["api"], it["preview"])} for it in rows]
 
 
 def _period(wanted: LogFilter) -> list[sa.ColumnElement[bool]]:

@@ -1,13 +1,14 @@
 """The queries behind the pages, on SQLite and on MySQL."""
 
 import itertools
+import json
 import random
 import time
 
 import pytest
 
 from llm_server.config.schema import Settings
-from llm_server.database import browsing, sessions
+from llm_server.database import browsing, forms, sessions, transcripts
 from llm_server.database.browsing import LogFilter
 from llm_server.database.keys import KeyChanges, edit_key, issue_key
 from llm_server.database.migrations import open_database
@@ -110,3 +111,86 @@ def test_a_cookie_stands_for_its_key_until_that_is_revoked(database):
 
     assert database.run(sessions.session_key, cookie) is None
     assert not database.run(sessions.has_admin)
+
+
+def found(database, **wanted):
+    return [
+        int(it["request_id"]) for one in every_page(database, **wanted) for it in one["requests"]
+    ]
+
+
+def chat(*texts):
+    turns = zip(itertools.cycle(("user", "assistant")), texts)
+    messages = [{"role": role, "content": text} for role, text in turns]
+    return json.dumps(messages, separators=(",", ":"), ensure_ascii=False)
+
+
+@pytest.mark.parametrize("seconds", [0, 60])
+def test_rows_are_found_by_name_network_id_and_words(database, monkeypatch, seconds):
+    monkeypatch.setattr(browsing, "SEARCH_SECONDS", seconds)
+    monkeypatch.setattr(browsing, "_SIFTED_AT_ONCE", 30)
+    ids = [database.run(issue_key, KeyChanges(name=it))[1].id for it in ("Ann", "Anna", "Bo")]
+    texts = (chat('Ünder "the"\nmoon'), chat("100% sun"))
+    rows = [row(n, token=ids[n % 3], ip=f"192.0.2.{n}", prompt=texts[n % 2]) for n in range(90)]
+    others = [row(90, ip="2001:db8::1", response="Moon"), row(91, ip="local"), row(92)]
+    database.run(insert_rows, rows + others)
+
+    for wanted, numbers in (
+        ({"name": "ann"}, range(0, 90, 3)),
+        ({"name": "an"}, [n for n in range(90) if n % 3 < 2]),
+        ({"name": "nobody"}, []),
+        ({"name": "Bo", "token": ids[0]}, []),
+        ({"token": "Ann"}, []),
+        ({"ip": "192.0.2.16/28"}, range(16, 32)),
+        ({"ip": "2001:db8::/32"}, [90]),
+        ({"id": "chatcmpl-7"}, [7]),
+        ({"words": "MOON"}, range(0, 91, 2)),
+        ({"words": '"the" ünder', "name": "Ann", "ip": "192.0.2.0/26"}, range(0, 64, 6)),
+        ({"words": "%", "outcome": "served", "token": ids[1]}, range(1, 90, 6)),
+        ({"words": "content"}, []),
+    ):
+        assert found(database, limit=7, **wanted) == list(numbers)[::-1], wanted
+
+
+def test_a_search_for_words_stops_when_its_time_is_up_and_says_where(database, monkeypatch):
+    monkeypatch.setattr(browsing, "SEARCH_SECONDS", 0)
+    database.run(insert_rows, [row(number, prompt="hay") for number in range(30)])
+
+    first, last = every_page(database, words="needle")
+
+    assert (first["searched_back_to"], last["searched_back_to"]) == (START + 10, None)
+
+
+def test_the_preview_is_of_what_was_asked(database):
+    prompts = (chat("old " * 9000, "reply", "New\nquestion"), chat("é" * 101), None)
+    rows = [row(number, prompt=prompt) for number, prompt in enumerate(prompts)]
+    database.run(insert_rows, [*rows, row(3, api="kobold", prompt="a" * 200 + "end")])
+
+    listed = database.run(browsing.list_requests, LogFilter())["requests"]
+
+    expected = ["New question", "é" * 100 + "…", "", "…" + "a" * 97 + "end"]
+    assert [it["preview"] for it in reversed(listed)] == expected
+
+
+def test_a_chat_that_is_cut_anywhere_is_read_and_marked():
+    whole = chat('say "role":"x" \\ \x01 🦙', "two", "three")
+
+    for at in range(3, len(whole) - 2):
+        assert transcripts.turns_of("openai-chat", whole[:at])[-1].role == "cut"
+        assert transcripts.turns_of("openai-chat", whole[at:])[0].role == "cut"
+    assert transcripts.turns_of("openai-chat", whole[:-5])[:-1] == [
+        ("user", 'say "role":"x" \\ \x01 🦙'),
+        ("assistant", "two"),
+        ("user", "thr"),
+    ]
+
+
+def test_a_form_is_claimed_once_and_its_answer_is_kept_for_a_while(database):
+    assert [database.run(forms.claim_form, it) for it in "aab"] == [True, False, True]
+    assert database.run(forms.load_answer, "a", 60) == b""
+
+    database.run(forms.keep_answer, "a", b"\0answer")
+    database.run(forms.release_form, "b")
+
+    assert [database.run(forms.load_answer, "a", age) for age in (60, 0)] == [b"\0answer", None]
+    assert database.run(forms.claim_form, "b")

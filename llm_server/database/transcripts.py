@@ -1,0 +1,74 @@
+"""Reads a stored chat, also one that has lost its start or its end and so is no longer JSON."""
+
+import contextlib
+import re
+from typing import NamedTuple
+
+import orjson
+
+from llm_server.errors import MALFORMED
+from llm_server.generation import message_text
+
+CUT = "cut"  # the role that stands where text is missing
+
+_PLAIN_APIS = ("kobold", "ooba", "openai-completions")
+_PREVIEW_CHARACTERS = 100
+_TEXT = r'((?:[^"\\]++|\\u\w{4}|\\[^u])*+)'
+_FIELD = re.compile(rf'"(role|content|text)":"{_TEXT}')  # inside a text, quotes are escaped
+
+
+class Turn(NamedTuple):
+    role: str
+    text: str
+
+
+def turns_of(api: str, prompt: str | None) -> list[Turn]:
+    """Empty for a prompt that is no chat."""
+    if not prompt or api.startswith(_PLAIN_APIS):
+        return []
+    try:
+        messages = orjson.loads(prompt)
+    except orjson.JSONDecodeError:
+        return _salvaged(prompt)
+    with contextlib.suppress(*MALFORMED):
+        return [Turn(it["role"], message_text(it)) for it in messages]
+    return []
+
+
+def _salvaged(prompt: str) -> list[Turn]:
+    has_start = prompt.startswith('[{"')
+    if not has_start and not prompt.endswith("}]"):
+        return []
+    turns = []
+    if not has_start:
+        rest = re.match(_TEXT, prompt)
+        turns = [Turn(CUT, "The start was not stored."), Turn("…", _unescaped(rest and rest[1]))]
+    for field, text in _FIELD.findall(prompt):
+        if field == "role" or not turns:
+            turns.append(Turn(text if field == "role" else "…", ""))
+        if field != "role":
+            turns[-1] = Turn(turns[-1].role, turns[-1].text + _unescaped(text))
+    return [*turns, Turn(CUT, "The rest was not stored.")] if has_start else turns
+
+
+def _unescaped(text: str | None) -> str:
+    try:
+        return str(orjson.loads(f'"{text or ""}"'))
+    except orjson.JSONDecodeError:
+        return text or ""
+
+
+def readable(api: str, prompt: str | None) -> str:
+    """What its sender wrote, without the JSON around it."""
+    turns = turns_of(api, prompt)
+    return "\n".join(it.text for it in turns if it.role != CUT) if turns else prompt or ""
+
+
+def preview(api: str, prompt: str | None) -> str:
+    """What was asked: the start of the user's last message, or the end of a plain prompt."""
+    turns = [it for it in turns_of(api, prompt) if it.text and it.role != CUT]
+    asked = [it for it in turns if it.role == "user"] or turns
+    text = " ".join((asked[-1].text if asked else prompt or "").split())
+    if len(text) <= _PREVIEW_CHARACTERS:
+        return text
+    return f"{text[:_PREVIEW_CHARACTERS]}…" if asked else f"…{text[-_PREVIEW_CHARACTERS:]}"
