@@ -9,6 +9,7 @@ from operator import itemgetter
 from flask import Response, request
 from pydantic import BaseModel, Field
 
+from llm_server.accounts.caller import ANONYMOUS
 from llm_server.accounts.care import doubts_about
 from llm_server.accounts.erasing import erase_member
 from llm_server.accounts.tiers import in_force, known_tier
@@ -144,6 +145,11 @@ def key_names() -> dict[str, str]:
     return {key.id: key.name for key in services().database.run(load_keys).values()}
 
 
+def tier_names() -> list[str]:
+    """Those that are meant for keys."""
+    return [name for name in services().settings.tiers if name != ANONYMOUS]
+
+
 def one_key(key_id: str) -> Json:
     database = services().database
     for key in database.run(load_keys).values():
@@ -228,7 +234,11 @@ def usage_filter(filters: Json) -> UsageFilter:
 
 
 def requests() -> Json:
-    return services().database.run(browsing.list_requests, validated(browsing.LogFilter, query()))
+    return search_requests(query())
+
+
+def search_requests(filters: Json) -> Json:
+    return services().database.run(browsing.list_requests, validated(browsing.LogFilter, filters))
 
 
 def one_request(request_id: str) -> Json:

@@ -1,15 +1,16 @@
-"""The pages for people: the status page and the admin pages."""
+"""The pages for people: the status page, the page of an invite, and the admin pages."""
 
 from flask import Blueprint, Flask
 
 from llm_server.errors import ServerError
-from llm_server.routes.pages import admin, charts, formats, status
+from llm_server.routes.pages import admin, charts, formats, join, once, status
 from llm_server.routes.pages.rendering import error_page
 
 blueprint = Blueprint(
     "pages", __name__, "static", static_url_path="/static", template_folder="templates"
 )
 blueprint.register_blueprint(status.blueprint)
+blueprint.register_blueprint(join.blueprint)
 blueprint.register_blueprint(admin.blueprint)
 blueprint.register_error_handler(ServerError, error_page)
 
@@ -19,4 +20,4 @@ def add_pages(app: Flask) -> None:
     jinja = app.jinja_env
     jinja.trim_blocks = jinja.lstrip_blocks = True
     jinja.filters.update(formats.FILTERS)
-    jinja.globals["columns"] = charts.columns
+    jinja.globals.update(columns=charts.columns, new_form_id=once.new_form_id)

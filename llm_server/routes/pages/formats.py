@@ -1,9 +1,13 @@
-"""How the templates write numbers and times."""
+"""How the templates write numbers, times and tables."""
 
+import re
+from collections.abc import Sequence
 from datetime import UTC, datetime
+from itertools import cycle
 from types import MappingProxyType
 
 import orjson
+from markupsafe import Markup, escape
 
 _NOTHING = "–"
 
@@ -46,4 +50,12 @@ def json(value: object) -> str:
     return orjson.dumps(value).decode()
 
 
-FILTERS = MappingProxyType({it.__name__: it for it in (number, compact, duration, moment, json)})
+def labelled(rows: Markup, headings: Sequence[str]) -> Markup:
+    """Gives each cell its column's heading, which a phone shows above it."""
+    labels = cycle(escape(heading.rstrip("#")) for heading in headings)
+    return Markup(re.sub(r"<t[dh]\b", lambda tag: f'{tag[0]} data-label="{next(labels)}"', rows))
+
+
+FILTERS = MappingProxyType(
+    {it.__name__: it for it in (number, compact, duration, moment, json, labelled)}
+)

@@ -4,11 +4,13 @@ import contextlib
 
 from flask import Blueprint, Response
 
+from llm_server.accounts.caller import ANONYMOUS, NO_TIER
 from llm_server.database.browsing import last_day
 from llm_server.database.connection import DatabaseError
 from llm_server.deadlines import give_up_after
+from llm_server.generation import Json
 from llm_server.routes.http.context import dialects, services
-from llm_server.routes.http.origin import public_origin
+from llm_server.routes.http.origin import members_url
 from llm_server.routes.pages.connections import connections
 from llm_server.routes.pages.rendering import page
 
@@ -19,22 +21,37 @@ _CHART_SECONDS = 1
 
 @blueprint.get("/")
 def status() -> Response:
-    settings = services().settings
-    return page(
-        "status.html",
-        stats=services().stats.snapshot(),
-        load=_load(),
-        base=public_origin().url,
-        connections=connections(dialects(), settings),
-        notice=settings.notice,
-        auth_required=settings.auth_required,
-        streaming=settings.enable_streaming,
-    )
+    return page("status.html", load=_load(), **_changing(), **how_to_connect())
 
 
 @blueprint.get("/parts/figures")
 def figures() -> Response:
-    return page("figures.html", stats=services().stats.snapshot())
+    return page("changes.html", **_changing())
+
+
+def how_to_connect() -> Json:
+    settings = services().settings
+    return {
+        "base": members_url(),
+        "is_guessed": not settings.public_url,
+        "connections": connections(dialects(), settings),
+    }
+
+
+def what_is_logged() -> Json:
+    settings = services().settings
+    return {"logs_text": settings.log_prompts, "kept_days": settings.log_retention_days}
+
+
+def _changing() -> Json:
+    settings = services().settings
+    return what_is_logged() | {
+        "stats": services().stats.snapshot(),
+        "notice": settings.notice,
+        "auth_required": settings.auth_required,
+        "streaming": settings.enable_streaming,
+        "keyless_models": settings.tiers.get(ANONYMOUS, NO_TIER).models,
+    }
 
 
 @blueprint.get("/parts/load")

@@ -1,4 +1,4 @@
-// What every page may use: parts that refresh themselves, copy buttons and confirmations.
+// What every page may use: parts that refresh themselves, copy buttons and careful forms.
 
 const sleep = (seconds) => new Promise((wake) => setTimeout(wake, seconds * 1000));
 
@@ -42,8 +42,41 @@ async function keepFresh(part) {
     if (document.hidden || document.querySelector("#paused:checked")) continue;
     const html = await fetchPart(part.dataset.live);
     document.querySelector("#stale").hidden = html !== null;
-    if (html !== null) morph(part, new DOMParser().parseFromString(html, "text/html").body);
+    if (html !== null) refresh(part, new DOMParser().parseFromString(html, "text/html").body);
   }
+}
+
+function refresh(part, fresh) {
+  for (const piece of fresh.querySelectorAll("template[data-into]")) {
+    morph(document.getElementById(piece.dataset.into), piece.content);
+    piece.remove();
+  }
+  const rows = pointedAt?.matches(":hover") && pointedAt.querySelector("tbody");
+  if (rows) updateInPlace(rows, fresh.querySelectorAll("[data-steady] tbody tr"));
+  else morph(part, fresh);
+  part.dispatchEvent(new Event("refreshed", { bubbles: true }));
+}
+
+// Nothing may move under a pointer that is on its way to a button.
+let pointedAt = null;
+document.addEventListener("pointermove", (event) => {
+  pointedAt = event.pointerType === "touch" ? null : event.target.closest?.("[data-steady]");
+});
+
+function updateInPlace(rows, freshRows) {
+  const unseen = new Map([...freshRows].map((row) => [row.id, row]));
+  for (const row of rows.children) {
+    if (unseen.has(row.id)) update(row, unseen.get(row.id));
+    else markEnded(row);
+    unseen.delete(row.id);
+  }
+  rows.append(...unseen.values());
+}
+
+function markEnded(row) {
+  row.className = "ended";
+  Object.assign(row.querySelector(".badge"), { className: "badge", textContent: "ended" });
+  row.querySelector("button").disabled = true;
 }
 
 async function fetchPart(url) {
@@ -76,10 +109,25 @@ for (const button of document.querySelectorAll("[data-copy]")) {
   button.addEventListener("click", () => copy(button));
 }
 
-for (const form of document.querySelectorAll("[data-confirm]")) {
-  form.addEventListener("submit", (event) => confirm(form.dataset.confirm) || event.preventDefault());
+// A form that is on its way is not sent again, until it is clear that it got lost.
+const sentAt = new WeakMap();
+const PATIENCE_MS = 10000;
+
+document.addEventListener("submit", (event) => {
+  const form = event.target;
+  if (form.method !== "post") return;
+  const question = form.dataset.confirm ?? (matchMedia("(hover: none)").matches && form.dataset.confirmTouch);
+  const isOnItsWay = event.timeStamp - sentAt.get(form) < PATIENCE_MS;
+  if (isOnItsWay || (question && !confirm(question))) event.preventDefault();
+  else sentAt.set(form, event.timeStamp);
+});
+
+// The browser knows this server's address even where a proxy does not pass it on.
+for (const url of document.querySelectorAll("[data-path]")) {
+  const base = location.origin + document.documentElement.dataset.root;
+  url.textContent = base.replace("http", url.dataset.scheme) + url.dataset.path;
 }
 
-// Or reloading the page that shows a new key would issue another.
+// Or reloading the page that shows a new key would send its form again.
 const once = document.querySelector("[data-shown-once]");
 if (once) history.replaceState(null, "", once.dataset.shownOnce);

@@ -1,28 +1,24 @@
-// The status page: the Connect URLs, the try-it box and a key's quota. All use the public API.
+// The status page's "Try it".
 
-const $ = (id) => document.getElementById(id);
-const base = location.origin + document.documentElement.dataset.root;
+import { $, call, say, setup } from "./api.js";
+import { checkKey, pointToKey } from "./key_card.js";
+import { pickedModel } from "./picker.js";
 
-// The browser knows this server's address even where a proxy does not pass it on.
-for (const url of document.querySelectorAll("[data-path]")) {
-  url.textContent = base.replace("http", url.dataset.scheme) + url.dataset.path;
+const MAX_TOKENS = 512;
+const DOUBLE_CLICK_MS = 500;
+
+let running = null;
+let sentAt = 0;
+let countdown = null;
+
+function progress(text, isError = false) {
+  clearTimeout(countdown);
+  say("progress", text, isError);
 }
 
-async function call(path, options = {}) {
-  const key = $("key").value.trim();
-  if (/[^ -~]/.test(key)) throw new Error("A key holds only ASCII letters, digits and punctuation.");
-  const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const response = await fetch(base + path, { headers, ...options }).catch(() => {
-    throw new Error("The server could not be reached.");
-  });
-  if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
-}
-
-function say(id, text, isError = false) {
-  if ($(id).textContent !== text) $(id).textContent = text;
-  $(id).classList.toggle("error", isError);
+function countDown(position, seconds) {
+  progress(`Number ${position} in the queue, about ${Math.max(seconds, 1)} s to wait.`);
+  countdown = setTimeout(countDown, 1000, position, seconds - 1);
 }
 
 async function* linesOf(response) {
@@ -35,41 +31,54 @@ async function* linesOf(response) {
   }
 }
 
-function show(message) {
+// Returns why the reply ended, if it has.
+function show({ model, choices: [choice] }) {
+  const message = choice.delta ?? choice.message;
   const thought = message.reasoning ?? message.reasoning_content;
   if (thought) $("reply").append(Object.assign(document.createElement("i"), { textContent: thought }));
   if (message.content) $("reply").append(message.content);
+  say("answerer", `Answered by ${model}.`);
+  return choice.finish_reason;
 }
 
 async function generate(signal) {
-  const stream = $("try").dataset.streaming === "true";
+  const { stream } = setup();
   const messages = [{ role: "user", content: $("prompt").value }];
-  const body = JSON.stringify({ model: $("model").value, messages, max_tokens: 512, stream });
+  const body = JSON.stringify({ model: await pickedModel(), messages, max_tokens: MAX_TOKENS, stream });
   const response = await call("/v1/chat/completions", { method: "POST", body, signal });
-  if (!stream) return show((await response.json()).choices[0].message);
+  if (!stream) return show(await response.json());
+  let ending = null;
   for await (const line of linesOf(response)) {
-    if (line === "data: [DONE]") return;
+    if (line === "data: [DONE]") return ending;
     const queued = line.match(/^: queued position=(\d+) wait=(\d+)s/);
-    if (queued) {
-      say("progress", `Number ${queued[1]} in the queue, about ${Math.max(queued[2], 1)} s to wait.`);
-    } else if (line) {
-      say("progress", "Writing…");
-    }
+    if (queued) countDown(queued[1], Number(queued[2]));
+    else if (line) progress("Writing…");
     if (line.startsWith("data: ")) {
       const event = JSON.parse(line.slice("data: ".length));
       if (event.error) throw new Error(event.error.message);
-      show(event.choices[0].delta);
+      ending = show(event) ?? ending;
     }
   }
   throw new Error("The reply was cut off.");
 }
 
-let running = null;
+// The server would take an unknown key for none, and say nothing.
+async function tryPrompt(signal) {
+  const objection = await checkKey();
+  if (objection) throw Object.assign(new Error(objection), { status: 401 });
+  try {
+    const isCapped = (await generate(signal)) === "length";
+    progress(isCapped ? `The reply reached its limit, and is cut. This box allows up to ${MAX_TOKENS} tokens.` : "Done.");
+  } finally {
+    checkKey();
+  }
+}
 
 $("send").addEventListener("click", (event) => {
-  if (!running) return;
-  event.preventDefault();
-  running.abort();
+  const isHasty = running && event.timeStamp - sentAt < DOUBLE_CLICK_MS && !$("reply").hasChildNodes();
+  const isSecondClick = event.detail > 1 || isHasty;
+  if (running || isSecondClick) event.preventDefault();
+  if (!isSecondClick) running?.abort();
 });
 
 $("prompt").addEventListener("keydown", (event) => {
@@ -79,44 +88,18 @@ $("prompt").addEventListener("keydown", (event) => {
 $("try").addEventListener("submit", async (event) => {
   event.preventDefault();
   running = new AbortController();
+  sentAt = event.timeStamp;
   $("reply").replaceChildren();
+  $("answerer").replaceChildren();
   $("send").textContent = "Stop";
-  say("progress", "Sending…");
+  progress("Sending…");
   try {
-    await generate(running.signal);
-    say("progress", "Done.");
+    await tryPrompt(running.signal);
   } catch (error) {
     const stopped = running.signal.aborted;
-    say("progress", stopped ? "Stopped." : error.message, !stopped);
+    progress(stopped ? "Stopped." : error.message, !stopped);
+    if (error.status === 401) pointToKey(error.message);
   }
   running = null;
   $("send").textContent = "Send";
-});
-
-function quotaFacts({ key, used, remaining }) {
-  const count = (value) => value.toLocaleString("en");
-  const share = (spent, left, limit) =>
-    limit === null ? `${count(spent)} used, no limit` : `${count(left)} left of ${count(limit)}`;
-  return {
-    Priority: key.priority,
-    Requests: share(used.uses, remaining.uses, key.max_uses),
-    "Tokens today": share(used.tokens_today, remaining.tokens_today, key.daily_tokens),
-    "Requests a minute": key.requests_per_minute ?? "no limit",
-    "Requests at once": key.simultaneous ?? "the server's limit",
-    Models: key.models.join(", ") || "all",
-    Expires: key.expires_at === null ? "never" : new Date(key.expires_at * 1000).toLocaleString(),
-  };
-}
-
-$("quota").addEventListener("submit", async (event) => {
-  event.preventDefault();
-  const element = (tag, textContent) => Object.assign(document.createElement(tag), { textContent });
-  try {
-    const facts = Object.entries(quotaFacts(await (await call("/api/usage")).json()));
-    $("quota-facts").replaceChildren(...facts.flatMap(([name, value]) => [element("dt", name), element("dd", value)]));
-    say("quota-note", "This key is active.");
-  } catch (error) {
-    $("quota-facts").replaceChildren();
-    say("quota-note", error.message, true);
-  }
 });

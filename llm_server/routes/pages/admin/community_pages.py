@@ -1,0 +1,67 @@
+"""Invites and blocks."""
+
+import time
+
+from flask import Response, g, request
+
+from llm_server.accounts.care import moment_of
+from llm_server.database.invites import InviteWishes
+from llm_server.database.keys import seconds_of
+from llm_server.errors import InvalidRequest, NeedsConfirming
+from llm_server.routes.admin import actions, community
+from llm_server.routes.http.body import validated
+from llm_server.routes.pages.admin.answers import ask, go_to, is_confirmed, reworded
+from llm_server.routes.pages.admin.entrance import blueprint
+from llm_server.routes.pages.once import only_once
+from llm_server.routes.pages.rendering import page
+
+
+@blueprint.route("/invites", methods=["GET", "POST"])
+def invites() -> Response:
+    form, error = {"uses": "1", "expires": "7d"}, None
+    if request.method == "POST":
+        try:
+            invite = only_once(g.form, lambda: community.add_invite(_invite_wishes()))
+            return page("admin/invited.html", invite=invite)
+        except InvalidRequest as refusal:
+            form, error = g.form, refusal
+    listed, tiers = community.invites()[::-1], actions.tier_names()
+    return page("admin/invites.html", error, invites=listed, tiers=tiers, form=form)
+
+
+def _invite_wishes() -> InviteWishes:
+    try:
+        end = moment_of(g.form.get("expires", "never"))
+    except ValueError as problem:
+        raise InvalidRequest(f"Expires: {problem}.") from None
+    if end and seconds_of(end) <= time.time():
+        raise InvalidRequest("Expires: that time has passed.")
+    fields = {"tier": g.form.get("tier"), "uses": g.form.get("uses", 1), "expires_at": end}
+    return validated(InviteWishes, fields)
+
+
+@blueprint.post("/invites/<invite_id>/revoke")
+def revoke_invite(invite_id: str) -> Response:
+    invite = community.revoke_invite(invite_id)
+    return go_to("/invites", f"Revoked invite {invite['id']}. The keys that came of it stay.")
+
+
+@blueprint.route("/blocks", methods=["GET", "POST"])
+def blocks() -> Response:
+    form, error = actions.query(), None
+    if request.method == "POST":
+        fields = {name: g.form[name] for name in ("address", "for") if name in g.form}
+        try:
+            wishes = validated(community.BlockWishes, fields | {"confirm": is_confirmed()})
+            return go_to("/blocks", f"Blocked {community.add_block(wishes)['address']}.")
+        except NeedsConfirming as danger:
+            return ask(str(danger), "Block anyway", back="/blocks")
+        except InvalidRequest as refusal:
+            form, error = g.form, reworded(refusal, {"for": "For"})
+    return page("admin/blocks.html", error, blocks=community.blocks()[::-1], form=form)
+
+
+@blueprint.post("/blocks/remove")
+def remove_block() -> Response:
+    community.remove_block(address := g.form.get("address", ""))
+    return go_to("/blocks", f"Lifted the block of {address}.")

@@ -1,0 +1,121 @@
+"""The list of keys, and each key's own page."""
+
+from collections.abc import Mapping
+from urllib.parse import urlencode
+
+from flask import Response, g, request
+
+from llm_server.database.keys import KeyChanges
+from llm_server.errors import InvalidRequest, NeedsConfirming, ServerError
+from llm_server.generation import Json
+from llm_server.routes.admin import actions
+from llm_server.routes.pages.admin.answers import ask, go_to, is_confirmed, reworded
+from llm_server.routes.pages.admin.entrance import blueprint
+from llm_server.routes.pages.admin.key_form import LABELS, changes_in, texts_of
+from llm_server.routes.pages.once import only_once
+from llm_server.routes.pages.rendering import page
+from llm_server.secrecy import digest
+
+_MOST_KEYS = 200
+
+
+@blueprint.get("/keys")
+def keys() -> Response:
+    search = actions.query().get("search", "")
+    found = [
+        key
+        for key in reversed(actions.keys())
+        if search.casefold() in f"{key['id']} {key['name']} {key['tier'] or ''}".casefold()
+    ]
+    return page(
+        "admin/keys.html",
+        keys=found[:_MOST_KEYS],
+        found=len(found),
+        search=search,
+        tiers=actions.tier_names(),
+    )
+
+
+@blueprint.route("/keys/new", methods=["GET", "POST"])
+def new_key() -> Response:
+    if request.method != "POST":
+        return _form(None, {"moderated": "on"})
+    try:
+        key = only_once(g.form, lambda: actions.create_key(_checked_changes()))
+    except (InvalidRequest, NeedsConfirming) as error:
+        return _form(None, g.form, error)
+    return page("admin/issued.html", key=key, deed="created")
+
+
+@blueprint.route("/keys/<key_id>", methods=["GET", "POST"])
+def edit_key(key_id: str) -> Response:
+    key = actions.one_key(key_id)
+    if request.method != "POST":
+        return _form(key, (texts := texts_of(key)) | {"opened": urlencode(texts)})
+    try:
+        changes = _checked_changes(key_id)
+        if not is_confirmed() and (danger := _danger_of(changes, key_id)):
+            return ask(danger, "Save anyway", back=f"/keys/{key_id}")
+        saved = actions.change_key(key_id, changes)
+    except (InvalidRequest, NeedsConfirming) as error:
+        return _form(key, g.form, error)
+    return go_to("/keys", f"Saved {_name(saved)}.")
+
+
+def _checked_changes(key_id: str = "") -> KeyChanges:
+    """Raises its doubts, unless the form has shown these very ones."""
+    try:
+        changes = changes_in(g.form)
+    except InvalidRequest as error:
+        raise reworded(error, LABELS) from None
+    doubts = "\n".join(actions.doubts(changes, key_id))
+    if doubts and g.form.get("warned") != digest(doubts):
+        raise NeedsConfirming(doubts)
+    return changes
+
+
+def _form(key: Json | None, form: Mapping[str, str], error: ServerError | None = None) -> Response:
+    warned = digest(str(error)) if isinstance(error, NeedsConfirming) else None
+    tiers = actions.tier_names()
+    return page("admin/key.html", error, key=key, form=form, warned=warned, tiers=tiers)
+
+
+def _danger_of(changes: KeyChanges, key_id: str) -> str | None:
+    if key_id != g.admin.id or changes.admin or "admin" not in changes.model_fields_set:
+        return None
+    every_key = actions.keys()
+    if sum(it["admin"] and it["state"] == "active" for it in every_key) > 1:
+        return "You signed in with this key, and will be signed out."
+    return "This is the only admin key. Only the server's command line could make another."
+
+
+@blueprint.post("/keys/<key_id>/<any(revoke, restore):action>")
+def revoke_key(key_id: str, action: str) -> Response:
+    actions.change_key(key_id, KeyChanges(revoked=action == "revoke"))
+    return go_to("/keys")
+
+
+@blueprint.post("/keys/<key_id>/rotate")
+def rotate_key(key_id: str) -> Response:
+    if not is_confirmed():
+        name = _name(actions.one_key(key_id))
+        danger = f"The present key of {name} will stop working, and its requests will end."
+        if key_id == g.admin.id:
+            danger += " You signed in with it, so copy the new one to sign in again."
+        return ask(danger, "Rotate", back=f"/keys/{key_id}")
+    key = only_once(g.form, lambda: actions.rotate(key_id))
+    return page("admin/issued.html", key=key, deed="rotated")
+
+
+@blueprint.post("/keys/<key_id>/erase")
+def erase_key(key_id: str) -> Response:
+    name, path = _name(actions.one_key(key_id)), f"/keys/{key_id}"
+    if not is_confirmed():
+        danger = f"The stored text, addresses and headers of {name} will be gone for good."
+        return ask(f"{danger} Its usage totals stay.", "Erase", back=path)
+    erased = actions.erase(key_id)
+    return go_to(path, f"Rows erased: {erased['rows']:,}. {erased['warning'] or ''}")
+
+
+def _name(key: Json) -> str:
+    return str(key["name"] or key["id"])

@@ -1,0 +1,64 @@
+"""What is running now, and the switches for it."""
+
+from flask import Response, g
+
+from llm_server.errors import NotFound
+from llm_server.routes.admin import actions, community
+from llm_server.routes.http.body import validated
+from llm_server.routes.http.context import services
+from llm_server.routes.pages.admin.answers import ask, go_to, is_confirmed
+from llm_server.routes.pages.admin.entrance import blueprint
+from llm_server.routes.pages.rendering import page
+
+
+@blueprint.get("/", strict_slashes=False)
+def live() -> Response:
+    return _live("admin/live.html")
+
+
+@blueprint.get("/parts/activity")
+def activity() -> Response:
+    return _live("admin/activity.html")
+
+
+def _live(template: str) -> Response:
+    return page(
+        template,
+        live=actions.live(),
+        backends=actions.backends(),
+        names=actions.key_names(),
+        maintenance=services().directory.maintenance,
+    )
+
+
+@blueprint.post("/cancel")
+def cancel() -> Response:
+    request_id = g.form.get("id", "")
+    which = f"request {request_id} of {g.form.get('whose', 'a member')}"
+    try:
+        actions.cancel(request_id)
+    except NotFound:
+        return go_to("", f"Nothing was cancelled: {which} had already ended.")
+    return go_to("", f"Cancelled {which}.")
+
+
+@blueprint.post("/drain")
+def drain() -> Response:
+    backend_id, drained = g.form.get("id", ""), "drained" in g.form
+    if drained and not is_confirmed() and (models := _served_only_by(backend_id)):
+        danger = f"This is the last backend in service for {', '.join(models)}."
+        return ask(f"{danger} Waiting and new requests will fail.", "Drain it", back="")
+    actions.drain(backend_id, drained)
+    return go_to("")
+
+
+def _served_only_by(backend_id: str) -> list[str]:
+    models = services().cluster.models.values()
+    return [model.name for model in models if [it.id for it in model.usable()] == [backend_id]]
+
+
+@blueprint.post("/maintenance")
+def maintenance() -> Response:
+    fields = {"on": "on" in g.form, "message": g.form.get("message", "")}
+    is_on = community.switch_maintenance(validated(community.Maintenance, fields))["on"]
+    return go_to("", "" if is_on else "Maintenance has ended.")

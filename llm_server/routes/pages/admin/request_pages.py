@@ -1,0 +1,78 @@
+"""The request log, and one request of it."""
+
+import contextlib
+import re
+from datetime import datetime, timedelta
+from typing import get_args
+from urllib.parse import urlencode
+
+import orjson
+from flask import Response
+
+from llm_server.accounts.addresses import parse_address
+from llm_server.database.browsing import Outcome
+from llm_server.database.transcripts import turns_of
+from llm_server.errors import InvalidRequest
+from llm_server.generation import Json
+from llm_server.routes.admin import actions
+from llm_server.routes.http.context import services
+from llm_server.routes.pages.admin.answers import reworded
+from llm_server.routes.pages.admin.entrance import blueprint
+from llm_server.routes.pages.rendering import page
+
+
+@blueprint.get("/requests")
+def requests() -> Response:
+    wanted, names, error = actions.query(), actions.key_names(), None
+    try:
+        log = actions.search_requests(_as_meant(wanted, names))
+    except InvalidRequest as refusal:
+        log, error = {"next": None}, reworded(refusal, {"since": "From", "until": "Until"})
+    is_first_page = wanted.pop("cursor", None) is None
+    return page(
+        "admin/requests.html",
+        error,
+        log=log,
+        wanted=wanted,
+        newest=None if is_first_page else urlencode(wanted),
+        older=log["next"] and urlencode(wanted | {"cursor": log["next"]}),
+        names=names,
+        models=services().cluster.models,
+        outcomes=get_args(Outcome),
+    )
+
+
+def _as_meant(typed: dict[str, str], names: dict[str, str]) -> Json:
+    """The form takes a name for a key and an address in any spelling, and counts Until's minute."""
+    filters: Json = dict(typed)
+    key = typed.get("token", "").casefold()
+    if key and key not in names and any(key in name.casefold() for name in names.values()):
+        filters["name"] = filters.pop("token")
+    if address := parse_address(typed.get("ip", "")):
+        filters["ip"] = address[1]
+    if re.fullmatch(r".{10}T\d\d:\d\d", until := typed.get("until", "")):
+        with contextlib.suppress(ValueError, OverflowError):
+            filters["until"] = datetime.fromisoformat(until) + timedelta(minutes=1)
+    return filters
+
+
+@blueprint.get("/requests/<request_id>")
+def one_request(request_id: str) -> Response:
+    row = actions.one_request(request_id)
+    address = parse_address(row["ip"])
+    return page(
+        "admin/request.html",
+        row=row,
+        network=address and address[2],
+        turns=turns_of(row["api"], row["prompt"]),
+        parameters=_parsed(row["parameters"]),
+        headers=_parsed(row["headers"]),
+        names=actions.key_names(),
+    )
+
+
+def _parsed(stored: str | None) -> Json:
+    try:
+        return dict(orjson.loads(stored or "{}"))
+    except (ValueError, TypeError):
+        return {"cut short": stored}

@@ -1,0 +1,41 @@
+"""Usage for any dates, on a page and as CSV."""
+
+from flask import Response
+
+from llm_server.database.browsing import MOST_TIMED
+from llm_server.errors import InvalidRequest
+from llm_server.generation import Json
+from llm_server.routes.admin import actions
+from llm_server.routes.pages.admin.answers import reworded
+from llm_server.routes.pages.admin.entrance import blueprint
+from llm_server.routes.pages.rendering import page
+
+
+@blueprint.get("/usage")
+def usage() -> Response:
+    wanted, names = _wanted(), actions.key_names()
+    try:
+        report = actions.usage(wanted)
+    except InvalidRequest as error:
+        worded = reworded(error, {"since": "From", "until": "Until"})
+        return page("admin/usage.html", worded, usage=None, wanted=wanted, names=names)
+    return page(
+        "admin/usage.html",
+        usage=report,
+        wanted=wanted,
+        groups=actions.usage_filter(wanted).by,
+        names=names,
+        backends={it["id"]: it["name"] for it in actions.backends()},
+        most_timed=MOST_TIMED,
+    )
+
+
+@blueprint.get("/usage.csv")
+def usage_csv() -> Response:
+    response = actions.usage_csv(_wanted())
+    response.headers["Cache-Control"] = "no-store"
+    return response
+
+
+def _wanted() -> Json:
+    return {"by": "key"} | actions.query()

@@ -1,0 +1,40 @@
+"""The page that turns an invite into a key. Chat apps prefetch links, so only its form spends."""
+
+import contextlib
+
+from flask import Blueprint, Response
+
+from llm_server.errors import Forbidden, ServerError
+from llm_server.generation import Json
+from llm_server.routes.http.body import validated
+from llm_server.routes.http.joining import JoinFields, join, usable_invite
+from llm_server.routes.pages.once import only_once
+from llm_server.routes.pages.rendering import page
+from llm_server.routes.pages.session import read_form
+from llm_server.routes.pages.status import how_to_connect, what_is_logged
+
+blueprint = Blueprint("join", __name__)
+
+
+@blueprint.get("/join/<code>")
+def invitation(code: str) -> Response:
+    return page("join/form.html", invite=usable_invite(code), **what_is_logged())
+
+
+@blueprint.post("/join/<code>")
+def accept(code: str) -> Response:
+    form = read_form()
+    with contextlib.suppress(Forbidden):  # this form's first click may have used it up
+        usable_invite(code)
+    fields = validated(JoinFields, {"code": code, "name": form.get("name", "")})
+    return page("join/welcome.html", key=only_once(form, lambda: _key(fields)), **how_to_connect())
+
+
+def _key(fields: JoinFields) -> Json:
+    secret, key = join(fields)
+    return {"token": secret, "name": key.name}
+
+
+@blueprint.errorhandler(ServerError)
+def refusal(error: ServerError) -> Response:
+    return page("join/refused.html", error)
