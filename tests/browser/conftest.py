@@ -1,11 +1,13 @@
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.browser.steps import sign_in
 from tests.support.engine import Engine
 from tests.support.services import require
 from tests.support.sharing import serving
 
 PATIENCE_MS = 20_000
+TIERS = {"guest": {"priority": 300, "daily_tokens": 5000}}
 
 
 # Not for the session: while Playwright runs, no other test can start an event loop.
@@ -27,7 +29,7 @@ def engine():
 
 @pytest.fixture(scope="module")
 def server(engine):
-    with serving(engine, concurrent_gens=1) as server:
+    with serving(engine, concurrent_gens=1, tiers=TIERS) as server:
         yield server
 
 
@@ -48,6 +50,19 @@ def page(browser, server):
         page.on("request", lambda sent: note(sent.url, not sent.url.startswith(server.url)))
         yield page
     assert problems == []
+
+
+@pytest.fixture(scope="module")
+def admin_key(server):
+    return server.add_key(admin=True, name="the admin")
+
+
+@pytest.fixture
+def admin(page, admin_key):
+    page.goto("/admin")
+    sign_in(page, admin_key)
+    expect(page.get_by_role("heading", name="Live")).to_be_visible()
+    return page
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.clients import begin, wait_until
+from tests.support.clients import begin, generate, wait_until
 from tests.support.engine import faults
 
 pytestmark = pytest.mark.xdist_group("browser-status")
@@ -90,6 +90,8 @@ def test_a_key_shows_its_quota_and_is_used_by_the_try_it_box(page, server, engin
     expect(figure(page, "Requests")).to_have_text("1 left of 1")
     send(page, "greet")
     expect(page.locator("#progress")).to_have_text("Done.")
+    expect(figure(page, "Requests")).to_have_text("0 left of 1")
+    expect(page.locator("#quota-note")).to_contain_text("do not renew")
     send(page, "greet")
     expect(page.locator("#progress")).to_contain_text("This key is spent")
 
@@ -119,3 +121,91 @@ def test_the_apis_url_opened_in_a_browser_leads_to_connect(page):
         page.goto(path)
         page.get_by_role("link", name="See how to connect").click()
         expect(page.get_by_role("heading", name="Connect")).to_be_visible()
+
+
+def test_the_card_follows_the_key_box_and_says_when_a_spent_key_renews(page, server):
+    spent, fresh = server.add_key(daily_tokens=0), server.add_key(tier="guest")
+    page.goto("/")
+
+    page.get_by_label("API key").fill(spent)
+    expect(page.locator("#quota-note")).to_contain_text("spent for today. Its tokens renew on")
+    page.get_by_label("API key").fill(fresh)
+    expect(figure(page, "Tokens today")).to_have_text("5,000 left of 5,000")
+    expect(page.locator("#quota-note")).to_have_text("This key is active.")
+
+
+def test_a_mistyped_key_sends_nothing_and_gets_the_next_step(page, engine):
+    page.goto("/")
+    before = len(engine.generations)
+    page.get_by_label("API key").fill("sk-llm-mistyped")
+
+    send(page, "unsent")
+
+    expect(page.locator("#progress")).to_contain_text("empty the box to go without a key")
+    expect(page.get_by_label("API key")).to_be_focused()
+    assert len(engine.generations) == before
+
+
+def test_a_double_click_sends_once_and_a_capped_reply_says_so(page, engine):
+    page.goto("/")
+    before = len(engine.generations)
+    page.get_by_role("textbox", name="Prompt").fill("on and on")
+
+    page.get_by_role("button", name="Send").dblclick(delay=20)
+
+    expect(page.locator("#progress")).to_contain_text("reached its limit")
+    assert len(engine.generations) == before + 1
+
+
+def test_the_wait_is_from_the_running_replys_progress_and_counts_down(page, server, engine):
+    def estimate():
+        found = re.search(r"about (\d+) s", page.locator("#progress").inner_text())
+        return int(found[1]) if found else 0
+
+    engine.pace(0.1, when="long")
+    page.goto("/")
+
+    with begin(server, "chat", "long", max_tokens=300, ip="203.0.113.1"):
+        server.wait_queue(processing=1)
+        send(page, "next")
+        first = wait_until(lambda: (seconds := estimate()) > 5 and seconds)
+        wait_until(lambda: 0 < estimate() < first)
+        page.get_by_role("button", name="Stop").click()
+    server.wait_idle()
+
+
+def test_an_open_page_follows_the_settings_and_the_models(page, server, engine, make_engine):
+    other, options = make_engine(model="other-model"), page.locator("#model option")
+    other.reply("Hi")
+    page.goto("/")
+
+    server.edit_config(cluster=[engine, other], notice="News", log_retention_days=30)
+    expect(options).to_have_text(["test-model", "other-model"])
+    expect(page.locator(".notice")).to_have_text("News")
+    expect(page.locator("#logging")).to_contain_text("kept for 30 days")
+    page.locator("#model").select_option("other-model")
+    send(page, "Hello")
+    expect(page.locator("#answerer")).to_have_text("Answered by other-model.")
+    expect(page.locator("#progress")).to_have_text("Done.")
+
+    server.edit_config(cluster=[engine], auth_required=True)
+    expect(page.locator("#access")).to_contain_text("You need a key")
+    send(page, "Hello")
+    expect(page.locator("#quota-note")).to_contain_text("This server needs a key. Paste yours")
+    page.get_by_label("API key").fill(server.add_key())
+    send(page, "Hello")
+    expect(page.locator("#progress")).to_contain_text("other-model is not available now")
+
+    server.edit_config(auth_required=None)
+    expect(page.locator("#access")).to_contain_text("No key is needed")
+
+
+def test_an_engine_that_fails_everything_is_not_shown_as_online(admin, server, engine, cleanup):
+    cleanup.callback(engine.recover)
+    engine.fail(faults.Status(500))
+
+    wait_until(lambda: generate(server) and not server.stats()["models"]["test-model"]["online"])
+
+    expect(admin.locator(".model .badge")).to_have_text(re.compile("failing|resting"))
+    admin.goto("/")
+    expect(admin.locator(".model .badge")).to_have_text("failing")

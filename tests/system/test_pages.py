@@ -1,7 +1,8 @@
-"""What the status page holds before any script runs."""
+"""What the public pages hold before any script runs."""
 
 import contextlib
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -90,3 +91,26 @@ def test_a_new_server_with_nothing_working_still_has_pages(make_server, engine):
     assert admin.status_code == 401
     assert "llm-server token add --admin" in admin.text
     assert "<form" not in admin.text
+
+
+def test_the_connect_urls_use_public_url_and_the_page_says_what_is_logged(make_server, engine):
+    server = make_server(engine, public_url="https://llm.example.org/gpus", log_prompts=False)
+
+    response = server.get("/")
+
+    assert "<code>https://llm.example.org/gpus/openai/v1</code>" in response.text
+    assert not connect_urls(response), "the browser would put its own address there"
+    assert "Prompts and replies are not stored." in response.text
+
+
+def test_a_join_form_that_is_sent_many_times_at_once_spends_one_use(server):
+    path = f"/join/{server.cli('invite', 'add').stdout.strip()}"
+    form = {"name": "hasty", "once": re.search('"once" value="(.+?)"', server.get(path).text)[1]}
+
+    with ThreadPoolExecutor() as pool:
+        pages = list(pool.map(lambda _: server.post(path, data=form).text, range(4)))
+
+    assert len({re.search('id="secret">(.+?)<', html)[1] for html in pages}) == 1
+    assert server.post(path, data=form | {"once": "another"}).status_code == 403
+    server.sql("UPDATE switches SET value = '1' || SUBSTR(value, 11) WHERE name LIKE 'form:%'")
+    assert "sk-llm-" not in server.post(path, data=form).text
