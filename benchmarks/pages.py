@@ -98,6 +98,9 @@ def visits(count: int, key_ids: list[str], start: float) -> dict[str, str]:
         | {"since": day(10), "until": day(80)},
         "two common values that never meet": {"token": key_ids[0], "model": "small"},
         "four common values that never meet": {**busiest, "model": "small", "outcome": "served"},
+        "a member's name": {"token": "user 7"},
+        "a network": {"ip": "10.0.3.0/24"},
+        "a word that no row has": {"words": "needle"},
     }
     return {
         "Status page": "/",
@@ -105,6 +108,7 @@ def visits(count: int, key_ids: list[str], start: float) -> dict[str, str]:
         "Keys": "/admin/keys",
         "One key": f"/admin/keys/{key_ids[0]}",
         **{f"Usage, {days} days": f"/admin/usage?days={days}" for days in (7, 30, 90)},
+        "Usage, 30 days by address": "/admin/usage?by=address",
         "One request": f"/admin/requests/{count // 2:028x}",
         **{f"Log, {name}": f"/admin/requests?{urlencode(it)}" for name, it in filters.items()},
     }

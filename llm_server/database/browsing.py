@@ -5,8 +5,8 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
-from functools import cache
-from ipaddress import ip_address
+from functools import cache, partial
+from ipaddress import IPv4Network, IPv6Network, ip_address
 from typing import Any, Literal
 
 import sqlalchemy as sa
@@ -85,10 +85,17 @@ def _without_index(connection: sa.Connection, wanted: LogFilter) -> tuple[LogFil
             wanted = wanted.model_copy(update={"token": next(iter(key_ids), "")})
     if wanted.ip and "/" in wanted.ip:
         network = network_of(wanted.ip)
-        is_within = cache(lambda ip: ip != "local" and ip_address(ip) in network)
-        tests.append(lambda row: bool(row.ip) and is_within(row.ip))
+        is_within = cache(partial(_is_within, network))
+        tests.append(lambda row: is_within(row.ip))
         wanted = wanted.model_copy(update={"ip": None})
     return wanted, tests
+
+
+def _is_within(network: IPv4Network | IPv6Network, address: str) -> bool:
+    try:
+        return ip_address(address) in network
+    except ValueError:  # it was erased, or came through a Unix socket
+        return False
 
 
 def _keys_called(connection: sa.Connection, name: str) -> set[str]:

@@ -31,6 +31,7 @@ def test_a_newcomer_joins_with_no_javascript_and_a_reload_spends_nothing(admin, 
         newcomer.reload()
         expect(newcomer.locator("#secret")).to_have_text(key)
         expect(newcomer.get_by_role("heading", name="Welcome, <b>Ann</b>")).to_be_visible()
+        newcomer.get_by_text("has no field for a key").click()
         expect(newcomer.get_by_text(f"{server.url}/key/{key}/api", exact=True)).to_be_visible()
 
     assert (headers["referrer-policy"], headers["cache-control"]) == ("no-referrer", "no-store")
