@@ -175,17 +175,17 @@ def test_the_wait_is_from_the_running_replys_progress_and_counts_down(page, serv
 
 
 def test_an_open_page_follows_the_settings_and_the_models(page, server, engine, make_engine):
-    other, options = make_engine(model="other-model"), page.locator("#model option")
+    other, options = make_engine(model="org/other:8b"), page.locator("#model option")
     other.reply("Hi")
     page.goto("/")
 
     server.edit_config(cluster=[engine, other], notice="News", log_retention_days=30)
-    expect(options).to_have_text(["test-model", "other-model"])
+    expect(options).to_have_text(["test-model", "org/other:8b"])
     expect(page.locator(".notice")).to_have_text("News")
     expect(page.locator("#logging")).to_contain_text("kept for 30 days")
-    page.locator("#model").select_option("other-model")
+    page.locator("#model").select_option("org/other:8b")
     send(page, "Hello")
-    expect(page.locator("#answerer")).to_have_text("Answered by other-model.")
+    expect(page.locator("#answerer")).to_have_text("Answered by org/other:8b.")
     expect(page.locator("#progress")).to_have_text("Done.")
 
     server.edit_config(cluster=[engine], auth_required=True)
@@ -194,10 +194,22 @@ def test_an_open_page_follows_the_settings_and_the_models(page, server, engine, 
     expect(page.locator("#quota-note")).to_contain_text("This server needs a key. Paste yours")
     page.get_by_label("API key").fill(server.add_key())
     send(page, "Hello")
-    expect(page.locator("#progress")).to_contain_text("other-model is not available now")
+    expect(page.locator("#progress")).to_contain_text("org/other:8b is not available now")
 
     server.edit_config(auth_required=None)
     expect(page.locator("#access")).to_contain_text("No key is needed")
+
+
+def test_no_other_model_answers_for_one_that_has_only_just_gone(page):
+    with page.expect_response("**/parts/figures"):
+        page.goto("/")
+    page.locator("#model").evaluate(
+        "picker => picker.append(new Option('gone', 'gone', true, true))"
+    )
+
+    send(page, "Hello")
+
+    expect(page.locator("#progress")).to_contain_text("Unknown model")
 
 
 def test_an_engine_that_fails_everything_is_not_shown_as_online(admin, server, engine, cleanup):

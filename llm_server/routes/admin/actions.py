@@ -1,7 +1,7 @@
 """An admin's reports and changes, as plain data."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import date, datetime, timedelta
 from functools import partial
 from operator import itemgetter
@@ -193,7 +193,9 @@ def doubts(changes: KeyChanges, key_id: str = "") -> list[str]:
     return doubts_about(changes, others, services().cluster.find)
 
 
-def usage(filters: Json | None = None) -> Json:
+def usage(
+    filters: Json | None = None, also_by: Sequence[str] = ("model", "tier", "backend", "lender")
+) -> Json:
     """`rows` is there if `by` is given. With no dates it is of the last 30 days."""
     wanted, database = usage_filter(query() if filters is None else filters), services().database
 
@@ -214,7 +216,7 @@ def usage(filters: Json | None = None) -> Json:
             (idle | {row["day"]: row for row in by_day}).values(), key=itemgetter("day")
         ),
         "by_key": [{k: it for k, it in row.items() if k != "name"} for row in grouped("key")],
-        **{f"by_{group}": grouped(group) for group in ("model", "tier", "backend", "lender")},
+        **{f"by_{group}": grouped(group) for group in also_by},
         **({"rows": grouped(*wanted.by)} if wanted.by else {}),
         "timings": database.run(browsing.timings, start, start + days * DAY),
     }

@@ -15,7 +15,7 @@ from llm_server.routes.pages.rendering import page
 def usage() -> Response:
     wanted, names = _wanted(), actions.key_names()
     try:
-        report = actions.usage(wanted)
+        report = actions.usage(wanted, also_by=["model"])
     except InvalidRequest as error:
         worded = reworded(error, {"since": "From", "until": "Until"})
         return page("admin/usage.html", worded, usage=None, wanted=wanted, names=names)

@@ -122,6 +122,11 @@ document.addEventListener("submit", (event) => {
   else sentAt.set(form, event.timeStamp);
 });
 
+// The second half of a double click may land on the next page's button.
+document.addEventListener("click", (event) => {
+  if (event.detail > 1 && event.target.closest("form[method=post] button")) event.preventDefault();
+});
+
 // The browser knows this server's address even where a proxy does not pass it on.
 for (const url of document.querySelectorAll("[data-path]")) {
   const base = location.origin + document.documentElement.dataset.root;

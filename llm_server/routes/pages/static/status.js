@@ -44,8 +44,10 @@ function show({ model, choices: [choice] }) {
 async function generate(signal) {
   const { stream } = setup();
   const messages = [{ role: "user", content: $("prompt").value }];
-  const body = JSON.stringify({ model: await pickedModel(), messages, max_tokens: MAX_TOKENS, stream });
-  const response = await call("/v1/chat/completions", { method: "POST", body, signal });
+  const body = JSON.stringify({ messages, max_tokens: MAX_TOKENS, stream });
+  // In the URL, a model that has just gone is refused. In the body, the default would stand in.
+  const model = (await pickedModel()).split("/").map(encodeURIComponent).join("/");
+  const response = await call(`/api${model && `/${model}`}/v1/chat/completions`, { method: "POST", body, signal });
   if (!stream) return show(await response.json());
   let ending = null;
   for await (const line of linesOf(response)) {
