@@ -1,7 +1,6 @@
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.browser.steps import sign_in
 from tests.support.engine import Engine
 from tests.support.services import require
 from tests.support.sharing import serving
@@ -58,10 +57,11 @@ def admin_key(server):
 
 
 @pytest.fixture
-def admin(page, admin_key):
+def admin(page, server, admin_key):
+    """Signed in, on Live. Going through the form each time would take a second more."""
+    ((name, value),) = server.post("/admin/sign-in", data={"key": admin_key}).cookies.items()
+    page.context.add_cookies([{"name": name, "value": value, "url": f"{server.url}/admin"}])
     page.goto("/admin")
-    sign_in(page, admin_key)
-    expect(page.get_by_role("heading", name="Live")).to_be_visible()
     return page
 
 

@@ -236,6 +236,7 @@ def test_requests_are_found_by_name_network_minute_id_and_words(admin, server):
     server.sql("UPDATE prompts SET timestamp = ? WHERE request_id = ?", [moment, request_id])
     minute = time.strftime("%Y-%m-%dT%H:%M", time.gmtime(moment))
 
+    admin.goto("/admin/requests")
     for typed in (
         {"Key": "søren"},
         {"Address": "192.0.2.128/25"},
@@ -243,10 +244,11 @@ def test_requests_are_found_by_name_network_minute_id_and_words(admin, server):
         {"Request id": request_id},
         {"Words": '"MOON" über', "Address": "192.0.2.0/24"},
     ):
-        admin.goto("/admin/requests")
+        admin.locator("[role=search] input").evaluate_all("all => all.map(it => it.value = '')")
         for label, value in typed.items():
             admin.get_by_label(label).fill(value)
-        press(admin, "Filter")
+        with admin.expect_navigation():
+            press(admin, "Filter")
         expect(admin.locator("td.preview")).to_have_text(['Über the "moon"'])
 
 
