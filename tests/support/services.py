@@ -97,6 +97,7 @@ class MariaDB:
         options = [
             "--no-defaults",
             f"--datadir={data}",
+            f"--tmpdir={self._folder}",  # two that start at once would share temporary tables
             f"--user={getpass.getuser()}",
             "--innodb-log-file-size=16M",
             "--innodb-buffer-pool-size=32M",

@@ -23,7 +23,7 @@ LABELS = MappingProxyType(
 )
 
 _OPTIONAL = (*LABELS, "priority", "tier")
-_TICKED = ("moderated", "admin", "no_log")
+_TICKED = ("moderated", "admin", "no_log", "lender")
 
 
 def texts_of(key: Json) -> dict[str, str]:

@@ -52,6 +52,18 @@ def drain() -> Response:
     return go_to("")
 
 
+@blueprint.post("/disconnect")
+def disconnect() -> Response:
+    if not is_confirmed():
+        effect = "Its replies go on elsewhere. It stays away until its member starts it again."
+        return ask(effect, "Disconnect it", back="")
+    try:
+        actions.disconnect(g.form.get("id", ""))
+    except NotFound:
+        return go_to("", "That lender had already left.")
+    return go_to("", "The lender is disconnected.")
+
+
 def _served_only_by(backend_id: str) -> list[str]:
     models = services().cluster.models.values()
     return [model.name for model in models if [it.id for it in model.usable()] == [backend_id]]
