@@ -1,12 +1,14 @@
 """What must hold whichever engine is behind us: every stand-in, and real vLLM and llama.cpp."""
 
 import functools
+import socket
 
 import pytest
 
 from llm_server import sampling
 from tests.support.clients import APIS, begin, generate, row_of, wait_until
 from tests.support.engine import FLAVOURS, Engine
+from tests.support.ports import HOST
 from tests.support.recordings import client_requests
 from tests.support.sharing import serving
 
@@ -235,3 +237,16 @@ def test_a_model_with_no_chat_template_gets_markers(engine, ask):
         "### SYSTEM: Be brief.\n\n### USER: Hi\n\n### ASSISTANT: Hello.\n\n"
         "### USER: Bye\n\n### ASSISTANT:"
     )
+
+
+def test_asked_to_close_its_connection_it_says_so_and_does(engine):
+    """Only then is a blocking reply read rarely."""
+    if engine.flavour == "koboldcpp":
+        pytest.skip("It always closes, though it says keep-alive.")
+    with socket.create_connection((HOST, engine.port), timeout=3) as connection:
+        connection.sendall(
+            b"GET /v1/models HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
+        )
+        answer = connection.makefile("rb").read()
+
+    assert b"\r\nconnection: close\r\n" in answer.lower()

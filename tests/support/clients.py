@@ -106,6 +106,19 @@ def begin(
     return kind(api, address, path, body, caller_headers(ip, key, headers), timeout)
 
 
+@contextlib.contextmanager
+def others_running(server, engine, count):
+    """Keeps that many streams open, each from an address of its own."""
+    gate = engine.hold(after=1, when="in the background")
+    with contextlib.ExitStack() as calls:
+        for number in range(count):
+            options = {"ip": f"10.9.0.{number}"}
+            calls.enter_context(begin(server, "chat-stream", "in the background", **options))
+        gate.wait(count)
+        yield
+    server.wait_idle()
+
+
 def row_of(server, result):
     """Wait for the request's row in `prompts`."""
     request_id = result.headers.get("X-Request-Id") or result.body["request_id"]

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 import requests
 
-from tests.support.clients import APIS, STREAMING_APIS, begin, generate, wait_until
+from llm_server.wire.pacing import MANY_STREAMS
+from tests.support.clients import APIS, STREAMING_APIS, begin, generate, others_running, wait_until
 from tests.support.engine import Engine, words
 from tests.support.ports import HOST, free_port, is_listening
 from tests.support.processes import ROOT, ProcessTree
@@ -152,7 +153,7 @@ def test_an_engine_behind_tls_is_used_only_if_its_certificate_is_trusted(
     tls = f" ssl; ssl_certificate {certificate}; ssl_certificate_key {key}"
     proxy = start_nginx(tmp_path, engine.port, tls)
     cleanup.callback(proxy.kill)
-    backend = {"backend_url": proxy.url.replace("http:", "https:")}
+    backend = {"backend_url": proxy.url.replace("http:", "https:"), "concurrent_gens": 64}
 
     trusting = make_server(backend, env={"REQUESTS_CA_BUNDLE": str(certificate)})
     wary = make_server(backend, wait="port")
@@ -160,3 +161,8 @@ def test_an_engine_behind_tls_is_used_only_if_its_certificate_is_trusted(
     assert {generate(trusting, api, max_tokens=500).text for api in APIS} == {words(500)}
     assert generate(wary).status == 503
     assert "SSLError" in wary.log()
+
+    # A busy process holds its reads, and must then take many of TLS's records at once.
+    engine.pace(0.001)
+    with others_running(trusting, engine, MANY_STREAMS):
+        assert generate(trusting, "chat-stream", max_tokens=1000, timeout=20).text == words(1000)

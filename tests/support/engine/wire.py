@@ -118,6 +118,8 @@ class Connection:
         self.request.status = status
         version = "1.0" if self.is_http_10 else "1.1"
         lines = [f"HTTP/{version} {status} {responses.get(status, 'Unknown')}"]
+        if self.request.headers.get("connection", "").lower() == "close":
+            headers = headers | {"Connection": "close"}
         lines += [f"{name}: {value}" for name, value in headers.items()]
         return "\r\n".join([*lines, "", ""]).encode()
 
