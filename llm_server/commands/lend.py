@@ -1,8 +1,10 @@
 """`llm-server lend`. It needs no config, and nothing of Linux's."""
 
+import contextlib
 import signal
 import time
 from typing import Any
+from urllib.parse import SplitResult, urlsplit
 
 import click
 from gevent import monkey
@@ -44,8 +46,6 @@ def lend(server: str, key: str, **engine: Any) -> None:
     from llm_server.lending.lender import Lender
     from llm_server.lending.own_engine import OwnEngine
 
-    if not server.lower().startswith(("http://", "https://")):
-        raise SetupError("--server: should be a URL that starts with https:// or http://.")
     if not (key := key.strip()).isascii() or not key.isprintable():
         raise SetupError("--key: should hold only ASCII letters, digits and punctuation.")
     try:
@@ -54,7 +54,7 @@ def lend(server: str, key: str, **engine: Any) -> None:
         problem = error.errors()[0]
         flag = _FLAGS.get(name := str(problem["loc"][0]), name)
         raise SetupError(f"{flag}: {problem['msg'].removeprefix('Value error, ')}.") from None
-    lender = Lender(server[:5].lower() + server[5:], key, OwnEngine(settings), _say)
+    lender = Lender(_address(server), key, OwnEngine(settings), _say)
 
     def leave(*_: object) -> None:
         if lender.is_leaving:
@@ -64,6 +64,15 @@ def lend(server: str, key: str, **engine: Any) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, leave)
     lender.run()
+
+
+def _address(server: str) -> SplitResult:
+    with contextlib.suppress(ValueError):
+        url = urlsplit(server.strip())
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0:
+            url.hostname.encode("idna")
+            return url
+    raise SetupError("--server: should be a URL that starts with https:// or http://.")
 
 
 def _say(news: str) -> None:
