@@ -80,4 +80,4 @@ class LentBackend(Backend):
         }
 
     def _call(self, request: bytes) -> Generator[Json, None, None]:
-        return self._relay.call(self.id, self.entry.holder, self.entry.tunnel, request)
+        return self._relay.call(self.entry.holder, self.entry.tunnel, request)

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from llm_server.generation import Delta, Generation, Json
 from llm_server.lending.protocol import LARGEST_REQUEST, Ending
 from llm_server.llm.base import Deltas, EngineInfo, LLMBackend
+from llm_server.text.charges import prompt_charge
 from llm_server.wire.failures import EngineRefusal
 
 _DELTA = TypeAdapter(Delta)
@@ -54,13 +55,19 @@ def _harmless(delta: Delta, generation: Generation) -> Delta:
     if extra := delta.extra:
         delta.extra = {name: extra[name] for name in _HARMLESS if name in extra} or None
     if usage := delta.usage:
-        delta.usage = {name: usage.get(name) for name in _COUNTS}
-        if isinstance(
-            cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens"), int
-        ):
-            delta.usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        delta.usage = _counts(usage, generation)
     if "logprobs" not in generation.options:
         delta.logprobs = None
     if delta.finish_reason in ("tool_calls", "function_call"):
         delta.finish_reason = "stop"
     return delta
+
+
+def _counts(usage: Json, generation: Generation) -> Json:
+    """The reply bounds the two counts. Details go to the client as they are, so we bound those."""
+    counts = {name: usage.get(name) for name in _COUNTS}
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    if isinstance(cached, int) and isinstance(read := counts["prompt_tokens"], int):
+        most = prompt_charge(generation, max(read, 0))
+        return counts | {"prompt_tokens_details": {"cached_tokens": min(max(cached, 0), most)}}
+    return counts

@@ -39,6 +39,7 @@ class Roster:
             ]
             if entries or self.backends:
                 self._adopt(entries)
+        self.relay.check()
 
     def _adopt(self, entries: list[Entry]) -> None:
         found = {}
@@ -50,7 +51,6 @@ class Roster:
                 backend.follow(entry, allowed, key.name)
                 found[backend.id] = backend
         self.backends = found
-        self.relay.give_up_on(lambda it: it not in found or not found[it].entry.is_connected)
         self._cluster.set_lent(found)
 
     def lending_key(self, key_id: str) -> Key | None:

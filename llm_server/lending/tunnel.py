@@ -14,20 +14,16 @@ from gevent.queue import Queue
 
 from llm_server.errors import MALFORMED
 from llm_server.generation import Json
-from llm_server.lending.backend import Entry
+from llm_server.lending.listing import Host, Listing, Over
 from llm_server.lending.protocol import OFFER_SECONDS, SILENCE_SECONDS, Loan
-from llm_server.lending.relay import GONE
+from llm_server.lending.relay import ALIVE, GONE
 from llm_server.lending.roster import Roster
-from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.priority_queue import PriorityQueue
 
 log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 0.1
-_LASTING_SECONDS = 3 * OFFER_SECONDS  # for which an entry outlives a process that has died
 _LAST_CALLS_SECONDS = 1  # for those that were on their way to a tunnel that has been replaced
-_MOVING_SECONDS = 10
-_MOST_FOR_A_KEY = 16
 
 
 class Websocket(Protocol):
@@ -36,27 +32,10 @@ class Websocket(Protocol):
     def receive(self, timeout: float) -> str | bytes | None: ...
 
 
-class Host(Protocol):
-    """What a tunnel asks of the process that holds it."""
-
-    def why_barred(self) -> str | None: ...
-
-    def is_leaving(self) -> bool: ...
-
-    def knows_every_model(self) -> bool: ...
-
-    def announce(self) -> None:
-        """Have every process read the roster."""
-
-
 @dataclass(slots=True)
 class _Call:
     caller: str
     answers: int = 0
-
-
-class _Over(Exception):
-    """With a reason, the lender is not to come back."""
 
 
 class Tunnel:
@@ -66,15 +45,12 @@ class Tunnel:
         self._websocket = websocket
         self._key_id = key_id
         self._roster = roster
-        self._queue = queue
         self._host = host
         self._id = secrets.token_hex(8)
         self._calls: dict[str, _Call] = {}
         self._outbox: Queue[Json] = Queue()
         self._loan: Loan | None = None  # the latest
-        self._entered: Entry | None = None
-        self._accepted: list[str] = []
-        self._replaced_at: float | None = None
+        self._listing = Listing(key_id, self._id, roster, queue, host)
         self._moving_since: float | None = None
         self._dismissal: str | None = None
 
@@ -85,19 +61,17 @@ class Tunnel:
         goodbye = None
         try:
             self._keep(lambda: any(helper.dead for helper in helpers))
-        except _Over as over:
+        except Over as over:
             goodbye = str(over)
         finally:
             del relay.tunnels[self._id]
             gevent.killall(helpers)
-            self._withdraw(for_good=bool(goodbye))
-            for name, call in self._calls.items():
+            self._listing.withdraw(for_good=bool(goodbye))
+            for name, call in list(self._calls.items()):
                 relay.send(call.caller, GONE | {"call": name})
         if goodbye:
             log.info("Ended a loan of key %s: %s", self._key_id, goodbye)
             self._websocket.send(orjson.dumps({"goodbye": goodbye}))
-
-    # What comes and goes
 
     def _deliver(self, message: Json) -> None:
         """From any process. It never waits for the lender."""
@@ -106,6 +80,9 @@ class Tunnel:
         elif "generation" in message:
             self._calls[message["call"]] = _Call(message["from"])
             self._outbox.put({"call": message["call"], "generation": message["generation"]})
+        elif "ask" in message:
+            word = ALIVE if message["call"] in self._calls else GONE
+            gevent.spawn(self._roster.relay.send, message["from"], word | {"call": message["call"]})
         else:
             self._cancel(message["call"])
 
@@ -120,7 +97,7 @@ class Tunnel:
     def _read(self) -> None:
         while (received := self._websocket.receive(SILENCE_SECONDS)) is not None:
             frame = orjson.loads(received)
-            if "offer" in frame:
+            if "offer" in frame or not self._loan:  # which must come first
                 self._take_offer(Loan.model_validate(frame["offer"]))
             elif call := self._calls.get(name := frame["call"]):
                 self._pass_on(name, call, frame)
@@ -130,85 +107,44 @@ class Tunnel:
             raise ValueError("a tunnel leads to one engine")
         self._loan = loan
         if self._outbox.empty():  # else it hears from us anyway
-            self._outbox.put({"accepted": self._accepted})
+            self._outbox.put({"accepted": self._listing.accepted})
 
     def _pass_on(self, name: str, call: _Call, frame: Json) -> None:
         kind = "delta" if "delta" in frame else "end"
         answer = {"call": name, "number": call.answers, kind: frame[kind]}
         call.answers += 1
-        if kind == "end":
-            del self._calls[name]
         if not self._roster.relay.send(call.caller, answer):
             self._cancel(name)
+        elif kind == "end":
+            self._calls.pop(name, None)
 
     def _quietly(self, work: Callable[[], None]) -> None:
         with contextlib.suppress(OSError, RuntimeError, *MALFORMED):  # it closed, or talks nonsense
             work()
 
-    # Its entry in the roster
-
     def _keep(self, is_broken: Callable[[], bool]) -> None:
-        renew_at = 0.0
+        listing = self._listing
         while not is_broken():
             if reason := self._dismissal or self._host.why_barred():
-                raise _Over(reason)
-            now, loan = time.monotonic(), self._loan
-            if self._host.is_leaving() and self._moving_since is None:
-                self._moving_since = now
-                self._outbox.put({"move": True})
-            if self._has_served_its_time(now):
-                raise _Over(
+                raise Over(reason)
+            self._move_if_leaving()
+            ended_for = time.monotonic() - listing.ended_at if listing.ended_at else 0
+            if ended_for > _LAST_CALLS_SECONDS and not self._calls:
+                raise Over(
                     "" if self._moving_since else "Another lender has taken over this engine."
                 )
-            is_new = not self._entered or self._entered.loan != loan
-            if loan and not self._replaced_at and (is_new or now >= renew_at):
-                renew_at = now + OFFER_SECONDS / (4 if self._moving_since else 1)
-                with contextlib.suppress(QueueUnavailable):
-                    self._enter(loan)
+            if self._loan:
+                accepted = listing.accepted
+                listing.keep(self._loan, OFFER_SECONDS / (4 if self._moving_since else 1))
+                if listing.accepted != accepted:
+                    self._outbox.put({"accepted": listing.accepted})
             gevent.sleep(_LOOK_SECONDS)
 
-    def _has_served_its_time(self, now: float) -> bool:
-        if (
-            self._moving_since
-            and now - self._moving_since > _MOVING_SECONDS
-            and not self._replaced_at
-        ):
-            self._withdraw(for_good=False)
-            self._replaced_at = now
-        return not self._calls and now - (self._replaced_at or now) > _LAST_CALLS_SECONDS
-
-    def _enter(self, loan: Loan) -> None:
-        entry = Entry(key_id=self._key_id, holder=self._queue.owner, tunnel=self._id, loan=loan)
-        accepted = self._judged(entry)
-        if not self._queue.lend(
-            entry.backend_id, self._id, entry.model_dump_json(), _LASTING_SECONDS, not self._entered
-        ):
-            self._replaced_at = time.monotonic()
+    def _move_if_leaving(self) -> None:
+        if (seconds := self._host.seconds_to_move()) is None:
             return
-        is_news, self._entered = entry != self._entered, entry
-        if is_news:
-            self._host.announce()
-        if accepted != self._accepted:
-            self._accepted = accepted
-            self._outbox.put({"accepted": accepted})
-
-    def _judged(self, entry: Entry) -> list[str]:
-        roster, loan = self._roster, entry.loan
-        if not (key := roster.lending_key(self._key_id)):
-            raise _Over("This key may no longer lend.")
-        siblings = [it.entry for it in roster.backends.values() if it.entry.key_id == key.id]
-        if not self._entered and sum(it.is_connected for it in siblings) >= _MOST_FOR_A_KEY:
-            raise _Over(f"One key may lend {_MOST_FOR_A_KEY} engines at once.")
-        accepted = list(roster.allowed(key, loan))
-        if loan.models and not accepted and (key.models or self._host.knows_every_model()):
-            may = ", ".join(key.models) or "the chat models that the server has already"
-            raise _Over(f"This key may lend only {may}. --serve-as gives your model another name.")
-        return accepted if loan.state == "up" else []
-
-    def _withdraw(self, for_good: bool) -> None:
-        """Otherwise it stays known for a while, so that its models' users hear that it is away."""
-        if (entry := self._entered) and not self._replaced_at:
-            with contextlib.suppress(QueueUnavailable):
-                text = "" if for_good else entry.model_dump_json()
-                self._queue.lend(entry.backend_id, self._id, text, 0, False)
-                self._host.announce()
+        if self._moving_since is None:
+            self._moving_since = time.monotonic()
+            self._outbox.put({"move": True})
+        elif time.monotonic() - self._moving_since > seconds:
+            self._listing.withdraw(for_good=False)

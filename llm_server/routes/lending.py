@@ -24,6 +24,8 @@ blueprint = Blueprint("lending", __name__)
 _sock = Sock()
 
 _MOST_UNREAD_BYTES = 16 * LARGEST_ANSWER
+_RELOADING_SECONDS = 10
+_STOPPING_SECONDS = 0.5
 
 
 class _Host:
@@ -35,8 +37,10 @@ class _Host:
         reason = self._services.directory.why_barred(self._caller)
         return str(reason) if reason else None
 
-    def is_leaving(self) -> bool:
-        return self._services.jobs.closed or self._services.connections.is_retiring
+    def seconds_to_move(self) -> float | None:
+        if self._services.jobs.closed:  # there may be nowhere to move to
+            return _STOPPING_SECONDS
+        return _RELOADING_SECONDS if self._services.connections.is_retiring else None
 
     def knows_every_model(self) -> bool:
         return self._services.cluster.knows_every_model
@@ -57,6 +61,8 @@ def admit_lender() -> None:
     if request.url_rule and request.url_rule.websocket:
         if not is_handshake(request.environ):
             raise InvalidRequest("This is a websocket endpoint, and the handshake is not valid.")
+        # A small compressed frame could swell a thousandfold before its size is checked.
+        request.environ.pop("HTTP_SEC_WEBSOCKET_EXTENSIONS", None)
         request.environ[SOCKET] = SafeSocket(request.environ, 2 * SILENCE_SECONDS)
         options = {"max_message_size": LARGEST_ANSWER, "receive_bytes": 1 << 16}
         current_app.config["SOCK_SERVER_OPTIONS"] = options
@@ -80,7 +86,7 @@ def tunnel(websocket: Server) -> None:
 
 @blueprint.get(ROUTE)
 def knock() -> Response:
-    """Whether this key may lend. `llm-server lend` then opens a websocket here."""
+    """Whether this key may lend. `llm-server lend` opens a websocket here."""
     return json_response({"may_lend": True})
 
 

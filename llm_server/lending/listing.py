@@ -1,0 +1,86 @@
+"""Keeps one tunnel's loan in the roster, for as long as it should be there."""
+
+import contextlib
+import time
+from typing import Protocol
+
+from llm_server.lending.backend import Entry
+from llm_server.lending.protocol import OFFER_SECONDS, Loan
+from llm_server.lending.roster import Roster
+from llm_server.queue.connection import QueueUnavailable
+from llm_server.queue.priority_queue import PriorityQueue
+
+_LASTING_SECONDS = 3 * OFFER_SECONDS  # for which an entry outlives a process that has died
+_MOST_FOR_A_KEY = 16  # as in lend.lua
+
+
+class Host(Protocol):
+    """What a tunnel asks of the process that holds it."""
+
+    def why_barred(self) -> str | None: ...
+
+    def seconds_to_move(self) -> float | None:
+        """Once the process is leaving, how long it lends on while a new tunnel is being opened."""
+
+    def knows_every_model(self) -> bool: ...
+
+    def announce(self) -> None:
+        """Have every process read the roster."""
+
+
+class Over(Exception):
+    """With a reason, the lender is not to come back."""
+
+
+class Listing:
+    def __init__(
+        self, key_id: str, tunnel: str, roster: Roster, queue: PriorityQueue, host: Host
+    ) -> None:
+        self.accepted: list[str] = []
+        self.ended_at: float | None = None  # when it was withdrawn, or another tunnel took over
+        self._key_id = key_id
+        self._tunnel = tunnel
+        self._roster = roster
+        self._queue = queue
+        self._host = host
+        self._entered: Entry | None = None
+        self._renewed_at = 0.0
+
+    def keep(self, loan: Loan, renewal_seconds: float) -> None:
+        """Raises Over if the key may not lend this."""
+        now, is_new = time.monotonic(), not self._entered or self._entered.loan != loan
+        if not self.ended_at and (is_new or now >= self._renewed_at + renewal_seconds):
+            self._renewed_at = now
+            with contextlib.suppress(QueueUnavailable):
+                self._enter(loan)
+
+    def withdraw(self, for_good: bool) -> None:
+        """Otherwise it stays known for a while, so that its models' users hear that it is away."""
+        if (entry := self._entered) and not self.ended_at:
+            with contextlib.suppress(QueueUnavailable):
+                text = "" if for_good else entry.model_dump_json()
+                self._queue.lend(entry.backend_id, self._tunnel, text, 0, False)
+                self._host.announce()
+        self.ended_at = self.ended_at or time.monotonic()
+
+    def _enter(self, loan: Loan) -> None:
+        entry = Entry(key_id=self._key_id, holder=self._queue.owner, tunnel=self._tunnel, loan=loan)
+        accepted, text, is_first = self._judged(loan), entry.model_dump_json(), not self._entered
+        if not self._queue.lend(entry.backend_id, self._tunnel, text, _LASTING_SECONDS, is_first):
+            if is_first:
+                raise Over(f"One key may lend {_MOST_FOR_A_KEY} engines at once.")
+            self.ended_at = time.monotonic()
+            return
+        is_news, self._entered = entry != self._entered, entry
+        if is_news:
+            self._host.announce()
+        self.accepted = accepted
+
+    def _judged(self, loan: Loan) -> list[str]:
+        if not (key := self._roster.lending_key(self._key_id)):
+            raise Over("This key may no longer lend.")
+        accepted = list(self._roster.allowed(key, loan))
+        if loan.models and not accepted and (key.models or self._host.knows_every_model()):
+            may = ", ".join(key.models) or "the chat models that the server has already"
+            raise Over(f"This key may lend only {may}. --serve-as gives your model another name.")
+        return accepted if loan.state == "up" else []
