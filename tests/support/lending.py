@@ -109,13 +109,13 @@ class MockLender(_End):
 class MockServer:
     """It takes any key. `refusal` is a status and a text with which it answers everything."""
 
-    def __init__(self):
+    def __init__(self, tls=None):
         self.port = free_port()
-        self.url = f"http://{HOST}:{self.port}"
+        self.url = f"{'https' if tls else 'http'}://{HOST}:{self.port}"
         self.refusal = None
         self.cuts_handshakes = 0
         self._tunnels = queue.Queue()
-        self._server = serve(self._hold, HOST, self.port, process_request=self._admit)
+        self._server = serve(self._hold, HOST, self.port, process_request=self._admit, ssl=tls)
         background(self._server.serve_forever)
 
     def next_tunnel(self):

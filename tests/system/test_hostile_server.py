@@ -1,12 +1,16 @@
 """A lender does not trust the server."""
 
 import secrets
+import ssl
+import subprocess
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support.engine import Engine, words
 from tests.support.lending import Lender, MockServer
+from tests.support.ports import HOST
+from tests.support.services import require
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.xdist_group("hostile_server")
@@ -152,3 +156,21 @@ def test_a_server_cannot_pile_up_tunnels(home):
 
     home.tunnel = tunnels[-1]
     wait_until(lambda: tunnels[0].is_closed)
+
+
+def test_the_key_goes_only_to_a_server_whose_certificate_is_trusted(home, cleanup, tmp_path):
+    pem = tmp_path / "both.pem"
+    request = f"req -x509 -newkey rsa:2048 -nodes -subj /CN=x -addext subjectAltName=IP:{HOST}"
+    command = [require("openssl"), *request.split(), "-out", pem, "-keyout", pem]
+    subprocess.run(command, check=True, capture_output=True)
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(pem)
+    cleanup.callback((server := MockServer(context)).close)
+    wary, trusting = (
+        Lender(tmp_path, server, "key", home.engine, env=env)
+        for env in (None, {"REQUESTS_CA_BUNDLE": str(pem)})
+    )
+    cleanup.callback(wary.close)
+    cleanup.callback(trusting.close)
+
+    wary.says("CERTIFICATE_VERIFY_FAILED")
+    assert ending(SimpleNamespace(tunnel=server.next_tunnel())) is None

@@ -290,6 +290,7 @@ def test_a_refused_loan_ends_the_command_with_the_reason(cluster, lend, make_eng
         "may not lend": lend(key=new_key(cluster)["token"]),
         "--serve-as gives": lend(engine=other),
         "has no model absent": lend("--model", "absent"),
+        "--server: should be a URL": lend(to="http://127.0.0.1:port"),
     }
 
     for reason, lender in refused.items():

@@ -36,7 +36,7 @@ STATUSES = {
         /v1/info/version /extra/version /v1/config/max_length /v1/models/test-model /health /stats
         /metrics /openapi.json /api/ps /api/version""",
     (400, 400, 403, 400): "/v1/stream",
-    (401, 401, 403, 401): "/usage",
+    (401, 401, 403, 401): "/usage /v1/lend",
     (400, 404, 403, 404): "/join",
 }
 
@@ -136,7 +136,7 @@ def test_requests_are_described_by_the_models_that_check_them(document):
 
 
 def test_every_example_gets_the_reply_that_is_described(server, document):
-    key, code = server.add_key(), server.cli("invite", "add").stdout.strip()
+    key, code = server.add_key(lender=True), server.cli("invite", "add").stdout.strip()
 
     for method, path, operation in operations(document):
         body = example_of(operation) | {"code": code} if path == "/join" else example_of(operation)
