@@ -144,7 +144,7 @@ class Services:
     def drain(self, grace: float) -> None:
         """Refuse new and waiting requests, and give running ones `grace` seconds to finish."""
         self.jobs.close(lambda job: not job.attempts)
-        wait_until(lambda: not self.jobs, grace)
+        wait_until(lambda: not (self.jobs or self.roster.relay.tunnels), grace)
         self.jobs.close(lambda job: True)
         wait_until(lambda: not self.jobs, _LAST_WORDS_SECONDS)
 

@@ -339,3 +339,19 @@ def test_a_server_with_only_lent_gpus_is_found_again_after_a_restart(
 
     assert generate(server).text == words(5)
     assert server.get("/v1/models").json()["data"]
+
+
+def test_a_node_that_stops_lets_the_replies_in_its_tunnel_finish(cluster, lend, engine):
+    first, second = cluster.nodes
+    lender, gate = lend(to=second).says("Lending"), engine.hold(after=3)
+    call = begin(first, "completions-stream", max_tokens=9)
+    gate.wait()
+
+    second.terminate()
+
+    wait_until(lambda: "Trying again" in lender.log())
+    assert None not in (call.read_comment(), call.read_comment())  # an idle worker is gone by now
+    gate.release()
+    assert_whole([call])
+    assert second.process.wait(20) == 0
+    second.start()
