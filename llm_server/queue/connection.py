@@ -8,8 +8,10 @@ import hashlib
 from importlib.resources import files
 from typing import Any
 
+import gevent
 import hiredis
 import redis
+from gevent.event import AsyncResult
 from gevent.lock import BoundedSemaphore
 from redis.backoff import NoBackoff
 from redis.connection import AbstractConnection
@@ -18,11 +20,15 @@ from redis.retry import Retry
 TIMEOUT_SECONDS = 2.0
 
 _MAX_CONNECTIONS = 16
+_FOR_EACH_REQUEST = ("admit", "release")
 # Each may use those before it.
 _LIBRARY = (
     *("common", "backends", "speeds", "homes", "shares"),
     *("swapping", "headroom", "placement", "quotas", "tickets", "granting"),
 )
+
+Command = tuple[str | bytes | float, ...]
+_NOBODY: Any = None
 
 
 class QueueUnavailable(Exception):
@@ -50,11 +56,14 @@ class Connections:
         )
         self._idle: list[AbstractConnection] = []
         self._in_use = BoundedSemaphore(_MAX_CONNECTIONS)
+        self._boarding: list[tuple[Command, AsyncResult[Any]]] = []
         self._is_foreign = False  # as `inspect` last found; nothing else is sent meanwhile
 
     def run(self, script: Script, *arguments: str | bytes | float) -> Any:
         is_inspection = script.name == "inspect"
         execute = self._execute if is_inspection else self.execute
+        if script.name in _FOR_EACH_REQUEST and not self._is_foreign:
+            execute = self._execute_with_others
         try:
             answer = execute("EVALSHA", script.sha, 0, *arguments)
         except redis.exceptions.NoScriptError:
@@ -69,21 +78,43 @@ class Connections:
         return self._execute(*command)
 
     def _execute(self, *command: str | bytes | float) -> Any:
+        return _unless_failed(self._round_trip([command])[0])
+
+    def _execute_with_others(self, *command: str | bytes | float) -> Any:
+        """Commands that fall due in one turn of the event loop share a round trip. The first to
+        come makes it for all."""
+        if self._boarding:
+            answer: AsyncResult[Any] = AsyncResult()
+            self._boarding.append((command, answer))
+            return _unless_failed(answer.get())
+        self._boarding = others = [(command, _NOBODY)]
+        answers: list[Any] = []
+        try:
+            gevent.sleep(0)
+            self._boarding = []
+            answers = self._round_trip([command for command, _ in others])
+            return _unless_failed(answers[0])
+        finally:
+            if self._boarding is others:
+                self._boarding = []
+            for at, (_, answer) in enumerate(others[1:], 1):
+                answer.set(answers[at] if answers else QueueUnavailable("the call was cut short"))
+
+    def _round_trip(self, commands: list[Command]) -> list[Any]:
+        """An answer or an error for each."""
         if not self._in_use.acquire(timeout=2 * TIMEOUT_SECONDS):
-            raise QueueUnavailable("every connection is busy")
+            return [QueueUnavailable("every connection is busy") for _ in commands]
         connection = self._idle.pop() if self._idle else self.new()
         try:
             try:
-                return _exchange(connection, command)
+                return _exchange(connection, commands)
             except redis.ConnectionError:  # closed while idle; no ticket is harmed by a repeat
-                return _exchange(connection, command)
-        except redis.exceptions.NoScriptError:
-            raise
+                return _exchange(connection, commands)
         except redis.RedisError as error:
             if isinstance(error, redis.ResponseError):  # after a failover, all lead to a replica
                 for stale in (connection, *self._idle):
                     stale.disconnect()  # type: ignore[no-untyped-call]
-            raise QueueUnavailable(str(error)) from None
+            return [QueueUnavailable(str(error)) for _ in commands]
         finally:
             self._idle.append(connection)  # redis-py has closed it if an answer is still due
             self._in_use.release()
@@ -93,6 +124,19 @@ class Connections:
         return connection
 
 
-def _exchange(connection: Any, command: Any) -> Any:
-    connection.send_packed_command([hiredis.pack_command(command)], check_health=False)
-    return connection.read_response()
+def _exchange(connection: Any, commands: Any) -> list[Any]:
+    packed = b"".join(map(hiredis.pack_command, commands))
+    connection.send_packed_command([packed], check_health=False)
+    answers = []
+    for _ in commands:
+        try:
+            answers.append(connection.read_response())
+        except redis.exceptions.NoScriptError as error:
+            answers.append(error)
+    return answers
+
+
+def _unless_failed(answer: Any) -> Any:
+    if isinstance(answer, Exception):
+        raise answer
+    return answer
