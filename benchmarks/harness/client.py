@@ -26,6 +26,7 @@ class Reply:
     status: int | None = None
     request_id: str | None = None
     pieces: list[str] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)  # of each piece
     promised_starts: list[tuple[float, float]] = field(default_factory=list)  # when told, the wait
     answered: bool = False  # the response ended in good order, whatever it said
     finished: bool = False  # it carried its dialect's sign of success
@@ -45,7 +46,8 @@ class Reply:
 
     def add(self, text: str | None) -> None:
         if text:
-            self.first_text_at = self.first_text_at or time.monotonic()
+            self.times.append(time.monotonic())
+            self.first_text_at = self.times[0]
             self.pieces.append(text)
 
     def describe(self) -> str:
@@ -132,6 +134,8 @@ async def _read_events(reply: Reply, stream: aiohttp.StreamReader) -> None:
         for line in lines:
             if line.startswith(b"data: {"):
                 _take(reply, orjson.loads(line[6:]))
+            elif line.startswith(b"{"):
+                _take(reply, orjson.loads(line))
             elif line and (queued := _QUEUED.match(line)):
                 reply.promised_starts.append((time.monotonic(), float(queued[1])))
 
@@ -140,7 +144,11 @@ def _take(reply: Reply, message: dict[str, Any]) -> None:
     """Reads a whole body or one event, of any HTTP dialect."""
     if message.get("error"):
         reply.error = str(message["error"])[:300]
-    reply.add(message.get("token"))
+    match message:
+        case {"token": text} | {"delta": str(text) | {"text": text}}:
+            reply.add(text)
+        case {"message": {"content": str(text)}}:
+            reply.add(text)
     for choice in message.get("choices") or message.get("results") or ():
         said = choice.get("delta") or choice.get("message") or {}
         reply.add(choice.get("text") or said.get("content"))

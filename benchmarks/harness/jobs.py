@@ -20,11 +20,14 @@ class Api(enum.Enum):
     GENERATE = ("/api/v1/generate", False)
     KOBOLD_STREAM = ("/api/extra/generate/stream", True)
     WEBSOCKET = ("/api/v1/stream", True)
+    MESSAGES_STREAM = ("/v1/messages", True)
+    RESPONSES_STREAM = ("/v1/responses", True)
+    OLLAMA_STREAM = ("/api/chat", True)
 
     def __init__(self, path: str, streamed: bool) -> None:
         self.path = path
         self.streamed = streamed
-        self.openai = path.startswith("/v1/")
+        self.openai = path.endswith("/completions")
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,15 @@ class Job:
         return str(ipaddress.IPv4Address("10.0.0.0") + user)
 
     def body(self) -> dict[str, Any]:
+        streamed = {"model": MODEL, "stream": True}
+        match self.api:
+            case Api.MESSAGES_STREAM:
+                return streamed | {"messages": self._chat(), "max_tokens": self.tokens}
+            case Api.RESPONSES_STREAM:
+                return streamed | {"input": self._chat(), "max_output_tokens": self.tokens}
+            case Api.OLLAMA_STREAM:
+                options = {"num_predict": self.tokens}
+                return streamed | {"messages": self._chat(), "options": options}
         body = self._openai_fields() if self.api.openai else self._kobold_fields()
         if self.api.path == Api.CHAT.path:
             body["messages"] = self._chat()

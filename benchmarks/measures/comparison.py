@@ -50,6 +50,15 @@ async def _launch_seconds(trial: Trial) -> float:
     return trial.launch_seconds
 
 
+async def _mean_delay(trial: Trial) -> float:
+    return statistics.fmean(await costs.token_delays_ms(trial.gateway, trial.engine, trial.seconds))
+
+
+async def _worst_delay(trial: Trial) -> float:
+    delays = await costs.token_delays_ms(trial.gateway, trial.engine, trial.seconds)
+    return statistics.quantiles(delays, n=100)[-1]
+
+
 MEASURES = {
     "request": Measure(
         "CPU per request",
@@ -85,6 +94,8 @@ MEASURES = {
             trial.gateway, trial.engine, Job(Api.CHAT_STREAM), trial.seconds
         ),
     ),
+    "delay": Measure("A token's mean delay", "the same streams", "ms", None, _mean_delay),
+    "worst-delay": Measure("… 99th percentile", "the same streams", "ms", None, _worst_delay),
     "latency": Measure(
         "Added median latency",
         "one request at a time",

@@ -5,11 +5,12 @@ import dataclasses
 import statistics
 import time
 
+from benchmarks.harness.client import Reply
 from benchmarks.harness.engine import Engine
 from benchmarks.harness.gateways import Gateway
 from benchmarks.harness.jobs import Api, Job
-from benchmarks.harness.load import closed_loop, held_streams
-from benchmarks.standin.script import TOKENS_BEFORE_HOLD
+from benchmarks.harness.load import another, closed_loop, held_streams
+from benchmarks.standin.script import TOKEN_CHARS, TOKENS_BEFORE_HOLD
 
 TOKEN_PACE_MS = 20
 
@@ -41,6 +42,25 @@ async def cpu_us_per_token(gateway: Gateway, engine: Engine, like: Job, seconds:
     async with held_streams(gateway.client, engine, job, streams):
         before = gateway.tree.cpu_seconds()
     return (await settled_cpu_seconds(gateway) - before) / (streams * tokens) * 1e6
+
+
+async def token_delays_ms(gateway: Gateway, engine: Engine, seconds: float) -> list[float]:
+    """From when each token of 100 streams was due at the engine until the client had it."""
+    like = Job(Api.CHAT_STREAM, tokens=round(2000 * seconds / TOKEN_PACE_MS), pace_ms=TOKEN_PACE_MS)
+
+    async def ask(place: int) -> Reply:
+        await asyncio.sleep(place * 0.0031)  # out of step with each other
+        return await gateway.client.ask(another(like))
+
+    replies = await asyncio.gather(*map(ask, range(100)))
+    began = {record.job: record.arrived for record in engine.records()}
+    delays = []
+    for reply in replies:
+        pieces = zip(reply.times, reply.pieces, strict=True)
+        each_character = [at for at, piece in pieces for _ in piece]
+        for number, at in enumerate(each_character[TOKEN_CHARS - 1 :: TOKEN_CHARS], 1):
+            delays.append((at - began[reply.job.id]) * 1e3 - number * TOKEN_PACE_MS)
+    return delays
 
 
 async def added_latency_ms(gateway: Gateway, engine: Engine, seconds: float) -> float:
