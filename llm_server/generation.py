@@ -91,3 +91,4 @@ class Delta:
     finish_reason: str | None = None
     usage: Json | None = None
     stop_string: str | None = None  # at which the engine says that it stopped
+    chunks: int = 1  # of the engine's, if several were joined

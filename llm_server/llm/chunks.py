@@ -7,7 +7,8 @@ from llm_server.deadlines import give_up_after
 from llm_server.generation import UNSTATED, Delta, Json
 from llm_server.llm.base import Deltas
 from llm_server.wire.failures import status_in
-from llm_server.wire.framing import DONE, sse_stream
+from llm_server.wire.framing import DONE, LULL, sse_stream
+from llm_server.wire.pacing import current_pace
 
 _EXTRA_FIELDS = ("tool_calls", "reasoning", "reasoning_content", "refusal")
 _THINKING = ("thinking", "reasoning")
@@ -18,7 +19,11 @@ def read_chunks(
     chunks: Iterator[bytes], choices: int, failure: Callable[[int, object], Exception]
 ) -> Deltas:
     unfinished: dict[int, bool] = {}
-    for event in sse_stream(chunks):
+    for event in _joined(sse_stream(chunks)):
+        if event.__class__ is Delta:
+            unfinished[0] = True
+            yield event
+            continue
         if event is DONE:
             yield from (
                 Delta("", at, finish_reason=UNSTATED) for at, it in unfinished.items() if it
@@ -41,6 +46,35 @@ def read_chunks(
             raise failure(status_in(event), event)
         elif usage := event.get("usage"):
             yield Delta("", usage=usage)
+
+
+def _joined(events: Iterator[Any]) -> Iterator[Any]:
+    """As far as the pace allows, plain text that arrived together goes on as one Delta."""
+    pace = current_pace()
+    room, texts, usage = pace.most_joined, [], None
+    for event in events:
+        is_lull = event is LULL
+        if not is_lull and room and pace.is_gathering and (text := _only_text(event)):
+            texts.append(text)
+            room, usage = room - 1, event.get("usage")
+            continue
+        if texts:
+            yield Delta("".join(texts), usage=usage, chunks=len(texts))
+            texts = []
+        if not is_lull:
+            yield event
+
+
+def _only_text(event: Any) -> str | None:
+    entries = None if event is DONE else event.get("choices")
+    if not entries or len(entries) > 1 or "error" in event:
+        return None
+    entry = entries[0]
+    if entry.get("finish_reason") or entry.get("logprobs") or "message" in entry:
+        return None
+    delta = entry.get("delta")
+    text = entry.get("text") if delta is None else len(delta) == 1 and delta.get("content")
+    return text if text.__class__ is str else None
 
 
 def delta_of(choice: Json, usage: Json | None) -> Delta:

@@ -105,7 +105,7 @@ class Reply:
         draft = self._drafts.get(delta.index) or self._new_draft(delta.index)
         progress = bool(delta.text or delta.extra)
         if progress:
-            draft.chunks += 1
+            draft.chunks += delta.chunks
             self.first_token = self.first_token or time.monotonic()
             self._is_usage_final = False
         if delta.usage:
@@ -223,7 +223,7 @@ class Reply:
     def tokens(self) -> int:
         """What it is charged for."""
         generation = self.generation
-        if ECHO_ONLY in generation.options:
+        if not (self._drafts or self._is_unseen) or ECHO_ONLY in generation.options:
             return 0
         beams = max(generation.samplers.get("num_beams", 1), generation.n)
         most = (

@@ -10,12 +10,18 @@ from llm_server.errors import BackendError
 
 MAX_RECORD_BYTES = 16 << 20
 DONE = object()
+LULL = object()  # the next event has yet to arrive
 
 _MOST_SPREAD_BYTES = 1 << 14  # of an event in several lines, which is parsed again at each
 
 
 def lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """Non-empty lines. Split as bytes: as text, U+2028 inside a token would end a line too."""
+    return filter(None, _lines_and_lulls(chunks))
+
+
+def _lines_and_lulls(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """An empty line follows those that came together."""
     unfinished = bytearray()
     for chunk in chunks:
         *whole, rest = chunk.split(b"\n")
@@ -27,22 +33,26 @@ def lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
             unfinished += rest
             if len(unfinished) > MAX_RECORD_BYTES:
                 raise BackendError("sent a line with no end")
+        yield b""
     if unfinished:
-        yield bytes(unfinished)
+        yield from (bytes(unfinished), b"")
 
 
 def sse_events(chunks: Iterable[bytes]) -> Iterator[Any]:
     """The JSON of each event before the closing `[DONE]`."""
-    return (event for event in sse_stream(chunks) if event is not DONE)
+    return (event for event in sse_stream(chunks) if event is not DONE and event is not LULL)
 
 
 def sse_stream(chunks: Iterable[bytes]) -> Iterator[Any]:
-    """The JSON of each event, and DONE for `[DONE]`. One may take several lines, and an engine
-    that was asked to stream may answer with one bare object instead."""
+    """The JSON of each event, DONE for `[DONE]`, and LULL. One may take several lines, and an
+    engine that was asked to stream may answer with one bare object instead."""
     unfinished = bytearray()
     is_bare = False
-    rest = lines(chunks)
+    rest = _lines_and_lulls(chunks)
     for line in rest:
+        if not line:
+            yield LULL
+            continue
         if not line.startswith(b"data:"):
             line = line.removeprefix(codecs.BOM_UTF8)
             is_bare = is_bare or line.lstrip().startswith(b"{")

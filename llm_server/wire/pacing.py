@@ -5,9 +5,7 @@ Whoever reads a reply enters a `Pace`, and the connection that carries it finds 
 has to pass it on.
 """
 
-import contextlib
 import time
-from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -30,15 +28,29 @@ _current: ContextVar["Pace | None"] = ContextVar("pace", default=None)
 class Pace:
     is_watched: bool = False  # somebody sees the tokens as they come
     needs_only_end: bool = False  # nobody does, and it is the engine that decides where to stop
+    most_joined: int = 0  # chunks that may be handled together with their neighbours
     is_flowing: bool = False  # from its first token until its last
+    is_gathering: bool = False  # nobody gains by hearing of each chunk alone
     lateness: float = 0  # with which the last bytes were probably read
     _read_at: float = 0
 
+    def __enter__(self) -> None:
+        self.is_gathering = not self.is_watched
+        _running.add(self)
+        _current.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        _running.remove(self)
+        _current.set(None)
+
     def hold(self) -> bool:
         """Returns whether it has waited, so that there is probably something to read."""
+        if not self.is_watched:
+            return False
         now = time.monotonic()
         is_quick, self._read_at = now - self._read_at < _QUICK_SECONDS, now
-        if not (is_quick and self.is_flowing and self.is_watched and len(_running) >= MANY_STREAMS):
+        self.is_gathering = is_quick and self.is_flowing and len(_running) >= MANY_STREAMS
+        if not self.is_gathering:
             self.lateness = 0
             return False
         latest = now + _LONGEST_HOLD_SECONDS
@@ -52,17 +64,6 @@ class Pace:
         """An engine that closes the connection wakes us at the reply's end, however rarely we
         read. That takes a new connection for the next, which only a busy process gains by."""
         return self.needs_only_end and len(_running) >= SEVERAL_REPLIES
-
-
-@contextlib.contextmanager
-def paced(pace: Pace) -> Iterator[None]:
-    _running.add(pace)
-    _current.set(pace)
-    try:
-        yield
-    finally:
-        _running.remove(pace)
-        _current.set(None)
 
 
 def current_pace() -> Pace:

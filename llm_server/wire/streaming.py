@@ -19,7 +19,7 @@ from llm_server.errors import BackendError
 from llm_server.wire.answers import AnswerParser
 from llm_server.wire.dialling import Dial, dial
 from llm_server.wire.failures import Unanswered
-from llm_server.wire.pacing import RARE_BYTES, RARE_SECONDS, Pace
+from llm_server.wire.pacing import RARE_BYTES, RARE_SECONDS, Pace, current_pace
 
 _READ_BYTES = 1 << 16
 
@@ -36,7 +36,7 @@ class StreamingConnection:
     def is_reusable(self) -> bool:
         return self.answer.is_whole and self.answer.keeps_alive
 
-    def exchange(self, request: bytes, pace: Pace) -> tuple[int, Iterator[bytes]]:
+    def exchange(self, request: bytes) -> tuple[int, Iterator[bytes]]:
         """Send a whole request. Returns the status, and the body as it arrives."""
         answer = self.answer
         answer.expect_answer()
@@ -52,7 +52,7 @@ class StreamingConnection:
             if not (received := self._receive()):
                 raise _broken_off()
             first = answer.feed(received)
-        body = self._body(first, pace)
+        body = self._body(first, current_pace())
         is_packed = answer.headers.get(b"content-encoding", b"").lower() in (b"gzip", b"deflate")
         return answer.status, _unpacked(body) if is_packed else body
 

@@ -108,8 +108,8 @@ class Transport:
     def stream(self, path: str, body: Json) -> Iterator[Iterator[bytes]]:
         """POST `body`. Leaving before the end closes the connection, which stops an engine."""
         content = orjson.dumps(body)
-        pace = current_pace()
-        is_last = pace.wants_closing and self._url.scheme == "http"  # TLS costs more than it saves
+        # With TLS, a new connection would cost more than it saves.
+        is_last = current_pace().wants_closing and self._url.scheme == "http"
         request = b"%b%b HTTP/1.1\r\n%b%bContent-Length: %d\r\n\r\n%b" % (
             (
                 self._request_start,
@@ -128,13 +128,13 @@ class Transport:
         connection = self._idle.pop()[1] if reused else self._connect()
         try:
             try:
-                status, chunks = connection.exchange(request, pace)
+                status, chunks = connection.exchange(request)
             except Unanswered:
                 if not reused or time.monotonic() - began > _STALE_SECONDS:
                     raise
                 stale, connection = connection, self._connect()
                 stale.close()
-                status, chunks = connection.exchange(request, pace)
+                status, chunks = connection.exchange(request)
             del request  # a reply may take minutes
             if status != 200:
                 retry_after = connection.answer.headers.get(b"retry-after", b"").decode("latin-1")

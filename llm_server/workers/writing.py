@@ -22,7 +22,7 @@ from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, shortened
 from llm_server.text.prompts import flattened
 from llm_server.text.reply import Reply
 from llm_server.wire.failures import NoChatTemplate, ReplyTooLong
-from llm_server.wire.pacing import RARE_SECONDS, Pace, paced
+from llm_server.wire.pacing import RARE_SECONDS, Pace
 from llm_server.workers.attempt import Attempt, CanMove
 from llm_server.workers.interruptions import Interruptible
 from llm_server.workers.mailbox import Mailbox
@@ -92,11 +92,9 @@ class Writing(Attempt):
             if "echo" in generation.options
             else engine.generate(generation)
         )
-        is_long = generation.max_tokens >= _LONG_REPLY_TOKENS and silence > 2 * RARE_SECONDS
-        we_stop = bool(wanted.stop) and not engine_stops
-        pace = Pace(self._is_watched, is_long and not (self._is_watched or we_stop))
+        pace = self._pace_of(generation, bool(wanted.stop) and not engine_stops, silence)
         try:
-            with waits, paced(pace), closing(_blamed(stream)) as deltas:
+            with waits, pace, closing(_blamed(stream)) as deltas:
                 waits.deadline = time.monotonic() + patience
                 for delta in deltas:
                     self.status = 200
@@ -130,6 +128,17 @@ class Writing(Attempt):
             raise
         if not (reply.is_concluded or self._has_outgrown):
             raise BackendError("ended its answer before the reply was finished")
+
+    def _pace_of(self, generation: Generation, we_stop: bool, silence: float) -> Pace:
+        is_long = generation.max_tokens >= _LONG_REPLY_TOKENS and silence > 2 * RARE_SECONDS
+        # An extension's engine may count on a Delta for each chunk.
+        is_ours = type(self.engine).__module__.startswith("llm_server.")
+        may_join = is_ours and generation.choices == 1 and not we_stop
+        return Pace(
+            is_watched=self._is_watched,
+            needs_only_end=is_long and not (self._is_watched or we_stop),
+            most_joined=generation.max_tokens if may_join else 0,
+        )
 
     def _go_on_elsewhere(self, last: Delta, can_move: CanMove) -> None:
         """The length at which it ended was this context's, and not the client's."""

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from llm_server.wire import pacing
-from llm_server.wire.pacing import MANY_STREAMS, Pace, paced
+from llm_server.wire.pacing import MANY_STREAMS, Pace
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def read(clock, pace, streams=MANY_STREAMS, gap=0.004):
     dice = random.Random(0)
     with contextlib.ExitStack() as stack:
         for _ in range(streams):
-            stack.enter_context(paced(Pace()))
+            stack.enter_context(Pace())
         for _ in range(200):
             clock.now += gap * dice.uniform(0.5, 1)
             pace.hold()

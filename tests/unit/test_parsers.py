@@ -28,7 +28,7 @@ from llm_server.text.fitting import estimate_tokens
 from llm_server.text.reply import Reply
 from llm_server.text.sizes import footprint, size_of
 from llm_server.wire.answers import AnswerParser
-from llm_server.wire.framing import sse_stream
+from llm_server.wire.framing import LULL, sse_stream
 from tests.support.properties import cuts, seeded, split
 
 DEFAULTS = Settings()
@@ -279,7 +279,7 @@ def check_framing(content, at):
     def read(chunks):
         events = []
         with contextlib.suppress(BackendError):
-            events.extend(sse_stream(chunks))
+            events.extend(it for it in sse_stream(chunks) if it is not LULL)
             events.append("whole")
         return events
 
