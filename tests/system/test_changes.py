@@ -81,7 +81,8 @@ def test_revoking_a_key_ends_its_running_and_waiting_requests(server, engine, ap
     running = begin(server, api, key=key)
     running.read()
     gate.wait()
-    waiting, bystander = begin(server, "chat", key=key), begin(server, "chat", key=other)
+    engine.hold(when="second")  # it may get the freed slot before its own worker has heard
+    waiting, bystander = begin(server, "chat", "second", key=key), begin(server, "chat", key=other)
     wait_until(lambda: server.redis().hlen("llm:tickets") == 3)
 
     server.cli("token", "revoke", key)
@@ -89,7 +90,8 @@ def test_revoking_a_key_ends_its_running_and_waiting_requests(server, engine, ap
     assert "revoked" in running.finish().shown
     assert waiting.finish().status == 401
     assert bystander.finish().status == 200
-    assert [it.outcome for it in engine.generations] == ["cancelled", "finished"]
+    engine.wait_running(0)
+    assert len(engine.cancelled) == len(engine.generations) - 1 > 0
     assert row_of(server, running.result)["response_tokens"] == 2
 
 

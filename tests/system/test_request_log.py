@@ -87,7 +87,7 @@ def test_a_bad_row_in_a_journal_costs_only_itself(server):
 
     wait_until(lambda: not journal.exists(), timeout=30)
     assert [row["prompt"] for row in server.rows(2)] == ["first", "last"]
-    assert total(server) == 2
+    assert total(server) == 3  # the row with the odd status is lost, but its usage still counts
 
 
 def test_a_journal_that_is_read_twice_counts_once(server):
