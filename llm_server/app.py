@@ -1,10 +1,13 @@
 """The Flask application."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
 
-from flask import Flask, Response, request
+from flask import Flask, Request, Response, request
 from werkzeug.exceptions import HTTPException
+from werkzeug.routing import MapAdapter
 
 from llm_server.errors import InternalError, InvalidRequest, ServerError
 from llm_server.routes.admin import api as admin_api
@@ -21,8 +24,21 @@ from llm_server.services import Services
 log = logging.getLogger(__name__)
 
 
+class _Flask(Flask):
+    """Without two steps that do nothing for us, and took 3% of a request's CPU."""
+
+    posted: Mapping[str, MapAdapter] = MappingProxyType({})  # by path
+
+    def ensure_sync(self, func: Callable[..., Any]) -> Callable[..., Any]:
+        return func
+
+    def create_url_adapter(self, request: Request | None) -> MapAdapter | None:
+        known = self.posted.get(request.path) if request and request.method == "POST" else None
+        return known or super().create_url_adapter(request)
+
+
 def create_app(services: Services, dialects: Sequence[Dialect] = DIALECTS) -> Flask:
-    app = Flask(__name__, static_folder=None)
+    app = _Flask(__name__, static_folder=None)
     app.extensions["llm_server"] = services
     app.extensions["llm_server.addresses"] = Addresses()
     app.extensions["llm_server.dialects"] = dialects
@@ -34,6 +50,7 @@ def create_app(services: Services, dialects: Sequence[Dialect] = DIALECTS) -> Fl
     routes = {rule.rule for rule in app.url_map.iter_rules()}
     posted = routes - {it.rule for it in app.url_map.iter_rules() if "GET" in (it.methods or ())}
     app.wsgi_app = PrefixedRoutes(app.wsgi_app, routes, posted)  # type: ignore[method-assign]
+    app.posted = {it: app.url_map.bind("", path_info=it, default_method="POST") for it in posted}
     app.register_blueprint(admin_api.blueprint)
     add_pages(app)
 

@@ -1,8 +1,5 @@
 """Errors. Each is raised where the problem is found; each API picks its shape on the wire."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 # What reading an engine's JSON raises when it is not of the promised shape.
 MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
 
@@ -24,14 +21,20 @@ class BackendError(Exception):
         return f"{self} ({self.detail})" if self.detail else str(self)
 
 
-@contextmanager
-def blaming_the_engine() -> Iterator[None]:
+class _Blaming:
+    """A class, since it is entered for every token that is not plain text."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind and issubclass(kind, MALFORMED):  # its message could quote users' text
+            raise BackendError("sent an event of the wrong shape", kind.__name__) from None
+
+
+def blaming_the_engine() -> _Blaming:
     """Only around what reads an engine's events, or our own mistakes would look like its."""
-    try:
-        yield
-    except MALFORMED as problem:
-        detail = type(problem).__name__  # its message could quote users' text
-        raise BackendError("sent an event of the wrong shape", detail) from None
+    return _Blaming()
 
 
 class ServerError(Exception):

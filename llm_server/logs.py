@@ -16,9 +16,11 @@ class _Plain(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         if fields := getattr(record, "fields", None):
             message = " ".join(
-                f"{name}={value:.3f}" if isinstance(value, float) else f"{name}={value}"
-                for name, value in fields.items()
-                if value is not None and value != ""
+                [
+                    f"{name}={value:.3f}" if isinstance(value, float) else f"{name}={value}"
+                    for name, value in fields.items()
+                    if value is not None and value != ""
+                ]
             )
         else:
             message = record.getMessage()
@@ -50,6 +52,7 @@ def _hide_keys(record: logging.LogRecord) -> bool:
 def configure_logging(settings: Settings) -> None:
     logging.getLogger("gunicorn.access").addFilter(_hide_keys)  # an admin's own gunicorn has one
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # never shown
+    logging._srcfile = None  # nor is the caller; the logging guide names this switch
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Json() if settings.log_format == "json" else _Plain())
     # Libraries stay at warnings: at debug level they would write URLs and SQL values.

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 import gevent
 from gevent.lock import Semaphore
@@ -18,6 +19,7 @@ _SHARE_FOR_LARGE = 7 / 8  # so that a flood of uploads leaves room for ordinary 
 _STANDSTILL_SECONDS = 1
 _LONGEST_WAIT_SECONDS = 20
 _LOOK_SECONDS = 0.02
+_AT_ONCE = contextlib.nullcontext()
 
 
 class Ledger:
@@ -81,10 +83,13 @@ class Holding:
         self._set(0, 0)
         self._ledger = None
 
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
+    def turn(self) -> AbstractContextManager[None]:
         """Large requests are parsed one at a time, since that takes several times their size."""
-        with self._ledger.parsing if self._ledger and self.is_large else contextlib.nullcontext():
+        return self._alone(self._ledger) if self._ledger and self.is_large else _AT_ONCE
+
+    @contextlib.contextmanager
+    def _alone(self, ledger: Ledger) -> Iterator[None]:
+        with ledger.parsing:
             self.breathe()
             yield
             self.breathe()
@@ -97,12 +102,13 @@ class Holding:
                 let_others_run()
 
     def _others(self, ledger: Ledger) -> int:
-        return ledger.by_network[self._network] - self._announced
+        return ledger.by_network.get(self._network, 0) - self._announced
 
     def _set(self, size: int, announced: int) -> None:
         if ledger := self._ledger:
             ledger.total += size - self.size
-            ledger.by_network[self._network] += announced - self._announced
-            if not ledger.by_network[self._network]:
-                del ledger.by_network[self._network]
+            if change := announced - self._announced:
+                by_network, network = ledger.by_network, self._network
+                if held := by_network.pop(network, 0) + change:
+                    by_network[network] = held
         self.size, self._announced = size, announced

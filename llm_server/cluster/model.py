@@ -50,7 +50,7 @@ class Model:
             return self
         return replace(self, backends=tuple(it for it in self.backends if it.trust in trusts))
 
-    @property
+    @cached_property
     def regular(self) -> "Model":
         """Without its overflow, unless it has nothing else."""
         return self.among({"own", "lent"}) if self.trusts - {"paid"} else self

@@ -52,9 +52,10 @@ class RequestHandler(ABC):
         self.settings = self.services.settings
         self.environ: WSGIEnvironment = request.environ
         self.secrets = offered_keys(self.environ)
+        self._addresses = addresses()
         self.job = Job(
             self.api,
-            addresses().caller(self.environ, self.settings),
+            self._addresses.caller(self.environ, self.settings),
             storable_url(self.environ, self.secrets),
             storable_headers(self.environ, self.secrets),
         )
@@ -122,7 +123,8 @@ class RequestHandler(ABC):
             stream = self._stream(events, client)
             stream = chain([next(stream)], stream)  # so that a mistake of ours is still a 500
             response = Response(stream, 200, _STREAM_HEADERS, content_type=self.stream_type)
-        response.headers.extend(self.success_headers())
+        if headers := self.success_headers():
+            response.headers.extend(headers)
         return response
 
     def _stream(self, events: list[Event], client: ClientSocket) -> Iterator[bytes]:
@@ -181,7 +183,7 @@ class RequestHandler(ABC):
         """What can be refused by the headers alone. A small body costs less than asking Redis."""
         with contextlib.suppress(Unavailable):  # a blocked request's row must heed `no_log` too
             identify(self.job.caller, self.secrets, self.services)
-        addresses().refuse_if_blocked(self.job.caller, self.settings)
+        self._refuse_if_blocked()
         try:
             self._check_caller()
         except ServerError:
@@ -189,6 +191,10 @@ class RequestHandler(ABC):
             raise
         if not is_small(self.environ):
             self.services.jobs.check(self.job.caller)
+
+    def _refuse_if_blocked(self) -> None:
+        if self.settings.blocked_addresses or self.services.directory.blocks:
+            self._addresses.refuse_if_blocked(self.job.caller, self.settings)
 
     def _check_caller(self) -> None:
         authenticate(self.job.caller, self.secrets, self.services, self.settings.auth_required)
@@ -207,7 +213,7 @@ class RequestHandler(ABC):
             job.task = self.parse(self.read())
         finally:  # the key may have come with the body, or been revoked while that came
             self._check_caller()
-        addresses().refuse_if_blocked(job.caller, settings)
+        self._refuse_if_blocked()
         job.caller.user = user_of(job.caller, self.environ, self.secrets, self.services)
         cluster = self.services.cluster
         model = model_for(job.task, job.caller, self.environ, cluster, self.ignores_unknown_model)

@@ -2,14 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from wsgiref.types import WSGIEnvironment
 
 import orjson
 from flask import Response, current_app
+from werkzeug.datastructures import Headers
 
 from llm_server.errors import ServerError
 from llm_server.generation import Json
 from llm_server.routes.description import Dialect
 from llm_server.services import Services
+
+
+class _Answer(Response):
+    def get_wsgi_headers(self, environ: WSGIEnvironment) -> Headers:
+        """There is no Location to mend, so they need not be copied."""
+        return self.headers
 
 
 def services() -> Services:
@@ -23,7 +31,7 @@ def dialects() -> Sequence[Dialect]:
 
 
 def json_response(body: object, status: int = 200) -> Response:
-    return Response(orjson.dumps(body), status, content_type="application/json")
+    return _Answer(orjson.dumps(body), status, content_type="application/json")
 
 
 def error_body(error: ServerError) -> Json:

@@ -9,6 +9,7 @@ from flask import Response, has_request_context, request
 from gunicorn.http.body import ChunkedReader
 from gunicorn.http.errors import ParseException
 
+from llm_server.accounts.connections import Connections
 from llm_server.accounts.ledger import Holding
 from llm_server.config.schema import Settings
 from llm_server.deadlines import let_others_run
@@ -60,26 +61,28 @@ def read_body(environ: WSGIEnvironment, settings: Settings) -> bytes:
             f"The request is compressed with {encoding[:32]}. Send it with no Content-Encoding."
         )
         raise UnsupportedEncoding(message)
-    holding_of(environ).announce(length)
+    holding, connections = holding_of(environ), services().connections
+    holding.announce(length)
     try:
         with gevent.Timeout(settings.request_timeout, TimeoutError):
-            content = _read(environ, length, limit)
+            content = _read(environ, holding, connections, length, limit)
     except TimeoutError:
         seconds = settings.request_timeout
         raise RequestTimeout(f"The request did not arrive within {seconds:g} s.") from None
     except (OSError, ParseException):
         raise InvalidRequest("The request's body is cut off or badly chunked.") from None
     finally:
-        services().connections.note_busy()
+        connections.note_busy()
     if len(content) > limit:
         raise too_large(limit)
     environ[_IS_WHOLE] = True
     return content
 
 
-def _read(environ: WSGIEnvironment, length: int, limit: int) -> bytes:
+def _read(
+    environ: WSGIEnvironment, holding: Holding, connections: Connections, length: int, limit: int
+) -> bytes:
     """Room is taken before each step. Steps start small, so that silence takes little."""
-    holding, connections = holding_of(environ), services().connections
     reader = getattr(environ["wsgi.input"], "reader", None)
     if isinstance(reader, ChunkedReader) and reader.parser:
         reader.parser = _with_pauses(reader.parser)

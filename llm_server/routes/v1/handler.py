@@ -10,7 +10,6 @@ from llm_server.errors import ServerError
 from llm_server.events import Event, Failed, Finished, PartDelta, Text
 from llm_server.generation import Json
 from llm_server.routes.http.body import parse_held
-from llm_server.routes.http.callers import addresses
 from llm_server.routes.kobold.handler import KoboldHandler
 from llm_server.workers.job import as_server_error
 
@@ -28,7 +27,7 @@ class OobaHandler(KoboldHandler):
 
     def check_before_reading(self) -> None:
         """Its key may be in the frame."""
-        addresses().refuse_if_blocked(self.job.caller, self.settings)
+        self._refuse_if_blocked()
 
     def read(self) -> Json:
         frame, self._frame = self._frame, b""
