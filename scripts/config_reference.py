@@ -10,6 +10,19 @@ ROOT = Path(__file__).resolve().parents[1]
 MARK = "<!-- Written by scripts/config_reference.py from here on. -->\n"
 
 
+def move_limits(page: str, tables: str) -> tuple[str, str]:
+    """A setting with a row in the page of limits stands only there, beside a cell of its own."""
+    rows = tables.splitlines(keepends=True)
+
+    def moved(old: re.Match[str]) -> str:
+        row = next(it for it in rows if it.startswith(old[1]))
+        rows.remove(row)
+        return f"{row.rstrip()}{old[2]}"
+
+    page = re.sub(r"(?m)^(\| `\w+` \|)[^|\n]*\|[^|\n]*\|(.*\|)$", moved, page)
+    return page, re.sub(r"### .*\n\n.*\n[|-]+\n\n", "", "".join(rows))  # no empty table
+
+
 def wanted_files() -> dict[Path, str]:
     manual = ROOT / "docs/configuration.md"
     prose, _ = manual.read_text(encoding="utf-8").split(MARK)
@@ -17,9 +30,12 @@ def wanted_files() -> dict[Path, str]:
     before, after = re.split(
         r"(?m)^\| Field \| `vllm`.*\n(?:\|.*\n)+", samplers.read_text(encoding="utf-8")
     )
+    limits = ROOT / "docs/limits.md"
+    limits_page, tables = move_limits(limits.read_text(encoding="utf-8"), reference_tables())
     return {
+        limits: limits_page,
         samplers: before + sampler_table() + after,
-        manual: f"{prose}{MARK}\n{reference_tables()}",
+        manual: f"{prose}{MARK}\n{tables}",
         ROOT / "config/config.sample.yml": sample_config(),
     }
 

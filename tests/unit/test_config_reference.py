@@ -23,9 +23,11 @@ def test_the_sample_is_valid_as_it_is_and_with_every_key_switched_on():
     assert ConfigSource(SAMPLE).load(switched_on).model_fields_set == set(Settings.model_fields)
 
 
-@pytest.mark.parametrize("page", ["configuration.md", "operations.md"])
+@pytest.mark.parametrize(
+    "page", ["capacity", "configuration", "database", "deploying", "engines", "keys", "scheduling"]
+)
 def test_the_examples_in_the_manual_are_valid(page):
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
     examples = re.findall(r"(?ms)^```yaml\n(.*?)^```", text)
 
     assert examples
