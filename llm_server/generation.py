@@ -1,7 +1,8 @@
 """What a client asks for, in no API's dialect, and the pieces in which an engine answers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import Any, ClassVar, Literal
 
 Json = dict[str, Any]
@@ -44,6 +45,10 @@ class Generation:
     def uses_beams(self) -> bool:
         return self.samplers.get("num_beams", 1) > 1 or "use_beam_search" in self.options
 
+    def copy(self) -> "Generation":
+        """At a tenth of the cost of `dataclasses.replace`."""
+        return Generation(*_FIELDS_OF(self))
+
     def features(self) -> frozenset[Feature]:
         """What an engine must have to do all that is asked."""
         uses: dict[Feature, object] = {
@@ -65,6 +70,9 @@ class Generation:
             yield from map(str, self.batch)
         else:
             yield self.memory + self.prompt
+
+
+_FIELDS_OF = attrgetter(*(it.name for it in fields(Generation)))
 
 
 def _has_image(message: Json) -> bool:

@@ -1,5 +1,6 @@
 """Log lines, plain or JSON. Each is one line, and none holds a key."""
 
+import _thread
 import logging
 import sys
 import time
@@ -54,6 +55,7 @@ def configure_logging(settings: Settings) -> None:
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # never shown
     logging._srcfile = None  # nor is the caller; the logging guide names this switch
     handler = logging.StreamHandler(sys.stderr)
+    handler.lock = _thread.RLock()  # gevent's is slow, and not needed
     handler.setFormatter(_Json() if settings.log_format == "json" else _Plain())
     # Libraries stay at warnings: at debug level they would write URLs and SQL values.
     for name, level in (

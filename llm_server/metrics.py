@@ -37,7 +37,7 @@ class Metrics:
         self._folder = folder
         # The library's only switches for several processes are these two globals.
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(folder)
-        values.ValueClass = values.MultiProcessValue()  # type: ignore[no-untyped-call]
+        values.ValueClass = values.MultiProcessValue(cache(os.getpid))  # type: ignore[no-untyped-call]
         # Cached, because finding a child by its labels costs more than counting.
         self._requests = cache(_counter("requests", "Requests.", "api", "model", "outcome").labels)
         self._tokens = cache(_counter("tokens", "Tokens.", "model", "kind").labels)

@@ -61,6 +61,10 @@ class _BoundedRequest(Request):  # type: ignore[misc]
         self._take_room(len(buf))
         super().read_into(unreader, buf, stop)
 
+    def _peer_is_trusted_proxy(self) -> bool:
+        """We read the forwarding headers ourselves. Gunicorn would parse the address to say so."""
+        return False
+
     def _take_room(self, size: int) -> None:
         if not self.connections.has_room_for_head(size):
             self.unreader.sock.sendall(_FULL)

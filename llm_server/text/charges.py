@@ -1,5 +1,7 @@
 """What a request cost, in tokens. An engine's count stands as far as it can be true."""
 
+from itertools import accumulate
+
 import orjson
 
 from llm_server.generation import Generation
@@ -16,7 +18,9 @@ _CHARACTERS_PER_TOKEN = 4
 
 def prompt_charge(generation: Generation, reported: int) -> int:
     """`reported` is 0 if the engine gave no count."""
-    is_sound = reported and (reported <= _TEMPLATE_TOKENS or reported <= _most(generation))
+    is_sound = reported and (
+        _is_plainly_within(generation, reported) or reported <= _most(generation)
+    )
     return reported if is_sound else estimate_tokens(generation)
 
 
@@ -34,6 +38,12 @@ def written_in(chunks: int, characters: int) -> int:
     """The estimate for a reply. Most engines send a token to a chunk."""
     is_packed = characters > (chunks + 2) * _LONGEST_USUAL_TOKEN
     return max(characters // _CHARACTERS_PER_TOKEN, chunks) if is_packed else chunks
+
+
+def _is_plainly_within(generation: Generation, tokens: int) -> bool:
+    """Most counts are, after a look at only the first few messages."""
+    sizes_so_far = accumulate(map(len, generation.texts()), initial=_TEMPLATE_TOKENS)
+    return any(map(tokens.__le__, sizes_so_far))
 
 
 def _most(generation: Generation) -> int:

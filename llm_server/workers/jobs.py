@@ -3,8 +3,7 @@
 import heapq
 import time
 from collections.abc import Callable
-
-import gevent
+from functools import partial
 
 from llm_server.accounts.caller import Caller
 from llm_server.accounts.limits import limits_of, refusal
@@ -13,6 +12,7 @@ from llm_server.errors import Aborted, Cancelled, Forbidden, ServerError, Unavai
 from llm_server.generation import Generation, Json
 from llm_server.workers.inference import InferenceWorker
 from llm_server.workers.job import Job
+from llm_server.workers.threads import Threads
 from llm_server.workers.workshop import Workshop
 
 _MOST_LISTED = 200
@@ -29,6 +29,7 @@ class Jobs:
     def __init__(self, shop: Workshop) -> None:
         self.closed = False
         self._shop = shop
+        self._threads = Threads()
         self._by_id: dict[str, Job] = {}
         self._by_genkey: dict[str, Job] = {}
 
@@ -44,7 +45,7 @@ class Jobs:
         if not model.usable():
             raise model.unavailable()
         self._by_id[job.id] = job
-        gevent.spawn(self._run, job, model)
+        self._threads.start(partial(self._run, job, model))
 
     def check(self, caller: Caller) -> None:
         """Raises if a request of this caller's would be refused now, whatever it held."""

@@ -63,14 +63,10 @@ class Preparer:
         asked, its = job.task, model.settings
         assert isinstance(asked, Generation), "a batch needs no preparing"
         usual = DEFAULT_REPLY_TOKENS if asked.messages is None else settings.max_new_tokens
-        generation = replace(
-            asked,
-            model=model.name,
-            max_tokens=job.caller.within_length(
-                min(asked.max_tokens or usual, settings.max_new_tokens)
-            ),
-            samplers=its.defaults.values | asked.samplers | its.forced.values,
-        )
+        length = min(asked.max_tokens or usual, settings.max_new_tokens)
+        generation = asked.copy()
+        generation.model, generation.max_tokens = model.name, job.caller.within_length(length)
+        generation.samplers = its.defaults.values | asked.samplers | its.forced.values
         if self._moderator.applies(job.caller, generation, settings):
             generation = self._moderator.moderate(generation, settings)
         if its.system_prompt:
