@@ -8,12 +8,14 @@ has to pass it on.
 import time
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import gevent
+from gevent.hub import Waiter
 
 MANY_STREAMS = 48
-SEVERAL_REPLIES = 4
-RARE_SECONDS = 0.25
+SEVERAL_REPLIES = 2
+RARE_SECONDS = 0.5
 RARE_BYTES = 1 << 15
 
 _LONGEST_HOLD_SECONDS = 0.045
@@ -21,6 +23,7 @@ _BEAT_SECONDS = 0.01  # holds end on these, so that one turn of the event loop s
 _QUICK_SECONDS = 0.05  # holding a slower stream would gather nothing
 
 _running: set["Pace"] = set()
+_waiting: dict[int, list[Any]] = {}  # by beat
 _current: ContextVar["Pace | None"] = ContextVar("pace", default=None)
 
 
@@ -53,17 +56,34 @@ class Pace:
         if not self.is_gathering:
             self.lateness = 0
             return False
-        latest = now + _LONGEST_HOLD_SECONDS
-        seconds = latest - latest % _BEAT_SECONDS - now
+        beat = int((now + _LONGEST_HOLD_SECONDS) / _BEAT_SECONDS)
+        seconds = beat * _BEAT_SECONDS - now
         self.lateness = seconds / 2
-        gevent.sleep(seconds)
+        _wait_for(beat, seconds)
         return True
 
     @property
     def wants_closing(self) -> bool:
         """An engine that closes the connection wakes us at the reply's end, however rarely we
-        read. That takes a new connection for the next, which only a busy process gains by."""
+        read. That takes a new connection for the next, which a quiet process is spared."""
         return self.needs_only_end and len(_running) >= SEVERAL_REPLIES
+
+
+def _wait_for(beat: int, seconds: float) -> None:
+    """On one timer with all the others."""
+    if (waiters := _waiting.get(beat)) is None:
+        _waiting[beat] = waiters = []
+        timer = gevent.get_hub().loop.timer(seconds)
+        timer.start(_wake, beat, timer, update=True)
+    waiter: Waiter[None] = Waiter()
+    waiters.append(waiter)
+    waiter.get()
+
+
+def _wake(beat: int, timer: Any) -> None:
+    timer.close()
+    for waiter in _waiting.pop(beat):
+        waiter.switch(None)
 
 
 def current_pace() -> Pace:

@@ -92,7 +92,7 @@ def test_nothing_of_a_rarely_read_reply_is_lost_when_its_engine_breaks_off(busy,
 
 
 def test_a_slow_engine_is_not_taken_for_silent_but_a_silent_one_is(make_server, engine, cleanup):
-    server = make_server(engine, concurrent_gens=8, silence_timeout=1)
+    server = make_server(engine, concurrent_gens=8, silence_timeout=1.5)
     for number in range(SEVERAL_REPLIES):  # these never begin, so they cannot fall silent
         engine.hold(times=1)
         cleanup.enter_context(begin(server, "chat-stream", ip=f"10.9.0.{number}"))
@@ -104,4 +104,4 @@ def test_a_slow_engine_is_not_taken_for_silent_but_a_silent_one_is(make_server, 
     assert (was_to_close(engine), len(engine.generations)) == (True, SEVERAL_REPLIES + 1)
 
     engine.fail(faults.Silence(after=10), times=1)
-    assert "no token for 1 s" in generate(server, "completions", max_tokens=100).error
+    assert "no token for 1.5 s" in generate(server, "completions", max_tokens=100).error

@@ -14,12 +14,12 @@ from llm_server.wire.pacing import MANY_STREAMS, Pace
 def clock(monkeypatch):
     clock = SimpleNamespace(now=1000.0, holds=[])
 
-    def sleep(seconds):
+    def wait(_, seconds):
         clock.holds.append(seconds)
         clock.now += seconds
 
     monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(pacing, "gevent", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(pacing, "_wait_for", wait)
     return clock
 
 
