@@ -11,6 +11,11 @@ from tests.support.services import MariaDB, Redis
 
 pytest_plugins = ["tests.support.databases"]
 
+# By marker. They would take the suite too near CI's time limit.
+OPTIONAL = {
+    "real_clients": ("--real-clients", "drive real clients"),
+    "more_engines": ("--more-engines", "run real Ollama, and llama.cpp in more ways"),
+}
 # One test process runs all the tests of each, so that it starts only once.
 COSTLY_FIXTURES = (
     "real_llama",
@@ -36,18 +41,21 @@ LONGEST = (
 
 def pytest_addoption(parser):
     parser.addoption("--real-vllm", action="store_true", help="also test against real vLLM")
-    parser.addoption("--real-clients", action="store_true", help="also drive the real clients")
+    for flag, what in OPTIONAL.values():
+        parser.addoption(flag, action="store_true", help=f"also {what}")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "real_clients: runs only with --real-clients")
+    for marker, (flag, _) in OPTIONAL.items():
+        config.addinivalue_line("markers", f"{marker}: runs only with {flag}")
 
 
 @pytest.hookimpl(tryfirst=True)  # xdist reads the groups in this same hook
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("real_clients") and not config.getoption("--real-clients"):
-            item.add_marker(pytest.mark.skip(reason="Pass --real-clients to drive real clients."))
+        for marker, (flag, what) in OPTIONAL.items():
+            if item.get_closest_marker(marker) and not config.getoption(flag):
+                item.add_marker(pytest.mark.skip(reason=f"Pass {flag} to {what}."))
         costly = next((name for name in COSTLY_FIXTURES if _uses(item, name)), None)
         if costly and not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(costly))

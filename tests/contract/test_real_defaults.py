@@ -6,6 +6,8 @@ import requests
 from tests.support.clients import generate, in_parallel, row_of, wait_until
 from tests.support.sharing import serving
 
+pytestmark = pytest.mark.more_engines
+
 STORY = "Once upon a time, there was a girl who"
 GREEDY = {"temperature": 0, "timeout": 600}
 

@@ -17,7 +17,11 @@ from tests.support.real_engines import CACHE, START_SECONDS, RealEngine, require
 from tests.support.sharing import serving
 from tests.support.waiting import background
 
-pytestmark = [pytest.mark.xdist_group("real_llama"), pytest.mark.timeout(START_SECONDS + 120)]
+pytestmark = [
+    pytest.mark.more_engines,
+    pytest.mark.xdist_group("real_llama"),
+    pytest.mark.timeout(START_SECONDS + 120),
+]
 
 
 class Llama(RealEngine):

@@ -7,6 +7,8 @@ import requests
 
 from tests.support.sharing import serving
 
+pytestmark = pytest.mark.more_engines
+
 QUERY = "When does the ferry leave?"
 TEXTS = ["Cats sleep a lot.", "The ferry leaves at noon.", "Taxes are due in April."]
 MANY = [f"Ferry number {number} leaves soon." for number in range(40)]
