@@ -32,7 +32,6 @@ LONGEST = (
     "mariadb",
     "keys",
     "real_llama",
-    "real_llama_router",
     "packaging",
     "test_start_sh_sets_up_a_fresh_copy_once_and_cleans_up_after_itself",
     "test_a_workers_memory_levels_off_over_many_different_prompts",

@@ -526,6 +526,7 @@ def test_vllm_lists_and_serves_extra_models(make_engine):
     assert reply.json()["model"] == "tuned"
 
 
+@pytest.mark.more_engines
 @pytest.mark.parametrize(
     ("fixture", "folder", "name"),
     [
