@@ -1,11 +1,12 @@
 """Runs `python -m llm_server` without paying a second of imports each time.
 
 A template process imports what the command would before it does anything, and forks for each run.
-It imports nothing that a worker loads after gevent's patches, so those come in their true order.
+It imports nothing that needs gevent's patches to come first, so those come in their true order.
 """
 
 import contextlib
 import gc
+import importlib
 import json
 import os
 import runpy
@@ -22,6 +23,15 @@ COMMAND = [sys.executable, "-m", "llm_server"]
 _ROOT = Path(__file__).resolve().parents[2]
 _ENVIRONMENT = os.environ | {"PYTHONUNBUFFERED": "1"}  # before any test has patched it
 _LONGEST_REQUEST = 1 << 18
+_PRELOADED = (
+    "alembic.command",
+    "sqlalchemy.dialects.sqlite",
+    "llm_server.cli",
+    "llm_server.commands.serving",
+    "llm_server.commands.tokens",
+    "llm_server.runtime.worker",
+    "wsproto",
+)
 
 _starting = threading.Lock()
 _templates = []
@@ -102,11 +112,8 @@ def _be_the_template():
     """Returns only in a fork, which is then ready to run the command."""
     gc.disable()
     with contextlib.suppress(Exception):  # each fork will fail the same way, where a test sees it
-        import alembic.command  # noqa: F401
-
-        import llm_server.cli
-        import llm_server.commands.serving
-        import llm_server.commands.tokens  # noqa: F401
+        for name in _PRELOADED:
+            importlib.import_module(name)
     gc.freeze()  # or each fork's collector would copy every page
     gc.enable()
     with socket.socket(fileno=os.dup(0)) as requests:
