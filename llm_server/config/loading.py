@@ -166,7 +166,11 @@ class _Draft:
         try:
             BackendSettings.model_validate({"backend_url": "http://unused", **shared})
         except ValidationError as error:
-            self._mistakes += [self._describe(problem) for problem in error.errors()]
+            at = ("cluster", -1)  # as if it were listed
+            self._moved |= {(*at, key): (key,) for key in shared}
+            self._mistakes += [
+                self._describe({**it, "loc": (*at, *it["loc"])}) for it in error.errors()
+            ]
 
     def validate(self) -> Settings:
         for key in ("data_dir", "database_path"):
@@ -193,10 +197,21 @@ class _Draft:
             reason = f"unknown key; did you mean {likely[0]}?" if likely else "unknown key"
         elif problem["type"] == "missing":
             reason = "is required"
+            if asking := self._variables_of(path[:-1]):
+                wanted = f"{ENV_PREFIX}{name.replace('.', '_').upper()}"
+                return f"{asking}: {name} is required too; set {wanted}, or put it in the file"
+        elif (blamed := (*path, reason.partition(" ")[0])) in self._moved:
+            path = self._moved[blamed]  # a rule about a backend starts with the key that breaks it
         elif not path:
             name, _, reason = reason.partition(": ")
             path = (name,)
         return f"{self._origin(path)}: {name}: {reason}"
+
+    def _variables_of(self, section: KeyPath) -> str:
+        """Those that alone have brought about a section that the file does not have."""
+        if section in self._document.lines:
+            return ""
+        return ", ".join(name for path, name in self._origins.items() if path[:-1] == section)
 
     def _origin(self, path: KeyPath) -> str:
         outside = self._origins.get(path[:2]) or self._origins.get(path[:1])

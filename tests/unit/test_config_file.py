@@ -255,3 +255,24 @@ def test_a_mistake_in_the_environment_names_its_variable(monkeypatch):
 
     assert "did you mean LLM_SERVER_AUTH_REQUIRED?" in misspelt
     assert wrong.startswith("LLM_SERVER_PORT: ")
+
+
+@pytest.mark.parametrize("content", ["", "port: 1"])
+def test_half_a_section_in_the_environment_names_its_variable(monkeypatch, content):
+    monkeypatch.setenv("LLM_SERVER_MYSQL_PASSWORD", "secret")
+
+    assert mistakes(content) == [
+        f"LLM_SERVER_MYSQL_PASSWORD: mysql.{key} is required too; "
+        f"set LLM_SERVER_MYSQL_{key.upper()}, or put it in the file"
+        for key in ("username", "database")
+    ]
+    assert mistakes("port: 1\nmysql: {username: a}") == ["line 2: mysql.database: is required"]
+
+
+@pytest.mark.parametrize("content", ["", "backend_url: a", "cluster: [a, b]"])
+def test_a_variable_that_needs_another_setting_is_named(monkeypatch, content):
+    monkeypatch.setenv("LLM_SERVER_OVERFLOW_DAILY_TOKENS", "3")
+
+    (mistake,) = mistakes(content)
+
+    assert mistake.startswith("LLM_SERVER_OVERFLOW_DAILY_TOKENS: ")
