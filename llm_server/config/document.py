@@ -103,6 +103,8 @@ def _mapping(node: yaml.MappingNode, path: KeyPath, document: Document) -> Json:
             seen[key] = document.lines[(*path, key)] = line
             if not _is_null(value_node):
                 values[key] = _plain(value_node, (*path, key), document)
+            elif path == ("tiers",):  # leaving it out would have its keys refused
+                values[key] = {}
     return merged | values
 
 

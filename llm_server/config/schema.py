@@ -295,10 +295,7 @@ class Settings(Section):
     )
 
     auth_required: bool = setting(False, "Generation needs a valid key.", group="Access")
-    tiers: dict[
-        Annotated[str, Field(min_length=1, max_length=64)],
-        Annotated[TierSettings, BeforeValidator(lambda given: {} if given is None else given)],
-    ] = setting(
+    tiers: dict[Annotated[str, Field(min_length=1, max_length=64)], TierSettings] = setting(
         {},
         "Limits for each key of a tier. `anonymous` is for callers without one, per address.",
         {"member": {"daily_tokens": 500000}, "anonymous": {"models": ["org/model"]}},

@@ -276,3 +276,7 @@ def test_a_variable_that_needs_another_setting_is_named(monkeypatch, content):
     (mistake,) = mistakes(content)
 
     assert mistake.startswith("LLM_SERVER_OVERFLOW_DAILY_TOKENS: ")
+
+
+def test_a_tier_stays_when_its_last_limit_is_commented_out():
+    assert list(load("tiers:\n  friend:\n    # daily_tokens: 5").tiers) == ["friend"]
