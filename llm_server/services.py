@@ -55,7 +55,7 @@ class Services:
         settings = config.settings
         self.config = config
         self.queue = PriorityQueue.with_lease(redis_url, settings.lease_timeout)
-        self.cluster = Cluster(settings, Memory(settings.data_dir / "models.json"))
+        self.cluster = Cluster(settings, Memory.of(settings.data_dir))
         self.tokenizer = Tokenizer()
         self.metrics = Metrics(scratch_folder(settings.data_dir))
         self.journal = Journal(settings.data_dir / "journal")

@@ -2,10 +2,11 @@
 
 import re
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from datetime import UTC, datetime, timedelta
 
 from llm_server.accounts.addresses import Network, parse_address
+from llm_server.cluster.names import unserved
 from llm_server.config.schema import Settings
 from llm_server.database.keys import Key, KeyChanges, seconds_of
 
@@ -38,12 +39,12 @@ def _overlap(one: Network, other: Network) -> bool:
 
 
 def doubts_about(
-    changes: KeyChanges, others: Collection[Key], is_served: Callable[[str], object] | None = None
+    changes: KeyChanges, others: Collection[Key], served: Collection[str], settings: Settings
 ) -> list[str]:
-    """What is allowed, but seldom meant. `is_served` knows the models, where those are known."""
+    """What is allowed, but seldom meant."""
     doubts = []
-    if unknown := [name for name in changes.models if is_served and not is_served(name)]:
-        doubts.append(f"Models: this server has no {', '.join(unknown)}.")
+    if unknown := unserved(changes.models, served, settings):
+        doubts.append(f"Models: this server has no {', '.join(unknown)}, only {', '.join(served)}.")
     if changes.expires_at and seconds_of(changes.expires_at) <= time.time():
         doubts.append("Expires: that time has passed, so the key will not work.")
     if changes.name and any(key.name.casefold() == changes.name.casefold() for key in others):

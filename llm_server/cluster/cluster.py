@@ -9,6 +9,7 @@ import gevent
 from llm_server.cluster.backend import Backend
 from llm_server.cluster.memory import Known, Memory, Remembered
 from llm_server.cluster.model import RECHECK_SECONDS, Model, why_not
+from llm_server.cluster.names import bare, doubts_about_config
 from llm_server.cluster.offers import spellings
 from llm_server.cluster.standing import Standing
 from llm_server.config.schema import BackendSettings, ModelSettings, Settings
@@ -104,13 +105,13 @@ class Cluster:
             for name in (*served, *away, *unseen)
         }
         exact = {
-            _bare(name): model
+            bare(name): model
             for model in self.models.values()
             for name in (model.name, *model.settings.aliases)
         }
         self._by_name = {spellings(name)[1]: model for name, model in exact.items()} | exact
         if self._configured and self.knows_every_model:
-            self._warn_of_unserved_names(served)
+            self._warn_of_unserved_names()
         self._keep_defaults()
         self.on_change()
 
@@ -138,22 +139,28 @@ class Cluster:
         }
         named = [(it.name, *it.settings.aliases) for it in self.of_kind("embedding")]
         embedders = sorted(set(self._memory.content.embedders).union(*named))
-        self._memory.keep(Remembered(defaults=self.defaults, offers=offers, embedders=embedders))
+        self._memory.keep(
+            Remembered(
+                defaults=self.defaults, offers=offers, embedders=embedders, served=self.served
+            )
+        )
 
     def has_embedded_as(self, name: str) -> bool:
         return any(it in self._memory.content.embedders for it in spellings(name))
 
-    def _warn_of_unserved_names(self, served: list[str]) -> None:
-        for name in filter(None, (self.settings.default_model, *self.settings.models)):
-            if name not in self._warned and not ((model := self.find(name)) and model.backends):
+    def _warn_of_unserved_names(self) -> None:
+        for name, doubt in doubts_about_config(self.settings, self.served).items():
+            if name not in self._warned:
                 self._warned.add(name)
-                known = ", ".join(dict.fromkeys(served))
-                log.warning(
-                    "The config names the model %s, but the backends serve: %s.", name, known
-                )
+                log.warning("%s", doubt)
+
+    @property
+    def served(self) -> list[str]:
+        """The names of the models that have a backend, up or not."""
+        return [name for name, model in self.models.items() if model.backends]
 
     def find(self, name: str) -> Model | None:
-        return self._by_name.get(_bare(name))
+        return self._by_name.get(bare(name))
 
     def of_kind(self, kind: Kind) -> list[Model]:
         return [model for model in self.models.values() if model.kind == kind]
@@ -203,11 +210,6 @@ def _first_choice(models: Collection[Model]) -> Model:
         if chats
         else min(models, key=lambda it: it.name)
     )
-
-
-def _bare(name: str) -> str:
-    """A model that is named by its path must also be found from a URL, where slashes collapse."""
-    return name.strip("/")
 
 
 def _connection(settings: BackendSettings) -> object:

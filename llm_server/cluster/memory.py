@@ -21,6 +21,7 @@ class Remembered(BaseModel):
     defaults: dict[Kind, str] = {}
     offers: dict[str, dict[str, Known]] = {}  # by backend and model
     embedders: list[str] = []  # every name that an embedding model has ever had here
+    served: list[str] = []  # lent models too; for the commands, which ask no backend
 
 
 class Memory:
@@ -32,6 +33,10 @@ class Memory:
         with contextlib.suppress(OSError, ValueError):
             if path:
                 self.content = Remembered.model_validate_json(path.read_bytes())
+
+    @classmethod
+    def of(cls, data_dir: Path) -> "Memory":
+        return cls(data_dir / "models.json")
 
     def keep(self, content: Remembered) -> None:
         is_new, self.content = content != self.content, content

@@ -10,6 +10,7 @@ import click
 from llm_server.accounts.care import doubts_about
 from llm_server.accounts.erasing import erase_member
 from llm_server.accounts.tiers import in_force, known_tier
+from llm_server.cluster.memory import Memory
 from llm_server.commands.announcing import announce_change
 from llm_server.commands.common import (
     changing,
@@ -22,6 +23,7 @@ from llm_server.commands.common import (
     settings_of,
     show,
 )
+from llm_server.config.schema import Settings
 from llm_server.database.journal import Journal
 from llm_server.database.keys import Key, KeyChanges, edit_key, issue_key, load_keys, rotate_key
 from llm_server.database.request_log import insert_rows
@@ -68,9 +70,10 @@ def token() -> None:
 @_key_options
 def add(config: Path | None, **options: Any) -> None:
     """Issue a key and print it. It cannot be shown again."""
-    changes = _changes(options, config)
+    settings = settings_of(config)
+    changes = _changes(options, settings)
     with changing(config) as database:
-        _warn_of(changes, database.run(load_keys).values())
+        _warn_of(changes, database.run(load_keys).values(), settings)
         secret, key = database.run(issue_key, changes)
         click.echo(secret)
     click.echo(f"Issued the key with id {key.id}, {key.state}, in the {database.name}.", err=True)
@@ -96,10 +99,12 @@ def edit(key: str, config: Path | None, **options: Any) -> None:
     """Change KEY, given by its id, its name or itself. The value `none` removes a limit."""
     if all(value is None for value in options.values()):
         raise SetupError("Nothing to change. `llm-server token edit --help` lists the options.")
-    changes = _changes(options, config)
+    settings = settings_of(config)
+    changes = _changes(options, settings)
     with changing(config) as database:
         edited = database.run(edit_key, key, changes)
-        _warn_of(changes, [it for it in database.run(load_keys).values() if it.id != edited.id])
+        others = [it for it in database.run(load_keys).values() if it.id != edited.id]
+        _warn_of(changes, others, settings)
     click.echo(f"Changed the key with id {edited.id}.", err=True)
 
 
@@ -145,7 +150,7 @@ def erase(key: str, config: Path | None) -> None:
         raise SetupError(erased.warning)
 
 
-def _changes(options: Json, config: Path | None) -> KeyChanges:
+def _changes(options: Json, settings: Settings) -> KeyChanges:
     given = {name: value for name, value in options.items() if value is not None}
     values = {k: None if v in ("none", "never") and k != "name" else v for k, v in given.items()}
     if "models" in values:
@@ -153,12 +158,13 @@ def _changes(options: Json, config: Path | None) -> KeyChanges:
     if when := values.get("expires_at"):
         values["expires_at"] = moment("--expires", when)
     changes = checked(KeyChanges, values)
-    known_tier(changes.tier, settings_of(config))
+    known_tier(changes.tier, settings)
     return changes
 
 
-def _warn_of(changes: KeyChanges, others: Collection[Key]) -> None:
-    for doubt in doubts_about(changes, others):
+def _warn_of(changes: KeyChanges, others: Collection[Key], settings: Settings) -> None:
+    served = Memory.of(settings.data_dir).content.served
+    for doubt in doubts_about(changes, others, served, settings):
         click.echo(f"Warning: {doubt}", err=True)
 
 

@@ -19,6 +19,7 @@ TIERS = {
     "guest": {"priority": 200, "models": ["small"], "max_context": 300, "max_new_tokens": 3},
     "hasty": {"requests_per_minute": 2},
     "thrifty": {"daily_tokens": 15},
+    "mistyped": {"models": ["small", "bgi"]},
     "single": {"simultaneous": 1},
     "anonymous": {"models": ["small"], "daily_tokens": 30, "requests_per_minute": 3},
 }
@@ -133,6 +134,16 @@ def test_the_command_refuses_a_tier_that_the_config_lacks(server):
 
     assert (done.returncode, done.stdout) == (1, "")
     assert "no tier membre. It has: member, guest" in done.stderr
+
+
+def test_a_mistyped_model_gets_a_warning_in_a_tier_and_in_a_key(server):
+    of_tier = "The config names the model bgi, but the backends serve: big, small."
+    of_key = "Warning: Models: this server has no smal, only big, small."
+
+    assert of_tier in server.log()
+    assert of_tier in server.cli("config", "check").stderr
+    assert of_key in server.cli("token", "add", "--name", "typo", "--models", "big,smal").stderr
+    assert of_key in server.cli("token", "edit", "typo", "--models", "smal").stderr
 
 
 def test_discovery_shows_only_what_the_caller_may_use(server, barred):

@@ -190,7 +190,7 @@ def erase(key_id: str) -> Json:
 
 def doubts(changes: KeyChanges, key_id: str = "") -> list[str]:
     others = [it for it in services().database.run(load_keys).values() if it.id != key_id]
-    return doubts_about(changes, others, services().cluster.find)
+    return doubts_about(changes, others, services().cluster.served, services().settings)
 
 
 def usage(
