@@ -155,10 +155,21 @@ def issue_key(connection: sa.Connection, changes: KeyChanges) -> tuple[str, Key]
 
 def edit_key(connection: sa.Connection, reference: str, changes: KeyChanges) -> Key:
     """`reference` is a key's id, its name if no other has that name, or the key itself."""
-    _, row = _find(connection, reference)
+    hashed, row = _find(connection, reference)
     if values := changes.columns():
         connection.execute(token_auth.update().where(token_auth.c.token == row.token), values)
-    return _stored_as(connection, row.token)
+    key = _stored_as(connection, row.token)
+    if not (may_administer(_key(hashed, row)) and may_administer(key)):
+        end_sessions_of(connection, key.id)  # now, so that restoring the key restores no cookie
+    return key
+
+
+def may_administer(key: Key) -> bool:
+    return key.admin and key.state == "active"
+
+
+def end_sessions_of(connection: sa.Connection, key_id: str) -> None:
+    connection.execute(admin_sessions.delete().where(admin_sessions.c.token == key_id))
 
 
 def find_key(connection: sa.Connection, reference: str) -> Key:
@@ -175,7 +186,7 @@ def rotate_key(connection: sa.Connection, reference: str) -> tuple[str, Key]:
         raise NotFound("That key has just been rotated by someone else.")
     connection.execute(retired_keys.delete().where(retired_keys.c.digest == hashed))
     connection.execute(retired_keys.insert().values(digest=hashed, key_id=key_id))
-    connection.execute(admin_sessions.delete().where(admin_sessions.c.token == key_id))
+    end_sessions_of(connection, key_id)
     return secret, _stored_as(connection, _HASHED + digest(secret))
 
 

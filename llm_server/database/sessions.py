@@ -5,17 +5,13 @@ import time
 
 import sqlalchemy as sa
 
-from llm_server.database.keys import Key, load_keys
+from llm_server.database.keys import Key, end_sessions_of, load_keys, may_administer
 from llm_server.database.tables import admin_sessions
 from llm_server.secrecy import digest
 
 SESSION_SECONDS = 7 * 24 * 3600
 
 _session = admin_sessions.c
-
-
-def may_administer(key: Key) -> bool:
-    return key.admin and key.state == "active"
 
 
 def has_admin(connection: sa.Connection) -> bool:
@@ -45,7 +41,3 @@ def session_key(connection: sa.Connection, cookie: str) -> Key | None:
 
 def end_session(connection: sa.Connection, cookie: str) -> None:
     connection.execute(admin_sessions.delete().where(_session.digest == digest(cookie)))
-
-
-def end_sessions_of(connection: sa.Connection, key_id: str) -> None:
-    connection.execute(admin_sessions.delete().where(_session.token == key_id))

@@ -13,6 +13,7 @@ import pytest
 from llm_server.cli import main
 from llm_server.commands.common import database_of
 from llm_server.database.request_log import insert_rows
+from llm_server.database.sessions import begin_session, session_key
 from llm_server.database.usage import DAY, day_of
 from tests.support.stored import make_row
 
@@ -180,3 +181,20 @@ def test_a_time_beyond_the_calendar_can_be_listed(run):
     run("block", "add", "203.0.113.7", "--for", "9999-12-31T23:59:59-05:00")
 
     assert "9999-12-31T23:59:59" in run("block", "list")
+
+
+@pytest.mark.parametrize(
+    ("taken", "given_back"),
+    [("--no-admin", "--admin"), ("--expires=2020-01-31", "--expires=never")],
+)
+def test_giving_an_admin_its_rights_back_restores_no_sign_in(run, keys, config, taken, given_back):
+    run("token", "add", "--name", "ann", "--admin")
+    database = database_of(config)
+    cookie = database.run(begin_session, keys()[0]["id"])
+    run("token", "edit", "ann", "--rpm", "5")
+    assert database.run(session_key, cookie)
+
+    run("token", "edit", "ann", taken)
+    run("token", "edit", "ann", given_back)
+
+    assert not database.run(session_key, cookie)

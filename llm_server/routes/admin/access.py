@@ -2,8 +2,7 @@
 
 from flask import current_app, request
 
-from llm_server.database.keys import Key
-from llm_server.database.sessions import may_administer
+from llm_server.database.keys import Key, may_administer
 from llm_server.errors import TooManyRequests, Unauthorized
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.routes.http.callers import addresses

@@ -25,7 +25,6 @@ from llm_server.database.keys import (
     seconds_of,
 )
 from llm_server.database.reports import UsageFilter, report
-from llm_server.database.sessions import end_sessions_of, may_administer
 from llm_server.database.usage import DAY, Totals, key_totals
 from llm_server.errors import NotFound
 from llm_server.generation import Json
@@ -169,8 +168,6 @@ def create_key(changes: KeyChanges) -> Json:
 def change_key(key_id: str, changes: KeyChanges) -> Json:
     known_tier(changes.tier, services().settings)
     key = services().database.run(edit_key, key_id, changes)
-    if not may_administer(key):  # now, so that restoring the key restores no cookie
-        services().database.run(end_sessions_of, key.id)
     announce(f"{'revoked' if changes.revoked else 'changed'} key {key.id}")
     return one_key(key.id)
 
