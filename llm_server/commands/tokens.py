@@ -121,6 +121,16 @@ def revoke(key: str, config: Path | None) -> None:
 @token.command()
 @click.argument("key")
 @config_option
+def restore(key: str, config: Path | None) -> None:
+    """Undo the revoking of KEY. If it has leaked, rotate it first."""
+    with changing(config) as database:
+        restored = database.run(edit_key, key, KeyChanges(revoked=False))
+    click.echo(f"Restored the key with id {restored.id}, {restored.state}.", err=True)
+
+
+@token.command()
+@click.argument("key")
+@config_option
 def rotate(key: str, config: Path | None) -> None:
     """Replace KEY, which was lost or leaked, and print the new one. Its id and history stay."""
     with changing(config) as database:

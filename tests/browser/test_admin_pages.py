@@ -209,6 +209,7 @@ def test_a_doubtful_key_is_made_only_after_a_warning(admin, server):
 
     press(admin, "Create key anyway")
     expect(admin.locator("#secret")).to_be_visible()
+    expect(admin.get_by_role("alert")).to_contain_text("This key is expired")
 
 
 def test_a_double_click_on_a_slow_link_makes_one_key(admin, server):

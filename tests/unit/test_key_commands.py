@@ -198,3 +198,13 @@ def test_giving_an_admin_its_rights_back_restores_no_sign_in(run, keys, config, 
     run("token", "edit", "ann", given_back)
 
     assert not database.run(session_key, cookie)
+
+
+def test_a_revoked_key_stays_so_when_rotated_until_it_is_restored(run, keys):
+    run("token", "add", "--name", "ann")
+    states = []
+    for command in ("revoke", "rotate", "restore"):
+        run("token", command, "ann")
+        states.append(keys()[0]["state"])
+
+    assert states == ["revoked", "revoked", "active"]
