@@ -1,5 +1,6 @@
 """Invites. Only a code's hash is stored, and its start is the invite's id."""
 
+import re
 import time
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime, timedelta
@@ -10,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from llm_server.database.connection import upsert
 from llm_server.database.keys import Key, KeyChanges, issue_key, seconds_of
-from llm_server.database.reports import NO_KEY
+from llm_server.database.reports import NO_KEY, NO_KEY_NAME
 from llm_server.database.tables import invites, switches, token_auth
 from llm_server.errors import Forbidden, NotFound
 from llm_server.generation import Json
@@ -106,8 +107,9 @@ def join(connection: sa.Connection, code: str, name: str) -> tuple[str, Key]:
 
 
 def _unused(connection: sa.Connection, name: str) -> str:
+    """Nor like an id: a command that is given the name would act on the key with that id."""
     taken = {str(it or "").casefold() for it in connection.scalars(sa.select(token_auth.c.name))}
-    taken.add(NO_KEY)
+    taken |= {NO_KEY, NO_KEY_NAME, *re.findall(r"^[0-9a-f]{12}$", name.casefold())}
     names = (f"{name}-{number}" if number > 1 else name for number in count(1))
     return next(it for it in names if it.casefold() not in taken)
 

@@ -219,7 +219,9 @@ def _find(connection: sa.Connection, reference: str) -> tuple[str, Any]:
     rows = _rows(connection)
     hashed = digest(reference)
     found = [(h, row) for h, row in rows if reference == _id_of(h, row) or h == hashed]
-    found = found or [(h, row) for h, row in rows if reference and row.name == reference]
+    name = reference.casefold()
+    alike = [(h, row) for h, row in rows if row.name and str(row.name).casefold() == name]
+    found = found or [(h, row) for h, row in alike if row.name == reference] or alike
     if len(found) > 1:
         ids = ", ".join(_id_of(*it) for it in found)
         raise NotFound(f"{len(found)} keys have that name. Use the id: {ids}.")

@@ -22,6 +22,7 @@ from llm_server.errors import NotFound
 from llm_server.generation import Json
 
 NO_KEY = "none"
+NO_KEY_NAME = "(no key)"
 
 _NAME_COLUMNS = {"key": ("name",), "lender": ("lender_name",)}
 _COUNTS = ("requests", "prompt_tokens", "response_tokens")
@@ -101,7 +102,7 @@ def report(connection: sa.Connection, wanted: UsageFilter) -> list[Json]:
     since, until = str(wanted.first_day or ""), str(wanted.until or date.max)
     rows = usage_report(connection, wanted.by, since, key_id, until)
     if not {"key", "lender", "backend"}.isdisjoint(wanted.by):
-        names = {"": "(no key)"} | {key.id: key.name for key in load_keys(connection).values()}
+        names = {"": NO_KEY_NAME} | {key.id: key.name for key in load_keys(connection).values()}
         rows = [_with_names(row, names) for row in rows]
     if "day" not in wanted.by:
         rows.sort(key=lambda row: -row["prompt_tokens"] - row["response_tokens"])

@@ -12,6 +12,7 @@ import pytest
 
 from llm_server.cli import main
 from llm_server.commands.common import database_of
+from llm_server.database.invites import join
 from llm_server.database.request_log import insert_rows
 from llm_server.database.sessions import begin_session, session_key
 from llm_server.database.usage import DAY, day_of
@@ -208,3 +209,22 @@ def test_a_revoked_key_stays_so_when_rotated_until_it_is_restored(run, keys):
         states.append(keys()[0]["state"])
 
     assert states == ["revoked", "revoked", "active"]
+
+
+def test_a_names_case_counts_only_where_it_tells_keys_apart(run, keys):
+    for name in ("Zoë", "ann", "Ann"):
+        run("token", "add", "--name", name)
+
+    run("token", "revoke", "ZOË")
+    run("token", "revoke", "Ann")
+
+    assert run("token", "revoke", "ANN").startswith("2 keys have that name.")
+    assert [key["state"] for key in keys()] == ["revoked", "active", "revoked"]
+
+
+def test_a_newcomer_gets_no_name_that_stands_for_someone_else(run, keys, config):
+    run("token", "add")
+    code = run("invite", "add", "--uses", "3").strip()
+
+    for name in (keys()[0]["id"], "none", "(no key)"):
+        assert database_of(config).run(join, code, name)[1].name == f"{name}-2"
