@@ -23,7 +23,7 @@ def moment_of(text: str) -> datetime | None:
     try:
         return datetime.fromisoformat(text)
     except ValueError:
-        raise ValueError("give a span such as 30d, or a date such as 2030-01-31") from None
+        raise ValueError("should be a span such as 30d, or a date such as 2030-01-31") from None
 
 
 def danger_of_blocking(network: Network, own_address: str, settings: Settings) -> str | None:

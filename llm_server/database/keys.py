@@ -68,6 +68,10 @@ def _users_header(name: str) -> str:
     return name
 
 
+def _all_if_none(models: object) -> object:
+    return [] if models is None else models
+
+
 class KeyChanges(BaseModel):
     """What an admin may set. A field that is left out stays as it is; None removes a limit."""
 
@@ -81,7 +85,7 @@ class KeyChanges(BaseModel):
     daily_tokens: Annotated[int, Field(ge=0, le=10**14), BeforeValidator(ungrouped)] | None = None
     requests_per_minute: Limit | None = None
     simultaneous: Limit | None = None
-    models: list[str] = Field([], max_length=100)
+    models: Annotated[list[str], BeforeValidator(_all_if_none)] = Field([], max_length=100)
     expires_at: datetime | None = None
     moderated: bool = True
     admin: bool = False

@@ -38,11 +38,24 @@ def test_a_key_is_shown_once_and_works_at_once(server, admin):
 
 
 def test_null_removes_a_limit_and_a_missing_field_stays(admin):
-    key = admin("POST", "/tokens", {"max_uses": 1, "daily_tokens": 9}, status=201)
+    key = admin("POST", "/tokens", {"max_uses": 1, "daily_tokens": 9, "models": ["a"]}, 201)
 
-    changed = admin("PATCH", f"/tokens/{key['id']}", {"max_uses": None})
+    changed = admin("PATCH", f"/tokens/{key['id']}", {"max_uses": None, "models": None})
 
-    assert (changed["max_uses"], changed["daily_tokens"]) == (None, 9)
+    assert (changed["max_uses"], changed["daily_tokens"], changed["models"]) == (None, 9, [])
+
+
+def test_maintenance_can_be_put_back_as_it_was_read(admin):
+    before = admin("GET", "/maintenance")
+
+    assert admin("PUT", "/maintenance", before | {"on": True})["on"]
+    assert admin("PUT", "/maintenance", before) == before
+
+
+def test_a_span_that_cannot_be_read_is_refused_in_a_sentence(admin):
+    refusal = admin("POST", "/blocks", {"address": "203.0.113.7", "for": "a week"}, 400)
+
+    assert refusal["error"]["message"].startswith("The field for should be a span such as 30d")
 
 
 def test_a_revoked_key_is_refused_at_once(server, admin):

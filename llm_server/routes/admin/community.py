@@ -35,7 +35,7 @@ class Maintenance(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     on: bool = True
-    message: str = Field("", max_length=1000)
+    message: str | None = Field(None, max_length=1000)
 
 
 def invites() -> list[Json]:
@@ -86,6 +86,6 @@ def maintenance() -> Json:
 
 
 def switch_maintenance(wanted: Maintenance) -> Json:
-    services().database.run(set_maintenance, wanted.message if wanted.on else None)
+    services().database.run(set_maintenance, (wanted.message or "") if wanted.on else None)
     announce(f"switched maintenance {'on' if wanted.on else 'off'}")
     return maintenance()
