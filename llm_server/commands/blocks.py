@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from pathlib import Path
 
 import click
@@ -18,8 +17,7 @@ from llm_server.commands.common import (
     settings_of,
     show,
 )
-from llm_server.database.blocks import Block, add_block, load_blocks, network_of, remove_block
-from llm_server.database.keys import seconds_of
+from llm_server.database.blocks import add_block, load_blocks, network_of, new_block, remove_block
 from llm_server.errors import SetupError
 
 
@@ -45,9 +43,7 @@ def add(address: str, config: Path | None, span: str, yes: bool) -> None:
         if not sys.stdin.isatty():
             raise SetupError(f"{danger} To confirm, add --yes.")
         click.confirm(f"{danger} Block it?", abort=True, err=True)
-    made = Block(network, seconds_of(end) if end else None, time.time())
-    if not made.is_in_force:
-        raise SetupError("--for: that time has passed.")
+    made = new_block(network, end)
     with changing(config) as database:
         database.run(add_block, made)
     click.echo(f"Blocked {made.describe()['address']}.", err=True)

@@ -1,6 +1,5 @@
 """`llm-server token`."""
 
-import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,15 @@ from llm_server.commands.common import (
 )
 from llm_server.config.schema import Settings
 from llm_server.database.journal import Journal
-from llm_server.database.keys import Key, KeyChanges, edit_key, issue_key, load_keys, rotate_key
+from llm_server.database.keys import (
+    Key,
+    KeyChanges,
+    edit_key,
+    issue_key,
+    load_keys,
+    model_names,
+    rotate_key,
+)
 from llm_server.database.request_log import insert_rows
 from llm_server.database.usage import Totals, key_totals
 from llm_server.errors import SetupError
@@ -164,7 +171,7 @@ def _changes(options: Json, settings: Settings) -> KeyChanges:
     given = {name: value for name, value in options.items() if value is not None}
     values = {k: None if v in ("none", "never") and k != "name" else v for k, v in given.items()}
     if "models" in values:
-        values["models"] = re.findall(r"[^,\s][^,]*", values["models"] or "")
+        values["models"] = model_names(values["models"])
     if when := values.get("expires_at"):
         values["expires_at"] = moment("--expires", when)
     changes = checked(KeyChanges, values)

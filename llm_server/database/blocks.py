@@ -3,10 +3,12 @@
 import contextlib
 import time
 from dataclasses import dataclass
+from datetime import datetime
 from ipaddress import IPv4Network, IPv6Network, ip_network
 
 import sqlalchemy as sa
 
+from llm_server.database.keys import seconds_of
 from llm_server.database.tables import blocks
 from llm_server.errors import InvalidRequest, NotFound
 from llm_server.generation import Json
@@ -39,6 +41,13 @@ def network_of(text: str) -> IPv4Network | IPv6Network:
     if isinstance(network, IPv6Network) and (mapped := network.network_address.ipv4_mapped):
         return IPv4Network((mapped, network.prefixlen - 96))
     return network
+
+
+def new_block(network: IPv4Network | IPv6Network, end: datetime | None) -> Block:
+    block = Block(network, seconds_of(end) if end else None, time.time())
+    if not block.is_in_force:
+        raise InvalidRequest("That block would already have ended.", field="for")
+    return block
 
 
 def load_blocks(connection: sa.Connection) -> list[Block]:

@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import cache, partial
 from ipaddress import IPv4Network, IPv6Network, ip_address
 from typing import Any, Literal
@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from llm_server.database import transcripts
 from llm_server.database.blocks import network_of
-from llm_server.database.keys import load_keys
+from llm_server.database.keys import load_keys, seconds_of
 from llm_server.database.tables import hourly_load, prompts
 from llm_server.database.usage import HOUR
 from llm_server.errors import NotFound
@@ -184,19 +184,15 @@ def _listed(connection: sa.Connection, ids: list[int]) -> list[Json]:
 
 def _period(wanted: LogFilter) -> list[sa.ColumnElement[bool]]:
     # One upper bound, because SQLite would seek to the first of two and walk to the other.
-    ends = [(_seconds(wanted.until), 0)] if wanted.until else []
+    ends = [(seconds_of(wanted.until), 0)] if wanted.until else []
     if wanted.cursor:
         moment, _, row_id = wanted.cursor.partition("_")
         ends.append((float(moment), int(row_id)))
-    conditions = [_row.timestamp >= _seconds(wanted.since)] if wanted.since else []
+    conditions = [_row.timestamp >= seconds_of(wanted.since)] if wanted.since else []
     if ends:
         end, end_id = min(ends)
         conditions += [_row.timestamp <= end, (_row.timestamp != end) | (_row.id < end_id)]
     return conditions
-
-
-def _seconds(moment: datetime) -> float:
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def _reach(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> float | None:

@@ -107,6 +107,11 @@ class KeyChanges(BaseModel):
         return values
 
 
+def model_names(text: str | None) -> list[str]:
+    """As they are typed and stored: separated by commas."""
+    return [name for part in (text or "").split(",") if (name := part.strip())]
+
+
 def seconds_of(moment: datetime) -> float:
     """A time without a zone is UTC."""
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
@@ -250,7 +255,7 @@ def _key(hashed: str, row: Any) -> Key:
         daily_tokens=_whole(row.daily_tokens),
         requests_per_minute=_whole(row.requests_per_minute),
         simultaneous=_whole(row.simultaneous),
-        models=tuple(name.strip() for name in (row.models or "").split(",") if name.strip()),
+        models=tuple(model_names(row.models)),
         expires_at=_moment(row.expires_at),
         moderated=_flag(row.moderated, unset=True, unreadable=True),
         admin=_flag(row.admin),

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from llm_server.database.keys import find_key, load_keys
-from llm_server.database.usage import GROUPS, LENT_MARK, key_totals, usage_report
+from llm_server.database.usage import COUNTS, GROUPS, LENT_MARK, key_totals, usage_report
 from llm_server.errors import NotFound
 from llm_server.generation import Json
 
@@ -25,7 +25,6 @@ NO_KEY = "none"
 NO_KEY_NAME = "(no key)"
 
 _NAME_COLUMNS = {"key": ("name",), "lender": ("lender_name",)}
-_COUNTS = ("requests", "prompt_tokens", "response_tokens")
 
 
 def _date(text: object) -> object:
@@ -82,7 +81,7 @@ class UsageFilter(BaseModel):
     @property
     def columns(self) -> list[str]:
         groups = (name for it in self.by for name in (it, *_NAME_COLUMNS.get(it, ())))
-        return [*groups, *_COUNTS]
+        return [*groups, *COUNTS]
 
 
 def _id_of(connection: sa.Connection, reference: str) -> str:

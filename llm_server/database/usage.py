@@ -28,8 +28,8 @@ ADDRESS_MARK = "@"  # before the address, in the account of a caller without a k
 GROUPS = {"key": "token", "user": "end_user", "lender": "backend"} | {
     name: name for name in ("model", "day", "tier", "backend", "address")
 }
+COUNTS = ("requests", "prompt_tokens", "response_tokens")
 
-_COUNTS = ("requests", "prompt_tokens", "response_tokens")
 _KEY_ID_LENGTH = 12
 _LENDER = sa.func.substr(usage_detail.c.backend, len(LENT_MARK) + 1, _KEY_ID_LENGTH)
 _SERVED_FOR_OTHERS = usage_detail.c.backend.startswith(LENT_MARK) & (
@@ -102,7 +102,7 @@ def blur_usage(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None
     detail = usage_detail.c
     named = which & ((detail.address != "") | (detail.end_user != ""))
     kept = (detail.day, detail.token, detail.model, detail.backend, detail.tier)
-    sums = (sa.cast(sa.func.sum(detail[name]), sa.BigInteger) for name in _COUNTS)
+    sums = (sa.cast(sa.func.sum(detail[name]), sa.BigInteger) for name in COUNTS)
     rows = connection.execute(
         sa.select(*kept, *sums).where(named).group_by(*kept).with_for_update()
     ).all()
@@ -165,7 +165,7 @@ def usage_report(
     """Totals of the days from `since` to `until`, grouped by any of GROUPS, and in that order."""
     table = daily_usage if set(by) <= {"key", "model", "day"} else usage_detail
     groups = [(_LENDER if name == "lender" else table.c[GROUPS[name]]).label(name) for name in by]
-    sums = [sa.cast(sa.func.sum(table.c[n]), sa.BigInteger).label(n) for n in _COUNTS]
+    sums = [sa.cast(sa.func.sum(table.c[n]), sa.BigInteger).label(n) for n in COUNTS]
     query = sa.select(*groups, *sums).where(table.c.day.between(since, until))
     if key_id is not None:
         query = query.where(table.c.token == key_id)
@@ -177,10 +177,10 @@ def usage_report(
 
 def lent_by(connection: sa.Connection, key_id: str, since: str) -> dict[str, int]:
     """What that key's GPUs have served for others."""
-    sums = (sa.func.coalesce(sa.func.sum(usage_detail.c[name]), 0) for name in _COUNTS)
+    sums = (sa.func.coalesce(sa.func.sum(usage_detail.c[name]), 0) for name in COUNTS)
     its = (_LENDER.in_([key_id]), _SERVED_FOR_OTHERS, usage_detail.c.day >= since)
     return dict(
-        zip(_COUNTS, map(int, connection.execute(sa.select(*sums).where(*its)).one()), strict=True)
+        zip(COUNTS, map(int, connection.execute(sa.select(*sums).where(*its)).one()), strict=True)
     )
 
 

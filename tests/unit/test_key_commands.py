@@ -228,3 +228,7 @@ def test_a_newcomer_gets_no_name_that_stands_for_someone_else(run, keys, config)
 
     for name in (keys()[0]["id"], "none", "(no key)"):
         assert database_of(config).run(join, code, name)[1].name == f"{name}-2"
+
+
+def test_a_block_that_would_be_over_already_is_refused(run):
+    assert "already have ended" in run("block", "add", "203.0.113.7", "--for", "2020-01-31")

@@ -25,7 +25,7 @@ from llm_server.database.keys import (
     seconds_of,
 )
 from llm_server.database.reports import UsageFilter, report
-from llm_server.database.usage import DAY, Totals, key_totals
+from llm_server.database.usage import COUNTS, DAY, Totals, key_totals
 from llm_server.errors import NotFound
 from llm_server.generation import Json
 from llm_server.queue.connection import QueueUnavailable
@@ -38,7 +38,6 @@ from llm_server.workers.switchboard import FLUSH, LOANS
 _MOST_LIVE = 200
 _MOST_DAYS = 3660  # for which idle days are listed
 _FROM_TIERS = ("priority", "daily_tokens", "requests_per_minute", "simultaneous", "models")
-_NO_USE = (("requests", 0), ("prompt_tokens", 0), ("response_tokens", 0))
 
 
 class Period(BaseModel):
@@ -203,7 +202,7 @@ def usage(
     first = wanted.first_day or (date.fromisoformat(by_day[0]["day"]) if by_day else last)
     days = max((last - first).days + 1, 0)
     every_day = (str(last - timedelta(back)) for back in reversed(range(min(days, _MOST_DAYS))))
-    idle = {day: {"day": day, **dict(_NO_USE)} for day in every_day}
+    idle = {day: {"day": day, **dict.fromkeys(COUNTS, 0)} for day in every_day}
     start = seconds_of(datetime.combine(first, datetime.min.time()))
     return {
         "days": days,

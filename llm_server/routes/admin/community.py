@@ -1,6 +1,5 @@
 """An admin's invites, blocks and maintenance, as plain data."""
 
-import time
 from datetime import datetime
 from typing import Annotated
 
@@ -11,9 +10,8 @@ from llm_server.accounts.care import danger_of_blocking, moment_of
 from llm_server.accounts.tiers import known_tier
 from llm_server.database import blocks as stored_blocks
 from llm_server.database import invites as stored_invites
-from llm_server.database.keys import seconds_of
 from llm_server.database.maintenance import load_maintenance, set_maintenance
-from llm_server.errors import InvalidRequest, NeedsConfirming
+from llm_server.errors import NeedsConfirming
 from llm_server.generation import Json
 from llm_server.routes.admin.changes import announce, note
 from llm_server.routes.http.callers import addresses
@@ -65,11 +63,7 @@ def add_block(wishes: BlockWishes) -> Json:
     own_address = addresses().caller(request.environ, settings).address
     if not wishes.confirm and (danger := danger_of_blocking(network, own_address, settings)):
         raise NeedsConfirming(danger, field="confirm")
-    block = stored_blocks.Block(
-        network, seconds_of(wishes.ends_at) if wishes.ends_at else None, time.time()
-    )
-    if not block.is_in_force:
-        raise InvalidRequest("That block would already have ended.", field="for")
+    block = stored_blocks.new_block(network, wishes.ends_at)
     services().database.run(stored_blocks.add_block, block)
     announce(f"blocked {network}")
     return block.describe()

@@ -1,11 +1,10 @@
 """Between a key and the texts in its form."""
 
-import re
 from collections.abc import Mapping
 from types import MappingProxyType
 from urllib.parse import parse_qsl
 
-from llm_server.database.keys import KeyChanges
+from llm_server.database.keys import KeyChanges, model_names
 from llm_server.generation import Json
 from llm_server.routes.http.body import validated
 from llm_server.routes.pages.formats import moment
@@ -43,7 +42,7 @@ def changes_in(form: Mapping[str, str]) -> KeyChanges:
     else may have changed it meanwhile."""
     fields: Json = {
         "name": form.get("name", ""),
-        "models": [name.strip() for name in re.findall(r"[^,\s][^,]*", form.get("models", ""))],
+        "models": model_names(form.get("models")),
         **{name: form.get(name) for name in _OPTIONAL},
         **{name: name in form for name in _TICKED},
     }
