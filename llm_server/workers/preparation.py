@@ -117,7 +117,8 @@ class Preparer:
             generation, tokens = fitted(generation, largest, count, reserve, smallest)
         except ContextTooLong:
             beyond = Needs(largest + 1, features)
-            if largest < max(contexts) or not any(it.is_working for it in model.suited(beyond)):
+            roomier = model.regular.suited(beyond)
+            if largest < max(contexts) or not any(it.is_working for it in roomier):
                 raise
             return _plan_of(generation, estimate_tokens(generation), beyond)  # a context is unknown
         needs = Needs(min(tokens + reserve, largest), features)

@@ -128,11 +128,11 @@ class Route:
             better = {it for it in others if (model.offer_of(it).context or 0) > size}
         else:
             better = set()
-        if backend.trust == "lent" and not isinstance(
-            refused, NoChatTemplate
-        ):  # its word is not final
-            better |= {it for it in others if it.trust == "own"}
-        if not any(it.is_working for it in better):
+        if backend.trust == "lent" and not isinstance(refused, NoChatTemplate):
+            better |= {it for it in others if it.trust == "own"}  # its word is not final
+        # Or anyone could reach the overflow at once, by asking for more than ours can do.
+        may_pay = backend.trust == "paid"
+        if not any(it.is_working and (may_pay or it.trust != "paid") for it in better):
             return False
         self._ruled_out |= {backend} | (others - better)
         return True

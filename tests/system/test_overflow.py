@@ -73,6 +73,15 @@ def test_it_sees_no_prompt_while_ours_keeps_up(site, server):
 
 
 @shared
+def test_it_sees_no_prompt_that_ours_refuses(site, server):
+    assert "context holds 1000" in generate(server, "chat", "word " * 2000).error
+
+    site.own.fail(faults.Status(400, message="This exceeds the available context."))
+    assert generate(server, "chat", "word").status == 400
+    assert not site.paid.generations
+
+
+@shared
 def test_it_takes_a_request_that_has_waited_and_usage_and_alerts_show_that(site, server):
     gate = site.own.hold()
     first = begin(server, ip=address(1))
