@@ -34,8 +34,8 @@ class LentEngine(LLMBackend):
     def probe(self) -> EngineInfo:
         return EngineInfo({})  # the lender does that, and tells
 
-    def enforces(self, stop: tuple[str, ...]) -> bool:
-        return self.like.enforces(stop)
+    def stops_itself(self, generation: Generation) -> bool:
+        return self.like.stops_itself(generation)
 
     def can_continue(self, generation: Generation) -> bool:
         return self.like.can_continue(generation)

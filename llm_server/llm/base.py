@@ -118,6 +118,10 @@ class LLMBackend(ABC):
         """Whether these are passed on, so that the engine ends by itself and reports its usage."""
         return False
 
+    def stops_itself(self, generation: Generation) -> bool:
+        """The same for one request, since some engines are not given them in a chat."""
+        return self.enforces(generation.stop)
+
     def can_continue(self, generation: Generation) -> bool:
         """Whether the engine can take over a reply that another began."""
         return True

@@ -130,8 +130,8 @@ class OllamaBackend(LLMBackend):
         wanted = model.loaded_context or model.own_context or self._default_context
         return int(min(wanted, model.trained_context or wanted))
 
-    def enforces(self, stop: tuple[str, ...]) -> bool:
-        return True
+    def stops_itself(self, generation: Generation) -> bool:
+        return generation.messages is None
 
     def generate(self, generation: Generation) -> Deltas:
         if generation.batch or generation.n > 1:

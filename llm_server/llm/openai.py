@@ -117,6 +117,11 @@ class OpenAIBackend(LLMBackend):
         # All or none: an engine that stopped at one could leave us the first half of another.
         return len(stop) <= self.max_stop_strings
 
+    def stops_itself(self, generation: Generation) -> bool:
+        left_out = self._left_out.get(generation.model, ())
+        is_withheld = "stop" in left_out or (_CHAT_STOPS in left_out and generation.messages)
+        return not is_withheld and self.enforces(generation.stop)
+
     def can_continue(self, generation: Generation) -> bool:
         return generation.messages is None or "continue_final_message" in self.options
 

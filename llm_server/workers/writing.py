@@ -81,7 +81,7 @@ class Writing(Attempt):
         reply, engine, mailbox = self._reply, self.engine, self._mailbox
         wanted = reply.next_leg()
         generation = self._for_engine(wanted)
-        engine_stops = bool(generation.stop) and engine.enforces(generation.stop)
+        engine_stops = bool(generation.stop) and engine.stops_itself(generation)
         reply.expect_stops(from_engine=engine_stops)
         patience, silence = self.patience(settings, wanted.model), settings.silence_timeout
         if "tools" in generation.options:  # engines say nothing while they gather a call

@@ -190,6 +190,14 @@ def test_thinking_comes_back_as_reasoning_which_no_stop_string_ends(server, engi
     assert (message["reasoning"], message["content"]) == ("Ann: hm", "Yes.")
 
 
+def test_a_chat_ends_at_its_stop_string_without_waiting_for_more(server, engine):
+    engine.reply("Yes.", "Ann:", "No.")
+    engine.hold(after=2)
+
+    assert generate(server, "chat", model="able", stop=["Ann:"]).text == "Yes."
+    wait_until(lambda: engine.cancelled)
+
+
 @pytest.mark.parametrize(
     ("fields", "shape"),
     [

@@ -68,6 +68,15 @@ def test_only_a_reply_that_nobody_has_to_watch_is_read_rarely(busy, engine):
         assert not was_to_close(engine), (api, fields)
 
 
+def test_a_reply_is_read_at_once_if_its_engine_is_not_given_the_stop_strings(busy, engine):
+    engine.reply({"reasoning_content": "Hm"}, "Yes.", "Ann:", "No.")
+
+    for _ in range(2):  # the first shows that the model reasons
+        assert generate(busy, "chat", max_tokens=100, stop=["Ann:"]).text == "Yes."
+
+    assert "stop" not in engine.last.body and not was_to_close(engine)
+
+
 def test_a_quiet_process_keeps_its_connection(server, engine):
     assert generate(server, "chat", max_tokens=100).complete
     assert not was_to_close(engine)
