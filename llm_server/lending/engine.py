@@ -52,6 +52,7 @@ class LentEngine(LLMBackend):
 
 
 def _harmless(delta: Delta, generation: Generation) -> Delta:
+    delta.chunks = 1
     if extra := delta.extra:
         delta.extra = {name: extra[name] for name in _HARMLESS if name in extra} or None
     if usage := delta.usage:

@@ -137,6 +137,12 @@ def test_huge_token_counts_are_bounded(server, lender, count):
     assert 0 <= cached <= result.usage["prompt_tokens"]
 
 
+def test_a_lender_cannot_say_how_many_chunks_it_has_sent(server, lender):
+    lender.script = [{"delta": {"text": "Hi", "finish_reason": "stop", "chunks": -1}}, END]
+
+    assert generate(server, "chat").usage["completion_tokens"] == 1
+
+
 @pytest.mark.parametrize(
     "frame",
     [
