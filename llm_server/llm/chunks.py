@@ -90,7 +90,8 @@ def delta_of(choice: Json, usage: Json | None) -> Delta:
     if reason and reason != "null":
         delta.finish_reason = str(reason).lower()
         # vLLM's name, and SGLang's. Either may also be a token's id.
-        delta.stop_string = choice.get("stop_reason") or choice.get("matched_stop")
+        matched = choice.get("stop_reason") or choice.get("matched_stop")
+        delta.stop_string = matched if isinstance(matched, str) else None
     return delta
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import forking
 from tests.support.clients import APIS, STREAMING_APIS, begin, generate, row_of, wait_until
-from tests.support.engine import Engine, words
+from tests.support.engine import Engine, faults, words
 from tests.support.fleet import Admin, address
 from tests.support.lending import Home, Lender, nginx_before
 from tests.support.processes import ProcessTree, is_alive
@@ -143,6 +143,14 @@ def test_every_api_of_every_node_is_served_and_the_lender_gets_credit(cluster, l
     assert lender.wait(20) == 0
     assert "Requests served: 15. Tokens written: 75." in lender.log()
     assert not any(it in lender.log() for it in ("secret", "w0", bob["token"]))
+
+
+def test_a_lent_reply_may_end_at_a_token_that_its_engine_names_by_id(server, lend, engine):
+    lend().says("Lending")
+    choice = {"text": "Hi", "finish_reason": "stop", "stop_reason": 128009}
+    engine.fail(faults.Status(200, {"choices": [choice]}))
+
+    assert generate(server, "completions").shown == "Hi"
 
 
 def test_a_client_that_leaves_stops_the_lenders_engine(cluster, lend, engine):
