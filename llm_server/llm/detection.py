@@ -3,9 +3,10 @@
 Detection, the values of the `mode` setting and the sampler table in the docs all follow from it.
 """
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from llm_server.errors import BackendError
+from llm_server.errors import MALFORMED, BackendError, InvalidRequest
 from llm_server.llm.base import EngineSettings, LLMBackend
 from llm_server.llm.koboldcpp import KoboldCppBackend
 from llm_server.llm.listing import listed_models
@@ -38,6 +39,8 @@ def connect(settings: EngineSettings, transport: "Transport") -> LLMBackend:
     if settings.mode:
         return BACKENDS[settings.mode](settings, transport)
     listed = listed_models(transport)
+    if listed is None and settings.address.endswith("/api") and _is_ollamas_api(transport):
+        raise BackendError("is Ollama, so its URL must not end in /api")
     # Many call themselves "openai". The owner goes first, since engines copy each other's routes.
     owners = {str(model.get("owned_by")).lower() for model in listed or ()} - {"openai", ""}
     for mode, kind in BACKENDS.items():
@@ -52,3 +55,10 @@ def connect(settings: EngineSettings, transport: "Transport") -> LLMBackend:
             "if it speaks OpenAI's API but lists no models, set `model`",
         )
     return BACKENDS["openai"](settings, transport)
+
+
+def _is_ollamas_api(transport: "Transport") -> bool:
+    """Its docs give that URL, under which its /generate would pass for old vLLM's."""
+    with suppress(BackendError, InvalidRequest, *MALFORMED):
+        return "models" in transport.call("/tags")
+    return False

@@ -315,6 +315,12 @@ def test_lend_serves_under_another_name_without_what_windows_lacks(server, lend,
     assert engine.last.body["model"].startswith("mine")
 
 
+def test_ollama_under_the_url_that_its_docs_give_is_not_taken_for_another(lend, make_engine):
+    typed = SimpleNamespace(url=make_engine("ollama").url + "/api")
+
+    lend(engine=typed).says("must not end in /api")
+
+
 def test_a_lender_that_cannot_be_reached_serves_every_node(cluster, lend, cleanup, tmp_path):
     home = cleanup.enter_context(Home())
     proxy = nginx_before(cluster.nodes[0], tmp_path, address=home.gateway, port=home.port)
