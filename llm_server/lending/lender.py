@@ -157,7 +157,8 @@ class Lender:
         if own.problem:
             self._tell("engine", f"Waiting for the engine, which {own.problem}.")
         else:
-            self._tell("engine", f"Found {own.loan.mode} with {', '.join(own.names)}.")
+            names = (it if it == name else f"{it} as {name}" for name, it in own.names.items())
+            self._tell("engine", f"Found {own.loan.mode} with {', '.join(names)}.")
         for tunnel in list(self._tunnels) if own.loan != before else ():
             self._offer(tunnel)
 

@@ -81,6 +81,7 @@ class Listing:
             raise Over("This key may no longer lend.")
         accepted = list(self._roster.allowed(key, loan))
         if loan.models and not accepted and (key.models or self._host.knows_every_model()):
-            may = ", ".join(key.models) or "the chat models that the server has already"
+            if not (may := ", ".join(self._roster.lendable(key))):
+                raise Over("This key names no model to lend. Ask the admin to give it --models.")
             raise Over(f"This key may lend only {may}. --serve-as gives your model another name.")
         return accepted if loan.state == "up" else []

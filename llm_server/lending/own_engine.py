@@ -40,10 +40,9 @@ class OwnEngine:
                 info = engine.probe()
             self._offer(engine, info)
         except (BackendError, InvalidRequest, *MALFORMED) as error:
-            if (
-                self.problem or self._has_missed_one or isinstance(error, Unreachable)
-            ):  # it may be busy
-                self.problem = str(error) if isinstance(error, BackendError) else "answers oddly"
+            # A busy engine may miss one.
+            if self.problem or self._has_missed_one or isinstance(error, Unreachable):
+                self.problem = _in_words(error)
                 self.loan = self.loan.model_copy(update={"state": "down"})
             self._has_missed_one = True
         else:
@@ -84,3 +83,9 @@ class OwnEngine:
             problem = f"has no model {model}, only: {listed}"
         if problem:
             raise BackendError(problem) if self.engine else SetupError(f"The engine {problem}.")
+
+
+def _in_words(error: Exception) -> str:
+    if not isinstance(error, BackendError):
+        return "answers oddly"
+    return "wants its own key, as --backend-key" if error.status in (401, 403) else str(error)

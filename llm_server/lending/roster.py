@@ -67,14 +67,21 @@ class Roster:
                 offers[name] = Offer(lent, _context(its, ours), frozenset(its.lacks), "chat")
         return offers
 
+    def lendable(self, key: Key) -> list[str]:
+        return list(key.models) or [it.name for it in self._cluster.of_kind("chat") if _is_ours(it)]
+
     def _public_name(self, key: Key, lent: str, ours: Model | None) -> str | None:
         if (ours.kind if ours else kind_by_name(lent)) != "chat":
             return None
         if not key.models:
-            return ours.name if ours and any(it.trust != "lent" for it in ours.backends) else None
+            return ours.name if ours and _is_ours(ours) else None
         if ours:
             return ours.name if ours in map(self._cluster.find, key.models) else None
         return next((name for name in key.models if name in spellings(lent)), None)
+
+
+def _is_ours(model: Model) -> bool:
+    return bool(model.trusts - {"lent"})
 
 
 def _context(lent: LentModel, ours: Model | None) -> int | None:

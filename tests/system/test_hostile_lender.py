@@ -81,7 +81,7 @@ def test_a_key_lends_only_its_models_or_with_no_list_our_chat_models(server, len
 
     assert lend(offered, models=["new", "embedder"]).accepted() == ["new"]
     assert lend(offered).accepted() == ["test-model"]
-    assert "may lend only" in lend({"new": 1000}).wait_for("goodbye")["goodbye"]
+    assert "only test-model." in lend({"new": 1000}).wait_for("goodbye")["goodbye"]
     assert "may lend only new" in lend(models=["new"]).wait_for("goodbye")["goodbye"]
     assert "newer" not in server.get("/v1/models").text
 

@@ -13,7 +13,7 @@ from tests.support import forking
 from tests.support.clients import APIS, STREAMING_APIS, begin, generate, row_of, wait_until
 from tests.support.engine import Engine, faults, words
 from tests.support.fleet import Admin, address
-from tests.support.lending import Home, Lender, nginx_before
+from tests.support.lending import Home, Lender, MockLender, nginx_before
 from tests.support.processes import ProcessTree, is_alive
 from tests.support.services import Redis
 from tests.support.sharing import serving
@@ -253,8 +253,11 @@ def test_a_second_ctrl_c_stops_at_once(cluster, lend, engine):
 def test_a_lender_waits_for_its_engine(cluster, server, lend, engine):
     engine.stop()
     lender = lend().says("Waiting for the engine")
+    engine.api_key = "its own"
 
     engine.start()
+    lender.says("--backend-key")
+    engine.api_key = None
 
     lender.says("Lending")
     assert generate(server).text == words(5)
@@ -307,7 +310,8 @@ def test_a_refused_loan_ends_the_command_with_the_reason(cluster, lend, make_eng
 
 def test_lend_serves_under_another_name_without_what_windows_lacks(server, lend, make_engine):
     program, engine = [sys.executable, "-c", AS_ON_WINDOWS], make_engine("ollama", model="mine")
-    lend("--serve-as", "test-model", engine=engine, program=program).says("Lending test-model")
+    lender = lend("--serve-as", "test-model", engine=engine, program=program)
+    lender.says("Found ollama with mine:latest as test-model").says("Lending test-model")
 
     result = generate(server, "chat")
 
@@ -342,6 +346,9 @@ def test_a_server_with_only_lent_gpus_is_found_again_after_a_restart(
     make_server, engine, cleanup, tmp_path
 ):
     server = make_server(cluster=[], wait="port")
+    unlisted = MockLender(server, server.add_key(lender=True), {"test-model": 1000})
+    cleanup.callback(unlisted.close)
+    assert "give it --models" in unlisted.wait_for("goodbye")["goodbye"]
     key = server.add_key(lender=True, models="test-model")
     lender = Lender(tmp_path, f"http://localhost:{server.port}/", key, engine)
     cleanup.callback(lender.close)
