@@ -84,6 +84,8 @@ class Lender:
         except BackendError as error:
             self._tell("server", f"The server {error.in_full()}. Trying again.")
         else:
+            if not self._has_connected:
+                self._tell("server", "Connected. Waiting for the server to take a model.")
             self._has_connected = True
             self._tunnels.append(tunnel)
             for old in self._tunnels[:-_MOST_TUNNELS]:

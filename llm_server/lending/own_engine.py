@@ -55,9 +55,10 @@ class OwnEngine:
             name: offer
             for name, offer in islice(offers_of(settings, info, engine.lacks).items(), MOST_MODELS)
             if (offer.kind or kind_by_name(offer.engine_model)) == "chat"
+            and (settings.model or offer.engine_model not in info.remote)  # the lender would pay
         }
         if not offers:
-            raise BackendError("has no model that chats")
+            raise BackendError("has no model of its own that chats")
         slots = settings.concurrent_gens or info.slots
         self.names = {name: offer.engine_model for name, offer in offers.items()}
         self.loan = Loan(

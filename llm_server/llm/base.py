@@ -47,14 +47,13 @@ class EngineSettings(Endpoint, Protocol):
 class EngineInfo:
     contexts: dict[str, int | None]  # each model's context size, where the engine tells
     slots: int | None = None  # where the engine tells; else they are learned
-    lacks: dict[str, frozenset[Feature]] = field(
-        default_factory=dict
-    )  # by model, beyond its kind's
+    lacks: dict[str, frozenset[Feature]] = field(default_factory=dict)  # beyond its mode's
     kinds: dict[str, Kind] = field(default_factory=dict)  # of the models where that is known
     swaps_models: bool = False
     loaded: tuple[str, ...] | None = None  # where it loads models on demand, and tells
     is_hosted: bool = False  # then each probe counts against a limit
     api_root: str = "/v1"
+    remote: frozenset[str] = frozenset()  # models for which it only forwards to a service
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,7 @@ class OllamaBackend(LLMBackend):
             kinds={name: _kind(name, model) for name, model in models.items() if model.abilities},
             swaps_models=True,
             loaded=None if running is None else tuple(loaded),
+            remote=frozenset(name for name, it in listed.items() if it.get("remote_host")),
         )
 
     def _describe(self, listed: dict[str, Json]) -> dict[str, _Model]:
@@ -205,9 +206,7 @@ class OllamaBackend(LLMBackend):
             # Not in a chat, where they would cut reasoning short and replace the template's own.
             options |= {"stop": generation.stop} if generation.stop else {}
         else:
-            if (
-                not model.can("vision") and "images" in generation.features()
-            ):  # it would ignore them
+            if not model.can("vision") and "images" in generation.features():  # it ignores them
                 raise LacksFeature("This model cannot see images.", "images")
             body["messages"] = native_messages(generation.messages)
             body |= {"tools": tools} if (tools := offered_tools(asked)) else {}

@@ -325,6 +325,14 @@ def test_ollama_under_the_url_that_its_docs_give_is_not_taken_for_another(lend, 
     lend(engine=typed).says("must not end in /api")
 
 
+def test_a_cloud_model_is_lent_only_when_named(lend, make_engine):
+    models = {"test-model": {}, "far": {"remote_host": "https://example.org"}}
+    engine = make_engine("ollama", quirks={"models": models})
+
+    lend(engine=engine).says("Found ollama with test-model:latest.").says("Connected.")
+    lend("--model", "far", engine=engine).says("Found ollama with far")
+
+
 def test_a_lender_that_cannot_be_reached_serves_every_node(cluster, lend, cleanup, tmp_path):
     home = cleanup.enter_context(Home())
     proxy = nginx_before(cluster.nodes[0], tmp_path, address=home.gateway, port=home.port)

@@ -28,6 +28,7 @@ class Model:
     trained_context: int
     num_ctx: int | None = None  # from its Modelfile; without it, the engine's `context`
     capabilities: tuple = ("completion", "tools", "thinking")  # or ("embedding",)
+    remote_host: str | None = None  # of a cloud model
 
 
 class Ollama(Plain):
@@ -90,7 +91,14 @@ class Ollama(Plain):
         return generation.body["model"]
 
     def tags(self, request, connection):
-        return {"models": [listing(model.name) | {"modified_at": WHEN} for model in self._models()]}
+        return {
+            "models": [
+                listing(it.name)
+                | {"modified_at": WHEN}
+                | ({"remote_model": "big", "remote_host": it.remote_host} if it.remote_host else {})
+                for it in self._models()
+            ]
+        }
 
     def ps(self, request, connection):
         return {
