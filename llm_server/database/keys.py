@@ -78,9 +78,7 @@ class KeyChanges(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     name: str = Field("", max_length=255)
-    priority: int | None = Field(
-        DEFAULT_PRIORITY, ge=0, le=MAX_PRIORITY
-    )  # None leaves it to the tier
+    priority: int | None = Field(DEFAULT_PRIORITY, ge=0, le=MAX_PRIORITY)  # None: the tier's
     max_uses: Limit | None = None
     daily_tokens: Annotated[int, Field(ge=0, le=10**14), BeforeValidator(ungrouped)] | None = None
     requests_per_minute: Limit | None = None

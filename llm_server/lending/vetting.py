@@ -16,9 +16,8 @@ TokenIds = list[Annotated[int, Field(ge=0, le=INT32)]]
 
 
 class _Link(BaseModel):
-    url: str = Field(
-        pattern="^data:"
-    )  # an engine would fetch any other from inside the lender's home
+    # An engine would fetch any other from inside the lender's home.
+    url: str = Field(pattern="^data:")
 
 
 class _Text(BaseModel):

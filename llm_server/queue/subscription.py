@@ -20,9 +20,7 @@ class Subscription:
                 self._connection = self._connections.new()
                 self._connection.send_command("SUBSCRIBE", self._channel)
             elif not self._connection.can_read(timeout=TIMEOUT_SECONDS):
-                self._connection.send_command(
-                    "PING"
-                )  # or a dead connection would pass for a quiet one
+                self._connection.send_command("PING")  # or a dead connection would seem quiet
             kind, *rest = self._connection.read_response()
         except redis.RedisError as error:
             self._connection.disconnect()

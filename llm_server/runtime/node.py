@@ -54,7 +54,8 @@ def serve(source: ConfigSource, model: str | None = None) -> None:
                 config = LiveConfig(replace(source, launched=plan.backend | {"context_size": size}))
         if not settings.cluster:
             log.warning(
-                "Waiting for a backend: give --backend or --model, or set one in the config."
+                "Waiting for a backend: give --backend or --model, set one in the config, "
+                "or have a member lend one."
             )
 
         options = gunicorn_options(settings) | {"bind": f"fd://{listener.detach()}"}

@@ -131,9 +131,7 @@ class Assembler:
         growing = self._parts[at]
         head = growing.head
         assert isinstance(head, ToolCall), "it was found among the calls"
-        if (
-            name and growing.shown < 0 and name != head.name
-        ):  # some engines repeat it in every piece
+        if name and growing.shown < 0 and name != head.name:  # some engines repeat it each time
             head.name += name
             growing.came_joined = bool(arguments)
         head.extra |= {k: v for k, v in piece.items() if k not in _CALL_FIELDS and v is not None}

@@ -59,9 +59,7 @@ class Overflow:
         finally:
             if grant:
                 taken = sum(_taken_by(attempt, job) for attempt in job.attempts[earlier:])
-                with contextlib.suppress(
-                    DatabaseError
-                ):  # then all that was set aside stays counted
+                with contextlib.suppress(DatabaseError):  # then all that was set aside stays spent
                     database.run(add_tokens, backend.id, day, taken - grant.tokens)
 
 
