@@ -15,6 +15,7 @@ pytest_plugins = ["tests.support.databases"]
 OPTIONAL = {
     "real_clients": ("--real-clients", "drive real clients"),
     "more_engines": ("--more-engines", "run real Ollama, and llama.cpp in more ways"),
+    "packaging": ("--packaging", "install from a wheel and from a git URL"),
 }
 # One test process runs all the tests of each, so that it starts only once.
 COSTLY_FIXTURES = (
@@ -32,7 +33,6 @@ LONGEST = (
     "mariadb",
     "keys",
     "real_llama",
-    "packaging",
     "test_start_sh_sets_up_a_fresh_copy_once_and_cleans_up_after_itself",
     "test_a_workers_memory_levels_off_over_many_different_prompts",
 )

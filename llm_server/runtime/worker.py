@@ -82,6 +82,7 @@ class Worker(GeventWorker):  # type: ignore[misc]
             handover.become_worker(self.sockets[0].fileno(), self.tmp.fileno())
         gevent.config.track_greenlet_tree = False  # it records a stack for every spawn
         RequestParser.mesg_class = _BoundedRequest
+        gc.disable()  # while the app is imported, which leaves little garbage
         super().init_process()
 
     def init_signals(self) -> None:
@@ -99,6 +100,7 @@ class Worker(GeventWorker):  # type: ignore[misc]
         # never at what was imported.
         gc.freeze()
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+        gc.enable()
         self._connections = _BoundedRequest.connections = self.app.services.connections
         marks = Marks(self.app.config.settings.data_dir)
         server = self._listen()

@@ -30,6 +30,8 @@ _PRELOADED = (
     "llm_server.commands.serving",
     "llm_server.commands.tokens",
     "llm_server.runtime.worker",
+    "jinja2",  # not Flask itself, whose log handler would outlive gevent at a lender's exit
+    "werkzeug",
     "wsproto",
 )
 

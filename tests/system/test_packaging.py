@@ -13,7 +13,7 @@ from tests.support.engine import words
 from tests.support.processes import ROOT
 from tests.support.services import require
 
-pytestmark = [pytest.mark.xdist_group("packaging"), pytest.mark.timeout(400)]
+pytestmark = [pytest.mark.packaging, pytest.mark.xdist_group("packaging"), pytest.mark.timeout(400)]
 
 
 def run(*command, cwd=None):
