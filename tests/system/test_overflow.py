@@ -139,18 +139,24 @@ def test_the_budget_holds_across_nodes_and_a_restart(make_server, engine, real_r
     def spend(number):
         return generate(nodes[number % 2], "completions", max_tokens=100, ip=address(number))
 
+    def taken():
+        return sum(it.usage()["total_tokens"] for it in engine.generations)
+
+    def has_spent_all():
+        """A node may refuse for a moment, until it hears that what was set aside is free again."""
+        results.append(spend(len(results)))
+        return taken() > budget - 130
+
     results = in_parallel(spend, range(30))
-    while (last := spend(len(results))).status == 200:
-        results.append(last)
+    wait_until(has_spent_all, interval=0.2)
+    wait_until(lambda: nodes[0].sql("SELECT tokens FROM overflow_days") == [{"tokens": taken()}])
     nodes[1].kill()
     nodes[0].kill()
     real_redis.restart()
 
     assert "has spent its budget" in generate(nodes[0].start(), max_tokens=100).error
     assert {it.status for it in results} <= {200, 503}
-    taken = sum(it.usage()["total_tokens"] for it in engine.generations)
-    assert budget - 130 < taken <= budget
-    assert nodes[0].sql("SELECT tokens FROM overflow_days") == [{"tokens": taken}]
+    assert taken() <= budget
 
 
 def test_the_last_reply_is_shortened_to_what_is_left(make_server, engine):
