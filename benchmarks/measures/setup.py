@@ -20,6 +20,7 @@ async def start_ours(
         workers=workers,
         max_queue_length=20_000,
         queue_timeout=600,
+        preempt_after=600,  # or the reply that keeps a long queue standing would be paused
     )
     await gateway.first_answer()
     await warm_up(gateway)
