@@ -4,13 +4,13 @@ from itertools import count
 
 import orjson
 from simple_websocket import ConnectionClosed, Server
-from wsproto.events import TextMessage
 
 from llm_server.errors import ServerError
 from llm_server.events import Event, Failed, Finished, PartDelta, Text
 from llm_server.generation import Json
 from llm_server.routes.http.body import parse_held
 from llm_server.routes.kobold.handler import KoboldHandler
+from llm_server.routes.v1.websocket import text_frame
 from llm_server.workers.job import as_server_error
 
 
@@ -58,23 +58,26 @@ class OobaHandler(KoboldHandler):
 
     def _offer(self, events: list[Event]) -> bool:
         websocket = self._websocket
-        frame = TextMessage(self._frame_of("text_stream", text=_text_of(events)))
-        return bool(websocket.connected and websocket.sock.offer(websocket.ws.send(frame)))
+        frame = text_frame(self._message("text_stream", text=_text_of(events)))
+        return bool(websocket.connected and websocket.sock.offer(frame))
 
     def _send(self, events: list[Event]) -> bool:
         """Returns whether the reply has ended."""
-        send, text, last = self._websocket.send, _text_of(events), events[-1]
+        text, last = _text_of(events), events[-1]
         ended = isinstance(last, Finished | Failed)
         if text or not ended:  # an empty one is the keep-alive
-            send(self._frame_of("text_stream", text=text))
+            self._tell("text_stream", text=text)
         if isinstance(last, Failed):  # as text: clients ignore an error field
-            send(self._frame_of("text_stream", text=self.as_text(last.error)))
+            self._tell("text_stream", text=self.as_text(last.error))
         if ended:
-            send(self._frame_of("stream_end", request_id=self.job.id))
+            self._tell("stream_end", request_id=self.job.id)
         return ended
 
-    def _frame_of(self, event: str, **fields: str) -> str:
-        return orjson.dumps({"event": event, "message_num": next(self._numbers), **fields}).decode()
+    def _tell(self, event: str, **fields: str) -> None:
+        self._websocket.send(self._message(event, **fields).decode())
+
+    def _message(self, event: str, **fields: str) -> bytes:
+        return orjson.dumps({"event": event, "message_num": next(self._numbers), **fields})
 
 
 def _text_of(events: list[Event]) -> str:

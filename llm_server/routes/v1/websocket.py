@@ -67,6 +67,15 @@ def is_handshake(environ: WSGIEnvironment) -> bool:
     return False
 
 
+def text_frame(utf8: bytes) -> bytes:
+    """Uncompressed, which is always allowed. The library's way took a fifth of a token's CPU."""
+    if (size := len(utf8)) < 126:
+        return b"\x81%c%b" % (size, utf8)
+    if size < 1 << 16:
+        return b"\x81\x7e" + size.to_bytes(2) + utf8
+    return b"\x81\x7f" + size.to_bytes(8) + utf8
+
+
 def frames(websocket: Server, services: Services) -> Iterator[bytes | ServerError]:
     """Each request, until the socket has been idle for too long. An error is the last."""
     inbox = _Inbox(websocket, services)
