@@ -69,7 +69,7 @@ MEASURES = {
     ),
     "chat": Measure(
         "CPU per long chat",
-        "32 KB in 41 messages, 16 tokens, blocking",
+        "32 KB in 41 messages",
         "ms",
         None,
         lambda trial: costs.cpu_ms_per_request(
@@ -78,7 +78,7 @@ MEASURES = {
     ),
     "blocking": Measure(
         "CPU per blocking reply",
-        "200 tokens, one every 10 ms, 32 at a time",
+        "200 tokens, 10 ms apart",
         "ms",
         Target(LITELLM, 1 / 3),
         lambda trial: costs.cpu_ms_per_request(
