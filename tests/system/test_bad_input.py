@@ -237,17 +237,25 @@ def test_too_large_a_frame_is_refused_while_it_is_read(server, compression):
 def test_2000_stalled_connections_starve_nobody(server):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 8192), hard))
-    beginnings = (b"", b"POST /v1/gen", head("Content-Length: 30000000") + b"{")
+    beginnings = (b"", b"POST /v1/gen", head("Content-Length: 100") + b"{")
     worker = psutil.Process(*server.worker_pids())
 
     with contextlib.ExitStack() as stack:
-        for number in range(2000):
+
+        def stall(beginning):
             client = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
-            client.sendall(beginnings[number % 3])
+            client.sendall(beginning)
+
+        for number in range(2000):
+            stall(beginnings[number % 3])
         wait_until(lambda: worker.num_fds() > 2000)
+        # On top, not among them: the address has room for three, and the rest are soon closed.
+        for _ in range(600):
+            stall(head("Content-Length: 30000000") + b"{")
 
         assert generate(server, timeout=10).text == words(5)
         assert generate(server, "websocket", timeout=10).text == words(5)
+        assert worker.num_fds() > 2000
 
 
 def test_slow_and_idle_clients_are_let_go(make_server, engine):
