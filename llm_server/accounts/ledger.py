@@ -27,6 +27,7 @@ class Ledger:
         self.config = config
         self.total = 0  # of bytes that have come, so that a mere announcement takes none of it
         self.by_network: Counter[str] = Counter()  # of those announced too
+        self.moves: Counter[str] = Counter()  # by network: its requests' steps, read or worked on
         self.parsing = Semaphore()
         self.stepping = Semaphore()
 
@@ -53,9 +54,10 @@ class Holding:
         limit = ledger.config.settings.max_address_bytes
         began = moved_at = time.monotonic()
         while (others := self._others(ledger)) and others + size > limit:
+            moves = ledger.moves[self._network]
             gevent.sleep(_LOOK_SECONDS)
             now = time.monotonic()
-            moved_at = moved_at if self._others(ledger) == others else now
+            moved_at = moved_at if ledger.moves[self._network] == moves else now
             if now - moved_at > _STANDSTILL_SECONDS or now - began > _LONGEST_WAIT_SECONDS:
                 message = f"Your address may have {int(limit)} bytes of requests here at once."
                 raise TooManyRequests(message, limit=limit, retry_after=5)
@@ -98,17 +100,25 @@ class Holding:
         """Between two steps whose cost grows with the request. Every stream moves on between any
         two such steps, however many large requests there are."""
         if self.size > LARGE and self._ledger:
+            self._note_move(self._ledger)
             with self._ledger.stepping:
                 let_others_run()
 
     def _others(self, ledger: Ledger) -> int:
         return ledger.by_network.get(self._network, 0) - self._announced
 
+    def _note_move(self, ledger: Ledger) -> None:
+        if self._network in ledger.by_network:
+            ledger.moves[self._network] += 1
+        else:
+            ledger.moves.pop(self._network, None)
+
     def _set(self, size: int, announced: int) -> None:
-        if ledger := self._ledger:
+        if (ledger := self._ledger) and (size, announced) != (self.size, self._announced):
             ledger.total += size - self.size
             if change := announced - self._announced:
                 by_network, network = ledger.by_network, self._network
                 if held := by_network.pop(network, 0) + change:
                     by_network[network] = held
+            self._note_move(ledger)
         self.size, self._announced = size, announced

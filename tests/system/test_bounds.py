@@ -3,6 +3,8 @@
 import contextlib
 import json
 import socket
+import time
+from itertools import pairwise
 
 import pytest
 from websockets.sync.client import connect
@@ -11,7 +13,7 @@ from tests.support.clients import begin, generate
 from tests.support.engine import faults, words
 from tests.support.sharing import shared_server
 from tests.support.strain import KIB, MIB, Memory, Wire, send_unfinished, story
-from tests.support.waiting import in_parallel, wait_until
+from tests.support.waiting import background, in_parallel, wait_until
 
 pytestmark = [pytest.mark.xdist_group("bounds"), pytest.mark.timeout(60)]
 
@@ -109,6 +111,20 @@ def test_an_address_may_hold_only_so_many_bytes(server, occupy, wire, websocket,
 
 def test_an_addresss_requests_wait_for_each_other_while_they_move(server):
     assert in_parallel(lambda _: refusal_of(server, LARGE, IP), range(3)) == [None] * 3
+
+
+def test_an_upload_that_keeps_arriving_is_waited_for(server, wire):
+    content = story(20).ljust(LARGE)
+    ends = [8 * KIB << doubling for doubling in range(7)]
+    slow = wire().announce(LARGE, ip=IP).send(content[: ends[0]])
+    assert generate(server, ip=IP).text == words(5)  # by now it has been announced
+
+    behind = background(refusal_of, server, LARGE, IP)
+    for start, end in pairwise([*ends, LARGE]):
+        time.sleep(0.25)  # the link's pace: in all, longer than a standstill may last
+        slow.send(content[start:end])
+
+    assert (slow.answer().status, behind.result(20)) == (200, None)
 
 
 @pytest.mark.parametrize("way", ["whole", "chunked", "websocket"])

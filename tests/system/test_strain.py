@@ -125,7 +125,10 @@ def test_waiting_prompts_keep_and_log_only_what_is_sent(server, engine, wire, ke
     gate, content = engine.hold(), story(8_000_000)
 
     calls = in_parallel(lambda _: wire().post(content, key=key), range(30))
-    wait_until(lambda: sum(server.stats()["queue"][it] for it in ("queued", "processing")) == 30)
+    wait_until(
+        lambda: sum(server.stats()["queue"][it] for it in ("queued", "processing")) == 30,
+        timeout=30,  # 240 MB are parsed
+    )
     assert memory.growth < 30 * len(content)
     gate.release()
 
