@@ -14,4 +14,4 @@ python -m ruff format --check --quiet
 python -m mypy
 lint-imports --no-logo
 # The tests mostly wait, so more of them run at once than there are cores.
-python -m pytest --quiet -n 4 --dist loadgroup "$@"
+python -m pytest --quiet -n 5 --dist loadgroup "$@"
