@@ -27,7 +27,8 @@ class Ledger:
         self.config = config
         self.total = 0  # of bytes that have come, so that a mere announcement takes none of it
         self.by_network: Counter[str] = Counter()  # of those announced too
-        self.moves: Counter[str] = Counter()  # by network: its requests' steps, read or worked on
+        self.moves: Counter[str] = Counter()  # by network: how often a request's size has changed
+        self.unsettled: Counter[str] = Counter()  # by network: large ones that we may yet trim
         self.parsing = Semaphore()
         self.stepping = Semaphore()
 
@@ -35,11 +36,12 @@ class Ledger:
 class Holding:
     """One request's part. Without a ledger it only knows its size."""
 
-    __slots__ = ("_announced", "_ledger", "_network", "size")
+    __slots__ = ("_announced", "_is_unsettled", "_ledger", "_network", "size")
 
     def __init__(self, ledger: Ledger | None = None, network: str = "") -> None:
         self.size = 0
         self._announced = 0
+        self._is_unsettled = False
         self._ledger = ledger
         self._network = network
 
@@ -57,7 +59,8 @@ class Holding:
             moves = ledger.moves[self._network]
             gevent.sleep(_LOOK_SECONDS)
             now = time.monotonic()
-            moved_at = moved_at if ledger.moves[self._network] == moves else now
+            if ledger.unsettled[self._network] or ledger.moves[self._network] != moves:
+                moved_at = now
             if now - moved_at > _STANDSTILL_SECONDS or now - began > _LONGEST_WAIT_SECONDS:
                 message = f"Your address may have {int(limit)} bytes of requests here at once."
                 raise TooManyRequests(message, limit=limit, retry_after=5)
@@ -80,9 +83,12 @@ class Holding:
     def settle(self, size: int) -> None:
         """What it has turned out to hold. Only later requests can be refused for that."""
         self._set(size, size)
+        if self._is_unsettled and self._ledger:
+            self._is_unsettled = False
+            _add(self._ledger.unsettled, self._network, -1)
 
     def release(self) -> None:
-        self._set(0, 0)
+        self.settle(0)
         self._ledger = None
 
     def turn(self) -> AbstractContextManager[None]:
@@ -91,6 +97,9 @@ class Holding:
 
     @contextlib.contextmanager
     def _alone(self, ledger: Ledger) -> Iterator[None]:
+        if not self._is_unsettled:
+            self._is_unsettled = True
+            _add(ledger.unsettled, self._network, 1)
         with ledger.parsing:
             self.breathe()
             yield
@@ -100,25 +109,24 @@ class Holding:
         """Between two steps whose cost grows with the request. Every stream moves on between any
         two such steps, however many large requests there are."""
         if self.size > LARGE and self._ledger:
-            self._note_move(self._ledger)
             with self._ledger.stepping:
                 let_others_run()
 
     def _others(self, ledger: Ledger) -> int:
         return ledger.by_network.get(self._network, 0) - self._announced
 
-    def _note_move(self, ledger: Ledger) -> None:
-        if self._network in ledger.by_network:
-            ledger.moves[self._network] += 1
-        else:
-            ledger.moves.pop(self._network, None)
-
     def _set(self, size: int, announced: int) -> None:
         if (ledger := self._ledger) and (size, announced) != (self.size, self._announced):
             ledger.total += size - self.size
-            if change := announced - self._announced:
-                by_network, network = ledger.by_network, self._network
-                if held := by_network.pop(network, 0) + change:
-                    by_network[network] = held
-            self._note_move(ledger)
+            if _add(ledger.by_network, self._network, announced - self._announced):
+                ledger.moves[self._network] += 1
+            else:
+                del ledger.moves[self._network]
         self.size, self._announced = size, announced
+
+
+def _add(counts: Counter[str], network: str, change: int) -> int:
+    """Returns the sum. A network at zero is forgotten."""
+    if count := counts.pop(network, 0) + change:
+        counts[network] = count
+    return count

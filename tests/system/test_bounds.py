@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socket
+import threading
 import time
 from itertools import pairwise
 
@@ -125,6 +126,23 @@ def test_an_upload_that_keeps_arriving_is_waited_for(server, wire):
         slow.send(content[start:end])
 
     assert (slow.answer().status, behind.result(20)) == (200, None)
+
+
+def test_a_request_that_a_slow_tokenizer_holds_up_is_waited_for(server, engine, monkeypatch):
+    usual, is_asked = engine.routes["POST", "/tokenize"], threading.Event()
+
+    def slow_at_first(*call):
+        if not is_asked.is_set():
+            is_asked.set()
+            time.sleep(1.5)  # longer than a standstill may last
+        return usual(*call)
+
+    monkeypatch.setitem(engine.routes, ("POST", "/tokenize"), slow_at_first)
+    first = background(server.post, "/api/v1/generate", data=story(LARGE), ip=IP)
+    assert is_asked.wait(10)
+
+    assert refusal_of(server, LARGE, IP) is None
+    assert first.result(20).ok
 
 
 @pytest.mark.parametrize("way", ["whole", "chunked", "websocket"])
