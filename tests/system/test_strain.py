@@ -122,7 +122,8 @@ def test_a_huge_prompt_with_half_an_emoji_is_mended_and_trimmed(engine, wire, ke
 
 
 def test_waiting_prompts_keep_and_log_only_what_is_sent(server, engine, wire, key, memory):
-    gate, content = engine.hold(), story(8_000_000)
+    # The context is small so that the stand-in has little to tokenize.
+    gate, content = engine.hold(), story(8_000_000, max_context_length=2048)
 
     calls = in_parallel(lambda _: wire().post(content, key=key), range(30))
     wait_until(
