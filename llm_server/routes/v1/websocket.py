@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import math
 import socket
 import sys
 import time
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from wsgiref.types import WSGIEnvironment
 
 from flask import request
+from gevent.lock import Semaphore
 from simple_websocket import ConnectionClosed, Server
 
 from llm_server.deadlines import let_others_run
@@ -22,6 +24,9 @@ _LOOK_UP_SECONDS = 0.5  # how often an idle socket checks for a shutdown
 _MOST_UNREAD_FRAMES = 16
 _CLOSE_SECONDS = 1
 _MOST_IF_BLOCKED = 64 << 10
+_COSTLY_READ_SECONDS = 0.002
+
+_after_costly_read = Semaphore()
 
 
 class SafeSocket(ClientSocket):
@@ -32,6 +37,7 @@ class SafeSocket(ClientSocket):
         self._socket.settimeout(send_timeout)
         self._on_close: Callable[[], None] = lambda: None
         self._closed = False
+        self._read_at = math.inf
         self.is_flooded: Callable[[], bool] = lambda: False
         self.discarding = False
 
@@ -42,18 +48,29 @@ class SafeSocket(ClientSocket):
 
     def recv(self, size: int) -> bytes:
         self.discarding = self.is_flooded()
+        self._pause_if_costly()
         let_others_run()  # a client that never pauses must not own the process
         while True:
             # The timeout is for sending: a client has nothing to say during a long reply.
             with contextlib.suppress(TimeoutError):
                 if not (data := self._socket.recv(size)) or not self.discarding:
+                    with _after_costly_read:
+                        self._read_at = time.monotonic()
                     return data
             let_others_run()
+
+    def _pause_if_costly(self) -> None:
+        """One read may inflate to 16 MiB. Every stream moves on before any socket's next does."""
+        if time.monotonic() - self._read_at > _COSTLY_READ_SECONDS:
+            with _after_costly_read:
+                let_others_run()
+        self._read_at = math.inf
 
     def close(self) -> None:
         """Called when the library's reader ends. Gunicorn closes the real socket."""
         self._closed = True
         self._on_close()
+        self._pause_if_costly()
 
     def shutdown(self) -> None:
         with contextlib.suppress(OSError):
