@@ -15,6 +15,7 @@ from greenlet import getcurrent, greenlet
 
 from llm_server import descriptors
 from llm_server.accounts.addresses import is_within, parse_address
+from llm_server.accounts.counts import add_to
 from llm_server.config.live import LiveConfig
 
 _YOUNG_SECONDS = 0.5  # for which a request may still be on its way
@@ -129,6 +130,4 @@ class Connections:
         if not connection.is_closing:
             connection.is_closing = True
             self._staying -= 1
-            self._by_network[connection.network] -= 1
-            if not self._by_network[connection.network]:
-                del self._by_network[connection.network]
+            add_to(self._by_network, connection.network, -1)

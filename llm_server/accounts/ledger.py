@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 import gevent
 from gevent.lock import Semaphore
 
+from llm_server.accounts.counts import add_to
 from llm_server.config.live import LiveConfig
 from llm_server.deadlines import let_others_run
 from llm_server.errors import TooManyRequests, Unavailable
@@ -85,7 +86,7 @@ class Holding:
         self._set(size, size)
         if self._is_unsettled and self._ledger:
             self._is_unsettled = False
-            _add(self._ledger.unsettled, self._network, -1)
+            add_to(self._ledger.unsettled, self._network, -1)
 
     def release(self) -> None:
         self.settle(0)
@@ -99,7 +100,7 @@ class Holding:
     def _alone(self, ledger: Ledger) -> Iterator[None]:
         if not self._is_unsettled:
             self._is_unsettled = True
-            _add(ledger.unsettled, self._network, 1)
+            add_to(ledger.unsettled, self._network, 1)
         with ledger.parsing:
             self.breathe()
             yield
@@ -118,15 +119,8 @@ class Holding:
     def _set(self, size: int, announced: int) -> None:
         if (ledger := self._ledger) and (size, announced) != (self.size, self._announced):
             ledger.total += size - self.size
-            if _add(ledger.by_network, self._network, announced - self._announced):
+            if add_to(ledger.by_network, self._network, announced - self._announced):
                 ledger.moves[self._network] += 1
             else:
                 del ledger.moves[self._network]
         self.size, self._announced = size, announced
-
-
-def _add(counts: Counter[str], network: str, change: int) -> int:
-    """Returns the sum. A network at zero is forgotten."""
-    if count := counts.pop(network, 0) + change:
-        counts[network] = count
-    return count

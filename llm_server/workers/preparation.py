@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from llm_server.accounts.caller import Caller
+from llm_server.accounts.counts import add_to
 from llm_server.accounts.limits import holder_of, limits_of, too_many_at_once
 from llm_server.cluster.model import Model
 from llm_server.cluster.offers import Needs
@@ -55,9 +56,7 @@ class Preparer:
         try:
             return self._plan(job, model, settings)
         finally:
-            self._in_progress[holder] -= 1
-            if not self._in_progress[holder]:
-                del self._in_progress[holder]
+            add_to(self._in_progress, holder, -1)
 
     def _plan(self, job: Job, model: Model, settings: Settings) -> Plan:
         asked, its = job.task, model.settings
