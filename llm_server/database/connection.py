@@ -1,5 +1,6 @@
 """Connections to SQLite or MySQL, and the thread that keeps them off the gevent hub."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,6 +18,10 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _LOCK_WAIT_SECONDS = 2
+
+# The pool logs a traceback for a dead connection that it then replaces. If the database stays
+# away, the next `run` raises with the reason.
+logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)
 
 
 class DatabaseError(Unavailable):
