@@ -20,10 +20,10 @@ import orjson
 from benchmarks.harness.bench import Bench, run
 from benchmarks.harness.client import Client, Reply
 from benchmarks.harness.engine import start_engine
-from benchmarks.harness.gateways import Gateway, backend, launch_ours
+from benchmarks.harness.gateways import Gateway, backend, launch_lender, launch_ours
 from benchmarks.harness.jobs import Api, Job
 from benchmarks.harness.processes import wait_until
-from benchmarks.standin.script import Script
+from benchmarks.standin.script import MODEL, Script
 from llm_server import descriptors
 from llm_server.config.schema import Settings
 from llm_server.database.keys import KeyChanges, issue_key
@@ -31,6 +31,7 @@ from llm_server.database.migrations import open_database
 
 KIB, MIB = 1 << 10, 1 << 20
 BLOCKED = "203.0.113.9"
+LENT = "lent"
 CHAT, KOBOLD = Api.CHAT.path, Api.GENERATE.path
 HOLD = Script(0, hold=True).tag()
 FILLER = "".join(f"X-Filler-{number}: {'x' * 690}\r\n" for number in range(90))  # 62 KiB
@@ -289,10 +290,11 @@ class Neighbour(Reply):
         self._heard_at = now
 
 
-async def start(bench: Bench, case: Case) -> Scene:
+async def start(bench: Bench, case: Case, lent: bool) -> Scene:
     folder = bench.new_folder("strain")
     database = open_database(Settings(data_dir=folder))
     key = database.run(issue_key, KeyChanges(simultaneous=10_000))[0]
+    lender_key = database.run(issue_key, KeyChanges(lender=True, models=[LENT]))[0]
     database.close()
     engine = await start_engine(bench)
     cluster = [backend(engine.url, 1000 if case is many_streams else 32)]
@@ -308,19 +310,24 @@ async def start(bench: Bench, case: Case) -> Scene:
     await gateway.tree.wait_ready(lambda: bench.is_ok(f"{gateway.client.url}/health"))
     scene = Scene(bench, gateway, key)
     await scene.client.ask(Job())
+    if lent:
+        lender = launch_lender(bench, gateway, engine, lender_key, LENT)
+        await lender.wait_ready(lambda: bench.is_ok(f"{gateway.client.url}/{LENT}/v1/model"))
     return scene
 
 
-async def report(bench: Bench, case: Case) -> str:
-    scene = await start(bench, case)
-    neighbour = Neighbour(Job(Api.CHAT_STREAM, 8000, pace_ms=20))
+async def report(bench: Bench, case: Case, lent: bool) -> str:
+    scene = await start(bench, case, lent)
+    neighbour = Neighbour(Job(Api.CHAT_STREAM, 8000, pace_ms=20, model=LENT if lent else MODEL))
     listening = asyncio.create_task(scene.client.attempt(neighbour))
     await asyncio.sleep(0.3)
     cpu, idle = scene.cpu(), scene.mib("VmRSS")
     try:
         await case(scene)
         cpu = scene.cpu() - cpu
-        await asyncio.sleep(0.1)  # for the token that ends a gap
+        neighbour.add(None)  # a gap that no token has ended counts too
+        if listening.done():
+            scene.note += " The neighbour's stream ended early."
     finally:
         listening.cancel()
         scene.close()
@@ -330,7 +337,7 @@ async def report(bench: Bench, case: Case) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-async def measure(names: list[str], bench: Bench) -> bool:
+async def measure(names: list[str], lent: bool, bench: Bench) -> bool:
     many_parts()  # making it would show as a gap
     print(f"File limit: {resource.getrlimit(resource.RLIMIT_NOFILE)[0]:,}\n")
     print("| Case | CPU, ms | Longest gap, ms | Idle, MiB | Peak, MiB | Answers | |")
@@ -338,11 +345,13 @@ async def measure(names: list[str], bench: Bench) -> bool:
     for case in CASES:
         if not names or case.__name__.startswith(tuple(names)):
             async with bench.scope():
-                print(await report(bench, case), flush=True)
+                print(await report(bench, case, lent), flush=True)
     return True
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="how their names begin; by default all")
-    run(functools.partial(measure, parser.parse_args().cases))
+    parser.add_argument("--lent", action="store_true", help="the neighbour's GPU is a lent one")
+    options = parser.parse_args()
+    run(functools.partial(measure, options.cases, options.lent))

@@ -10,12 +10,10 @@ import os
 import statistics
 import subprocess
 import sys
-from dataclasses import dataclass
-from typing import Any
 
 from benchmarks.harness.bench import Bench, run
 from benchmarks.harness.engine import start_engine
-from benchmarks.harness.gateways import Gateway, backend, launch_ours
+from benchmarks.harness.gateways import Gateway, backend, launch_lender, launch_ours
 from benchmarks.harness.jobs import Api, Job
 from benchmarks.harness.processes import free_port
 from benchmarks.harness.redis_server import redis_url, start_redis
@@ -23,14 +21,6 @@ from benchmarks.harness.redis_server import redis_url, start_redis
 TARGET_MS = 5
 _WARM_UP = 20
 _PLACES = ("The process that holds the tunnel", "Another process, through Redis")
-
-
-@dataclass(frozen=True)
-class _JobFor(Job):
-    model: str = "own"
-
-    def body(self) -> dict[str, Any]:
-        return super().body() | {"model": self.model}
 
 
 async def _start(bench: Bench) -> list[Gateway]:
@@ -41,19 +31,18 @@ async def _start(bench: Bench) -> list[Gateway]:
     cluster = [backend(engine.url) | {"serve_as": "own"}]
     nodes = [launch_ours(bench, cluster, cores=cores, **shared) for _ in _PLACES]
     for node in nodes:
-        await node.first_answer(_JobFor())
+        await node.first_answer(Job(model="own"))
     ours = [sys.executable, "-m", "llm_server"]
     add = ["token", "add", "--lender", "--models", "lent", "--config"]
     key = subprocess.check_output([*ours, *add, nodes[0].folder / "config.yml"], text=True).strip()
-    lend = ["lend", "--server", nodes[0].client.url, "--backend", engine.url, "--serve-as", "lent"]
-    lender = bench.launch([*ours, *lend], bench.folder / "lend.log", cores, {"LLM_SERVER_KEY": key})
+    lender = launch_lender(bench, nodes[0], engine, key, "lent")
     for node in nodes:
         await lender.wait_ready(functools.partial(bench.is_ok, f"{node.client.url}/lent/v1/model"))
     return nodes
 
 
 async def _first_token_ms(node: Gateway, model: str, prompt_chars: int) -> float:
-    job = _JobFor(Api.CHAT_STREAM, tokens=2, prompt_chars=prompt_chars, model=model)
+    job = Job(Api.CHAT_STREAM, tokens=2, prompt_chars=prompt_chars, model=model)
     reply = await node.client.ask(job)
     assert reply.first_text_at, "a right reply has text"
     return 1000 * (reply.first_text_at - reply.sent_at)

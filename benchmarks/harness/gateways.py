@@ -102,6 +102,15 @@ def launch_ours(
     return Gateway(port, folder, tree, Client(bench.http, port))
 
 
+def launch_lender(
+    bench: Bench, gateway: Gateway, engine: Engine, key: str, serve_as: str
+) -> ProcessTree:
+    command = [sys.executable, "-m", "llm_server", "lend", "--server", gateway.client.url]
+    command += ["--backend", engine.url, "--serve-as", serve_as]
+    log = gateway.folder / "lend.log"
+    return bench.launch(command, log, bench.all_cores, {"LLM_SERVER_KEY": key})
+
+
 def launch_nginx(bench: Bench, urls: Sequence[str], balancing: str | None = None) -> Gateway:
     """`balancing` is a directive such as `least_conn`."""
     folder, port = bench.new_folder("nginx"), free_port()

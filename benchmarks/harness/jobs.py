@@ -40,6 +40,7 @@ class Job:
     messages: int = 1
     stop_strings: int = 0
     genkey: bool = False
+    model: str = MODEL
     user: int | None = None  # by default each job is a new user, so no per-address limit refuses it
     id: int = field(default_factory=itertools.count(1).__next__, init=False)
 
@@ -58,7 +59,7 @@ class Job:
         return str(ipaddress.IPv4Address("10.0.0.0") + user)
 
     def body(self) -> dict[str, Any]:
-        streamed = {"model": MODEL, "stream": True}
+        streamed = {"model": self.model, "stream": True}
         match self.api:
             case Api.MESSAGES_STREAM:
                 return streamed | {"messages": self._chat(), "max_tokens": self.tokens}
@@ -75,7 +76,7 @@ class Job:
         return body
 
     def _openai_fields(self) -> dict[str, Any]:
-        fields = {"model": MODEL, "max_tokens": self.tokens, "stream": self.api.streamed}
+        fields = {"model": self.model, "max_tokens": self.tokens, "stream": self.api.streamed}
         return {**fields, "stop": self._stops()} if self.stop_strings else fields
 
     def _kobold_fields(self) -> dict[str, Any]:
