@@ -26,7 +26,7 @@ _CLOSE_SECONDS = 1
 _MOST_IF_BLOCKED = 64 << 10
 _COSTLY_READ_SECONDS = 0.002
 
-_after_costly_read = Semaphore()
+_inflating_in_turn = Semaphore()
 
 
 class SafeSocket(ClientSocket):
@@ -38,6 +38,9 @@ class SafeSocket(ClientSocket):
         self._on_close: Callable[[], None] = lambda: None
         self._closed = False
         self._read_at = math.inf
+        # A lender's tunnel is never compressed, and would seem dead if it stood in that line.
+        may_inflate = "HTTP_SEC_WEBSOCKET_EXTENSIONS" in environ
+        self._after_costly_read = _inflating_in_turn if may_inflate else contextlib.nullcontext()
         self.is_flooded: Callable[[], bool] = lambda: False
         self.discarding = False
 
@@ -54,15 +57,15 @@ class SafeSocket(ClientSocket):
             # The timeout is for sending: a client has nothing to say during a long reply.
             with contextlib.suppress(TimeoutError):
                 if not (data := self._socket.recv(size)) or not self.discarding:
-                    with _after_costly_read:
+                    with self._after_costly_read:
                         self._read_at = time.monotonic()
                     return data
             let_others_run()
 
     def _pause_if_costly(self) -> None:
-        """One read may inflate to 16 MiB. Every stream moves on before any socket's next does."""
+        """One read may inflate to 16 MiB. Every stream moves on before the next such read."""
         if time.monotonic() - self._read_at > _COSTLY_READ_SECONDS:
-            with _after_costly_read:
+            with self._after_costly_read:
                 let_others_run()
         self._read_at = math.inf
 
