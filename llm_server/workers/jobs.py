@@ -1,8 +1,9 @@
 """The jobs of this process, and what can be asked about them from any other."""
 
+import contextlib
 import heapq
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from llm_server.accounts.caller import Caller
@@ -32,6 +33,7 @@ class Jobs:
         self._threads = Threads()
         self._by_id: dict[str, Job] = {}
         self._by_genkey: dict[str, Job] = {}
+        self._on_close: set[Callable[[], None]] = set()
 
     def __len__(self) -> int:
         return len(self._by_id)
@@ -77,8 +79,18 @@ class Jobs:
             if job.heartbeat or job.attempts:  # a blocking request that waits needs nothing
                 job.tick(now)
 
+    @contextlib.contextmanager
+    def waking_on_close(self, wake: Callable[[], None]) -> Iterator[None]:
+        self._on_close.add(wake)
+        try:
+            yield
+        finally:
+            self._on_close.remove(wake)
+
     def close(self, should_stop: Callable[[Job], bool]) -> None:
         self.closed = True
+        for wake in self._on_close:
+            wake()
         for job in self._by_id.values():
             if should_stop(job):
                 job.cancel(shutting_down())

@@ -10,6 +10,8 @@ import sqlite3
 import time
 
 import psutil
+import pytest
+from websockets.exceptions import ConnectionClosedOK
 
 from tests.support.clients import APIS, STREAMING_APIS, begin, generate, wait_until
 from tests.support.engine import words
@@ -158,12 +160,15 @@ def test_a_full_journal_drops_rows_loudly_and_serving_goes_on(make_server, engin
 def test_sigterm_finishes_running_replies_and_leaves_nothing(make_server, engine):
     server = make_server(engine, concurrent_gens=1, workers=2)
     idle_websocket = begin(server, "websocket")
-    idle_websocket.read(5)
+    while not idle_websocket.result.complete:
+        idle_websocket.read()
     gate, running, waiting = hold_running_and_waiting(server, engine)
 
     with idle_websocket, socket.create_connection(("127.0.0.1", server.port)):
         server.terminate()
         refused = [call.finish() for call in waiting]
+        with pytest.raises(ConnectionClosedOK):
+            idle_websocket.websocket.recv(10)
         wait_until(lambda: len(server.worker_pids()) == 1)
         health = server.get("/health")
         gate.release()

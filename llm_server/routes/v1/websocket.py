@@ -20,7 +20,6 @@ from llm_server.routes.http.client_socket import ClientSocket
 from llm_server.routes.http.receiving import holding_of, too_large
 from llm_server.services import Services
 
-_LOOK_UP_SECONDS = 0.5  # how often an idle socket checks for a shutdown
 _MOST_UNREAD_FRAMES = 16
 _CLOSE_SECONDS = 1
 _MOST_IF_BLOCKED = 64 << 10
@@ -143,6 +142,7 @@ class _Inbox:
         if self.refusal:  # at once: a single compressed read can have become 16 MiB
             _drop_unread(self._websocket)
             self._holding.settle(0)
+            self._websocket.event.set()
         return bool(self.refusal)
 
     def _memory(self) -> int:
@@ -152,13 +152,20 @@ class _Inbox:
         return int(websocket.incoming_message_len + whole)
 
     def wait(self, has_been_answered: bool) -> bool:
-        services = self._services
+        """It sleeps until there is news: thousands that polled would keep the process busy."""
+        services, websocket, news = self._services, self._websocket, self._websocket.event
         deadline = time.monotonic() + services.settings.websocket_idle_timeout
         services.connections.note_idle(has_been_answered)
-        while self._frame is None and not self.refusal:
-            if services.jobs.closed or (left := deadline - time.monotonic()) <= 0:
-                return False
-            self._frame = self._websocket.receive(min(left, _LOOK_UP_SECONDS))
+        websocket.sock.on_close(news.set)
+        with services.jobs.waking_on_close(news.set):
+            while self._frame is None and not self.refusal:
+                if services.jobs.closed or (left := deadline - time.monotonic()) <= 0:
+                    return False
+                if websocket.input_buffer or not websocket.connected:
+                    self._frame = websocket.receive()
+                else:
+                    news.clear()
+                    news.wait(left)
         services.connections.note_busy()
         return True
 
