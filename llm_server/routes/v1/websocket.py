@@ -37,7 +37,7 @@ class SafeSocket(ClientSocket):
         self._on_close: Callable[[], None] = lambda: None
         self._closed = False
         self._read_at = math.inf
-        # A lender's tunnel is never compressed, and would seem dead if it stood in that line.
+        # A lender's tunnel is never compressed, and would seem dead if it waited its turn.
         may_inflate = "HTTP_SEC_WEBSOCKET_EXTENSIONS" in environ
         self._after_costly_read = _inflating_in_turn if may_inflate else contextlib.nullcontext()
         self.is_flooded: Callable[[], bool] = lambda: False
@@ -127,7 +127,6 @@ class _Inbox:
         self._services = services
         self._limit = _size_limit(services)
         self._holding = holding_of(request.environ)
-        self._frame: str | bytes | None = None
 
     def is_flooded(self) -> bool:
         unread = self._websocket.input_buffer
@@ -158,19 +157,18 @@ class _Inbox:
         services.connections.note_idle(has_been_answered)
         websocket.sock.on_close(news.set)
         with services.jobs.waking_on_close(news.set):
-            while self._frame is None and not self.refusal:
+            while not self.refusal:
                 if services.jobs.closed or (left := deadline - time.monotonic()) <= 0:
                     return False
                 if websocket.input_buffer or not websocket.connected:
-                    self._frame = websocket.receive()
-                else:
-                    news.clear()
-                    news.wait(left)
+                    break
+                news.clear()
+                news.wait(left)
         services.connections.note_busy()
         return True
 
     def take(self) -> bytes | ServerError:
-        frame, self._frame = self._frame or b"", None
+        frame: str | bytes = b"" if self.refusal else self._websocket.receive()
         content = frame.encode() if isinstance(frame, str) else frame
         self._holding.settle(self._memory())
         if len(content) > self._limit:
