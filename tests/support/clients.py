@@ -293,6 +293,12 @@ class WebSocketCall(Call):
         if self.websocket is None:
             self._take_whole(response.body)
 
+    def read_to_end(self):
+        """Unlike `finish`, it leaves the socket open."""
+        for _ in self._progress:
+            pass
+        assert self.result.complete, self.result.error
+
     def drop(self):
         self._closing.close()
 

@@ -98,8 +98,7 @@ def test_revoking_a_key_ends_its_running_and_waiting_requests(server, engine, ap
 def test_an_open_websocket_does_not_outlive_its_key(server, engine):
     key = server.add_key()
     with begin(server, "websocket", key=key) as call:
-        while not call.result.complete:
-            call.read()
+        call.read_to_end()
         server.cli("token", "revoke", key)
 
         call.websocket.send('{"prompt": "Again", "max_new_tokens": 5}')

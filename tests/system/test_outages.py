@@ -160,8 +160,7 @@ def test_a_full_journal_drops_rows_loudly_and_serving_goes_on(make_server, engin
 def test_sigterm_finishes_running_replies_and_leaves_nothing(make_server, engine):
     server = make_server(engine, concurrent_gens=1, workers=2)
     idle_websocket = begin(server, "websocket")
-    while not idle_websocket.result.complete:
-        idle_websocket.read()
+    idle_websocket.read_to_end()
     gate, running, waiting = hold_running_and_waiting(server, engine)
 
     with idle_websocket, socket.create_connection(("127.0.0.1", server.port)):

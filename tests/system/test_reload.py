@@ -138,8 +138,7 @@ def steady_load(server):
 def test_no_request_is_refused_under_load_and_new_settings_hold(server, engine):
     old = server.worker_pids()
     with begin(server, "websocket") as idle_websocket, steady_load(server) as outcomes:
-        while not idle_websocket.result.complete:
-            idle_websocket.read()
+        idle_websocket.read_to_end()
         server.edit_config(workers=2, port=1)
         try:
             said = server.cli("reload").stderr
