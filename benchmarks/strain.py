@@ -30,7 +30,7 @@ from llm_server.database.keys import KeyChanges, issue_key
 from llm_server.database.migrations import open_database
 
 KIB, MIB = 1 << 10, 1 << 20
-BLOCKED = "203.0.113.9"
+BLOCKED = "10.0.113.9"
 LENT = "lent"
 CHAT, KOBOLD = Api.CHAT.path, Api.GENERATE.path
 HOLD = Script(0, hold=True).tag()
@@ -52,7 +52,7 @@ class Scene:
         (self.worker,) = gateway.tree.workers(gateway.port)
         self.statuses: Counter[str] = Counter()
         self.note = ""
-        self._addresses = (f"11.0.{n >> 8}.{n & 255}" for n in itertools.count())
+        self._addresses = (f"10.128.{n >> 8}.{n & 255}" for n in itertools.count())
         self._writers: list[asyncio.StreamWriter] = []
         self._listeners: list[asyncio.Task[None]] = []
 
@@ -155,7 +155,7 @@ async def wrong_key(scene: Scene) -> None:
 
 
 async def unfinished_uploads(scene: Scene) -> None:
-    head, most = scene.head(KOBOLD, 31 * MIB, "192.0.2.1"), bytes(30 * MIB)
+    head, most = scene.head(KOBOLD, 31 * MIB, "10.0.2.1"), bytes(30 * MIB)
     await together(scene.send(head, most) for _ in range(30))
     await scene.answers(27)
 
@@ -181,7 +181,7 @@ async def one_byte_chunks(scene: Scene) -> None:
 
 
 async def waiting_prompts(scene: Scene) -> None:
-    await scene.post(KOBOLD, story(b"word ", 1_600_000, HOLD), 30, ip="192.0.2.1")
+    await scene.post(KOBOLD, story(b"word ", 1_600_000, HOLD), 30, ip="10.0.2.1")
     await scene.rest()
     scene.note = f"{scene.mib('VmRSS'):.0f} MiB while they wait; "
     scene.close()

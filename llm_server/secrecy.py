@@ -11,6 +11,7 @@ IN_BOTH_PREFIXES = "-llm-"
 REDACTED = "[redacted]"
 
 _ISSUED_KEY = re.compile(f"(?:{KEY_PREFIX}|{INVITE_PREFIX})[0-9a-f]{{8,40}}")  # whole or cut short
+_LIKE_ISSUED = re.compile("llm-[0-9a-f]{6}", re.IGNORECASE)
 _KEY_IN_URL = re.compile(r"(/key/|/join/|[?&]key=)[^/&\s'\"]+")
 
 
@@ -25,6 +26,11 @@ def new_invite_code() -> str:
 def digest(secret: str) -> str:
     # Issued keys hold 160 random bits, so a slow or salted hash would add nothing.
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def looks_issued(secret: str) -> bool:
+    """Tells a damaged copy of a key or an invite from a placeholder such as `none`."""
+    return bool(_LIKE_ISSUED.search(secret))
 
 
 def without_issued_keys(text: str) -> str:

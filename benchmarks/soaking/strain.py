@@ -21,7 +21,7 @@ IDLE_CONNECTIONS = 300
 UPLOADS, UPLOAD_BYTES = 12, 16 << 20
 CHAT_PARTS = 100_000
 
-_ADDRESS = "192.0.2.1"  # only ever named in a forwarding header
+_ADDRESS = "10.0.2.1"  # only ever named in a forwarding header
 
 
 async def flood(node: Gateway) -> None:
@@ -38,7 +38,7 @@ async def large_bodies(node: Gateway) -> None:
     parts = [{"type": "text", "text": "word " * 14}] * CHAT_PARTS
     chat = orjson.dumps({"messages": [{"role": "user", "content": parts}]})
     head = (
-        f"POST {Api.CHAT.path} HTTP/1.1\r\nHost: node\r\nX-Forwarded-For: 192.0.2.2\r\n"
+        f"POST {Api.CHAT.path} HTTP/1.1\r\nHost: node\r\nX-Forwarded-For: 10.0.2.2\r\n"
         f"Content-Length: {UPLOAD_BYTES + 1}\r\n\r\n"
     )
     upload = head.encode() + b" " * UPLOAD_BYTES

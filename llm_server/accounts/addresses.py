@@ -11,6 +11,18 @@ Network = IPv4Network | IPv6Network
 _WITH_PORT = re.compile(r"\[(.+)\](?::\d+)?|([\d.]+):\d+")
 
 
+# Not `is_private`, which also counts ranges that are merely reserved.
+PRIVATE_NETWORKS = tuple(
+    map(
+        ip_network,
+        (
+            *("127.0.0.0/8", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "169.254.0.0/16"),
+            *("::1", "fc00::/7", "fe80::/10"),
+        ),
+    )
+)
+
+
 def parse_address(text: str) -> tuple[Address, str, str] | None:
     """The address, its usual spelling, and the network that counts as one client."""
     with contextlib.suppress(OSError, ValueError):  # the usual case, without the slow parser

@@ -19,6 +19,13 @@ class Caller:
     key: Key | None = None  # with its tier's limits wherever it has none of its own
     tier: TierSettings = field(default_factory=lambda: NO_TIER)
     user: str = ""  # one of several behind the key
+    is_local: bool = False  # it is known to be on this machine or on a private network
+    has_damaged_key: bool = False  # it sent what looks like one of our keys, and is none
+
+    @property
+    def forbids_logging(self) -> bool:
+        """A damaged key may be that of a member whose text is not to be stored."""
+        return self.key.no_log if self.key else self.has_damaged_key
 
     @property
     def client(self) -> str:

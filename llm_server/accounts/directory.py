@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from llm_server.accounts.access import revoked
 from llm_server.accounts.addresses import parse_address
 from llm_server.accounts.caller import Caller
 from llm_server.cluster.cluster import Cluster
@@ -15,7 +16,7 @@ from llm_server.database.drains import load_drained
 from llm_server.database.keys import Key, KeyReader
 from llm_server.database.maintenance import load_maintenance
 from llm_server.database.usage import active_users, day_of
-from llm_server.errors import CutOff, Forbidden, ServerError, Unauthorized, Unavailable
+from llm_server.errors import CutOff, Forbidden, ServerError, Unavailable
 from llm_server.secrecy import digest
 
 log = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ class Directory:
         if used := caller.key:
             key = self._by_id.get(used.id)
             if not key or key.revoked or key.rotated_at != used.rotated_at:
-                return CutOff(_revoked())
+                return CutOff(revoked())
         if block := self.block_of(caller.address):
             return CutOff(blocked(block.ends_at))
         return None
@@ -94,19 +95,3 @@ class Directory:
 def blocked(until: float | None = None) -> Forbidden:
     end = time.strftime(" until %Y-%m-%d %H:%M UTC", time.gmtime(until)) if until else ""
     return Forbidden(f"Your address is blocked on this server{end}.", code="address_blocked")
-
-
-def _revoked() -> Unauthorized:
-    return Unauthorized("This API key has been revoked.", code="revoked_api_key")
-
-
-def check_key(key: Key | None, *, sent: bool, required: bool) -> None:
-    """Unless keys are required an unknown one counts as none: the OpenAI SDK always sends one."""
-    if key and key.revoked:
-        raise _revoked()
-    if key and key.state == "expired":
-        raise Unauthorized("This API key has expired.", code="expired_api_key")
-    if required and not sent:
-        raise Unauthorized("An API key is required, and it is missing.", code="missing_api_key")
-    if required and not key:
-        raise Unauthorized("This API key is invalid: the server does not know it.")

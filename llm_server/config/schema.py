@@ -26,6 +26,7 @@ from llm_server.sampling import Samplers
 
 KEPT_AT_RELOAD = ("host", "port", "data_dir", "redis_url", "database_path", "mysql")
 NEEDS_RESTART = (*KEPT_AT_RELOAD, "workers", "shutdown_grace", "lease_timeout")
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
 def _url(*schemes: str) -> AfterValidator:
@@ -46,7 +47,7 @@ def _base_url(url: str) -> str:
     """One spelling for each backend, since that is how nodes know that they mean the same one."""
     parts = urlsplit(url)
     login, at, host = parts.netloc.rpartition("@")
-    host = host.lower().removesuffix(":443" if parts.scheme == "https" else ":80")
+    host = host.lower().removesuffix(_DEFAULT_PORTS[parts.scheme])
     path = re.sub(r"(/v1(/chat)?)?((/chat)?/completions)?$", "", parts.path.rstrip("/"), count=1)
     return urlunsplit((parts.scheme, login + at + host, path, parts.query, ""))
 
@@ -70,6 +71,16 @@ def ungrouped(value: object) -> object:
 
 def _network(value: object) -> object:
     return ip_network(value, strict=False) if isinstance(value, str) else value
+
+
+def _origin(url: str) -> str:
+    """Spells a page's address as browsers do in the Origin header."""
+    if url in ("*", "null"):
+        return url
+    parts = urlsplit(url.lower())
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("should be a page's address, such as https://chat.example.org")
+    return f"{parts.scheme}://{parts.netloc.removesuffix(_DEFAULT_PORTS[parts.scheme])}"
 
 
 def _modes(quote: str) -> str:
@@ -294,7 +305,20 @@ class Settings(Section):
         "1GiB", "Disk that each process may use for rows while the database is away."
     )
 
-    auth_required: bool = setting(False, "Generation needs a valid key.", group="Access")
+    auth_required: bool | None = setting(
+        None,
+        "`true`: everyone needs a key. `false`: nobody does. Default: a caller needs one unless "
+        "they are on a private network, or `tiers` has `anonymous`.",
+        True,
+        group="Access",
+    )
+    allowed_origins: Annotated[
+        tuple[Annotated[str, AfterValidator(_origin)], ...], BeforeValidator(_listed)
+    ] = setting(
+        [],
+        "Further web pages that may call without a key while `auth_required` is unset.",
+        ["https://chat.example.org"],
+    )
     tiers: dict[Annotated[str, Field(min_length=1, max_length=64)], TierSettings] = setting(
         {},
         "Limits for each key of a tier. `anonymous` is for callers without one, per address.",

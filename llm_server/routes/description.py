@@ -16,7 +16,7 @@ JSON, TEXT = "application/json", "text/plain"
 REFUSALS: Mapping[int, str] = {
     400: "The request is not valid, does not fit the context, or was flagged.",
     401: "The key is missing, unknown, expired or revoked.",
-    403: "The address is blocked, or the key is spent or may not use this model.",
+    403: "The address or web page is barred, or the key is spent or may not use this model.",
     404: "The model is unknown.",
     408: "The request's body did not arrive in time.",
     413: "The request is too large.",

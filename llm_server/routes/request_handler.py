@@ -197,7 +197,7 @@ class RequestHandler(ABC):
             self._addresses.refuse_if_blocked(self.job.caller, self.settings)
 
     def _check_caller(self) -> None:
-        authenticate(self.job.caller, self.secrets, self.services, self.settings.auth_required)
+        authenticate(self.job.caller, self.secrets, self.environ, self.services)
         self.services.directory.check_maintenance(self.job.caller)
 
     def _glance_at_body(self) -> None:

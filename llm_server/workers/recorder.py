@@ -57,7 +57,7 @@ class Recorder:
             self._append(row)
 
     def _texts(self, job: Job, error: ServerError | None, result: Finished | None) -> Json:
-        if not self._config.settings.log_prompts or (job.caller.key and job.caller.key.no_log):
+        if not self._config.settings.log_prompts or job.caller.forbids_logging:
             return {
                 "headers": _json({k: v for k, v in job.headers.items() if k in _IMPERSONAL_HEADERS})
             }

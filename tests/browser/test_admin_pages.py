@@ -61,10 +61,10 @@ def test_editing_a_key_changes_only_what_was_typed(admin, server):
 
 def test_focus_stays_on_its_request_while_the_list_changes(admin, server, hold):
     gate = hold(when="slow")
-    first = begin(server, "chat", "slow", ip="203.0.113.1")
+    first = begin(server, "chat", "slow", ip="10.0.113.1")
     gate.wait()
-    second = begin(server, "chat", "slow", ip="203.0.113.2")
-    row = admin.get_by_role("row").filter(has_text="203.0.113.2")
+    second = begin(server, "chat", "slow", ip="10.0.113.2")
+    row = admin.get_by_role("row").filter(has_text="10.0.113.2")
     expect(row).to_contain_text("waiting")
     row.get_by_role("button").focus()
 
@@ -106,12 +106,12 @@ def test_markup_in_prompts_replies_headers_and_names_stays_text(admin, server, e
 
 
 def test_the_log_is_filtered_and_paged(admin, server):
-    for ip in ("198.51.100.1", "198.51.100.2", "198.51.100.1", "198.51.100.1"):
+    for ip in ("10.51.100.1", "10.51.100.2", "10.51.100.1", "10.51.100.1"):
         wait_logged(server, generate(server, ip=ip))
     rows = admin.locator("tbody tr")
 
     follow(admin, "Requests")
-    admin.get_by_label("Address").fill("198.51.100.1")
+    admin.get_by_label("Address").fill("10.51.100.1")
     admin.get_by_label("Outcome").select_option("served")
     admin.get_by_label("From").fill("2020-01-01T00:00")
     press(admin, "Filter")
@@ -147,16 +147,16 @@ def test_a_phone_shows_every_column_of_every_page(admin, server):
 
 def test_cancel_stays_under_the_pointer_while_a_row_above_ends(admin, server, hold):
     gate, key = hold(when="slow"), server.add_key(name="pointed at")
-    first = begin(server, "chat", "slow", ip="203.0.113.1")
+    first = begin(server, "chat", "slow", ip="10.0.113.1")
     gate.wait()
-    second = begin(server, "chat", "slow", ip="203.0.113.2", key=key)
+    second = begin(server, "chat", "slow", ip="10.0.113.2", key=key)
     expect(row_with(admin, "pointed at")).to_be_visible()
-    with begin(server, "chat", "slow", ip="203.0.113.3"):
-        expect(row_with(admin, "203.0.113.3")).to_be_visible()
+    with begin(server, "chat", "slow", ip="10.0.113.3"):
+        expect(row_with(admin, "10.0.113.3")).to_be_visible()
         row_with(admin, "pointed at").get_by_role("button").hover()
 
         first.drop()
-        expect(row_with(admin, "203.0.113.1")).to_contain_text("ended")
+        expect(row_with(admin, "10.0.113.1")).to_contain_text("ended")
         admin.mouse.down()
         admin.mouse.up()
 
@@ -230,9 +230,9 @@ def test_a_double_click_on_a_slow_link_makes_one_key(admin, server):
 
 def test_requests_are_found_by_name_network_minute_id_and_words(admin, server):
     key = server.add_key(name="Søren")
-    wanted = generate(server, "chat", 'Über the "moon"', key=key, ip="192.0.2.130")
+    wanted = generate(server, "chat", 'Über the "moon"', key=key, ip="10.0.2.130")
     request_id = wait_logged(server, wanted)
-    wait_logged(server, generate(server, "chat", "the sun", ip="192.0.2.1"))
+    wait_logged(server, generate(server, "chat", "the sun", ip="10.0.2.1"))
     moment = time.time() - 7200
     server.sql("UPDATE prompts SET timestamp = ? WHERE request_id = ?", [moment, request_id])
     minute = time.strftime("%Y-%m-%dT%H:%M", time.gmtime(moment))
@@ -240,10 +240,10 @@ def test_requests_are_found_by_name_network_minute_id_and_words(admin, server):
     admin.goto("/admin/requests")
     for typed in (
         {"Key": "søren"},
-        {"Address": "192.0.2.128/25"},
+        {"Address": "10.0.2.128/25"},
         {"From": minute, "Until": minute},
         {"Request id": request_id},
-        {"Words": '"MOON" über', "Address": "192.0.2.0/24"},
+        {"Words": '"MOON" über', "Address": "10.0.2.0/24"},
     ):
         admin.locator("[role=search] input").evaluate_all("all => all.map(it => it.value = '')")
         for label, value in typed.items():

@@ -94,28 +94,28 @@ def test_a_key_is_rotated_and_erased_after_a_question(admin, server):
 
 
 def test_an_address_is_blocked_from_live_and_from_a_request(admin, server, hold):
-    request_id = wait_logged(server, generate(server, ip="2001:db8::5"))
+    request_id = wait_logged(server, generate(server, ip="fd00:db8::5"))
     hold(when="slow")
-    running = begin(server, "chat", "slow", ip="203.0.113.9")
+    running = begin(server, "chat", "slow", ip="10.0.113.9")
 
-    follow(admin, "Block 203.0.113.9")
+    follow(admin, "Block 10.0.113.9")
     admin.get_by_label("For", exact=True).fill("12h")
     press(admin, "Block")
     assert "blocked" in running.finish().error
-    press(row_with(admin, "203.0.113.9"), "Lift")
+    press(row_with(admin, "10.0.113.9"), "Lift")
     expect(admin.locator("#news")).to_contain_text("Lifted")
-    assert generate(server, ip="203.0.113.9").status == 200
+    assert generate(server, ip="10.0.113.9").status == 200
 
     admin.goto(f"/admin/requests/{request_id}")
-    follow(admin, "Block 2001:db8::/64")
+    follow(admin, "Block fd00:db8::/64")
     press(admin, "Block")
-    expect(row_with(admin, "2001:db8::/64")).to_be_visible()
-    assert generate(server, ip="2001:db8::6").status == 403
+    expect(row_with(admin, "fd00:db8::/64")).to_be_visible()
+    assert generate(server, ip="fd00:db8::6").status == 403
 
 
 def test_a_block_of_the_admins_own_address_asks_first(admin):
-    admin.set_extra_http_headers({"X-Forwarded-For": "198.51.100.7"})
-    admin.goto("/admin/blocks?address=198.51.100.0/24")
+    admin.set_extra_http_headers({"X-Forwarded-For": "10.51.100.7"})
+    admin.goto("/admin/blocks?address=10.51.100.0/24")
 
     press(admin, "Block")
     expect(admin.get_by_role("alert")).to_contain_text("your own address")
@@ -124,7 +124,7 @@ def test_a_block_of_the_admins_own_address_asks_first(admin):
     expect(admin.get_by_text("blocked")).to_be_visible()
     admin.set_extra_http_headers({})
     admin.goto("/admin/blocks")
-    expect(row_with(admin, "198.51.100.0/24")).to_be_visible()
+    expect(row_with(admin, "10.51.100.0/24")).to_be_visible()
 
 
 def test_maintenance_is_switched_and_shown_to_members(admin, server):
@@ -142,7 +142,7 @@ def test_maintenance_is_switched_and_shown_to_members(admin, server):
 def test_usage_is_grouped_for_any_dates_and_downloaded(admin, server):
     key = server.add_key(name="=1+1", tier="guest", user_header="X-User")
     wait_logged(server, generate(server, key=key, headers={"X-User": "cleo"}))
-    wait_logged(server, generate(server, ip="192.0.2.44", max_tokens=99))
+    wait_logged(server, generate(server, ip="10.0.2.44", max_tokens=99))
     follow(admin, "Usage")
     totals = admin.get_by_role("region", name="Totals")
 
@@ -156,7 +156,7 @@ def test_usage_is_grouped_for_any_dates_and_downloaded(admin, server):
         expect(totals).to_contain_text(shown)
 
     follow(admin, "no key")
-    expect(totals.locator("tbody tr").first).to_contain_text("192.0.2.44")
+    expect(totals.locator("tbody tr").first).to_contain_text("10.0.2.44")
     expect(admin).to_have_url(re.compile("since=2020-01-01"))
     admin.get_by_label("Until").fill("2020-01-31")
     press(admin, "Show")

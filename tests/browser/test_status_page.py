@@ -165,7 +165,7 @@ def test_the_wait_is_from_the_running_replys_progress_and_counts_down(page, serv
     engine.pace(0.1, when="long")
     page.goto("/")
 
-    with begin(server, "chat", "long", max_tokens=300, ip="203.0.113.1"):
+    with begin(server, "chat", "long", max_tokens=300, ip="10.0.113.1"):
         server.wait_queue(processing=1)
         send(page, "next")
         first = wait_until(lambda: (seconds := estimate()) > 5 and seconds)

@@ -15,7 +15,7 @@ from tests.support.sharing import serving
 pytestmark = pytest.mark.xdist_group("admin-access")
 
 COOKIE = "llm_server_admin"
-_addresses = (f"203.0.113.{number}" for number in itertools.count(1))
+_addresses = (f"10.0.113.{number}" for number in itertools.count(1))
 
 
 @pytest.fixture(scope="module")

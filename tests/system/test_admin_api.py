@@ -53,7 +53,7 @@ def test_maintenance_can_be_put_back_as_it_was_read(admin):
 
 
 def test_a_span_that_cannot_be_read_is_refused_in_a_sentence(admin):
-    refusal = admin("POST", "/blocks", {"address": "203.0.113.7", "for": "a week"}, 400)
+    refusal = admin("POST", "/blocks", {"address": "10.0.113.7", "for": "a week"}, 400)
 
     assert refusal["error"]["message"].startswith("The field for should be a span such as 30d")
 
@@ -75,8 +75,8 @@ def test_a_revoked_key_is_refused_at_once(server, admin):
         ("POST", "/invites", {"tier": "unknown"}, "tier"),
         ("POST", "/invites", {"uses": 0}, "uses"),
         ("POST", "/blocks", {"address": "example.org"}, "address"),
-        ("POST", "/blocks", {"address": "203.0.113.7", "for": "soon"}, "for"),
-        ("POST", "/blocks", {"address": "203.0.113.7", "for": "2020-01-31"}, "for"),
+        ("POST", "/blocks", {"address": "10.0.113.7", "for": "soon"}, "for"),
+        ("POST", "/blocks", {"address": "10.0.113.7", "for": "2020-01-31"}, "for"),
         ("GET", "/usage?name=ann", None, "name"),
         ("GET", "/usage?by=colour", None, "by"),
         ("GET", "/usage?format=xml", None, "format"),
@@ -163,9 +163,9 @@ def test_usage_adds_up_by_day_model_and_key(make_server, make_engine):
 
 
 def test_the_log_can_be_listed_and_opened(server, admin):
-    request_id = server.row_of(generate(server, prompt="Logged", ip="192.0.2.77"))["request_id"]
+    request_id = server.row_of(generate(server, prompt="Logged", ip="10.0.2.77"))["request_id"]
 
-    (listed,) = admin("GET", "/requests?ip=192.0.2.77")["requests"]
+    (listed,) = admin("GET", "/requests?ip=10.0.2.77")["requests"]
 
     assert listed["request_id"] == request_id
     assert admin("GET", f"/requests/{request_id}")["prompt"] == "Logged"

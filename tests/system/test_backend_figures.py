@@ -31,7 +31,7 @@ def card_of(admin, backend):
 def one_on_each(server, engines, prompt="Hello", **options):
     """A new backend is tried before a measured one is used again."""
     for number, engine in enumerate(engines):
-        result = generate(server, prompt=prompt, ip=f"192.0.2.{number + 1}", **options)
+        result = generate(server, prompt=prompt, ip=f"10.0.2.{number + 1}", **options)
         assert (result.shown, len(engine.generations)) == (words(5), 1)
         yield result
 

@@ -272,11 +272,11 @@ def test_slow_and_idle_clients_are_let_go(make_server, engine):
 def test_token_counts_that_reach_the_engine_have_a_rate(make_server, engine):
     server = make_server(engine, token_counts_per_minute=3, max_token_count_length=100)
 
-    def count(text, ip="192.0.2.1"):
+    def count(text, ip="10.0.2.1"):
         return server.post("/api/extra/tokencount", {"prompt": text}, ip=ip)
 
     assert [count(f"text {n}").status_code for n in range(5)] == [200, 200, 200, 429, 429]
     assert 1 <= int(count("more").headers["Retry-After"]) <= 60
-    assert count("text 0").status_code == count("new", "192.0.2.2").status_code == 200
-    assert count("x" * 101, "192.0.2.2").status_code == 400
-    assert generate(server, ip="192.0.2.1").status == 200
+    assert count("text 0").status_code == count("new", "10.0.2.2").status_code == 200
+    assert count("x" * 101, "10.0.2.2").status_code == 400
+    assert generate(server, ip="10.0.2.1").status == 200

@@ -18,7 +18,7 @@ from tests.support.waiting import background, in_parallel, wait_until
 
 pytestmark = [pytest.mark.xdist_group("bounds"), pytest.mark.timeout(60)]
 
-IP = "192.0.2.1"
+IP = "10.0.2.1"
 LARGE = 600 * KIB  # an address has room for one, and the process for five
 
 engine, server = shared_server(
@@ -102,7 +102,7 @@ def refusal_of(server, size, ip):
 @pytest.mark.parametrize("way", ["whole", "chunked", "websocket"])
 def test_an_address_may_hold_only_so_many_bytes(server, occupy, wire, websocket, way):
     occupy(LARGE, IP)
-    assert not refusal_of(server, LARGE, "192.0.2.2")
+    assert not refusal_of(server, LARGE, "10.0.2.2")
 
     refusal = unfinished(way, IP, wire, websocket)()
 
@@ -149,7 +149,7 @@ def test_a_request_that_a_slow_tokenizer_holds_up_is_waited_for(server, engine, 
 def test_a_full_process_refuses_large_requests_and_serves_small_ones(
     server, occupy, wire, websocket, way
 ):
-    occupy(3 * MIB + 256 * KIB, "192.0.2.3")
+    occupy(3 * MIB + 256 * KIB, "10.0.2.3")
 
     assert "503" in unfinished(way, IP, wire, websocket)()
     assert generate(server).text == words(5)
@@ -168,12 +168,12 @@ def test_a_request_counts_for_the_memory_that_it_takes_once_parsed(server, engin
     with begin(server, "chat", tools=tools, ip=IP):  # 160 KB of text, and 2.6 MB of lists
         gate.wait()
 
-        assert generate(server, "chat", tools=tools, ip="192.0.2.2").status == 503
+        assert generate(server, "chat", tools=tools, ip="10.0.2.2").status == 503
     gate.release()
 
 
 def test_compressed_frames_are_dropped_as_soon_as_they_are_refused(server, occupy, websocket):
-    occupy(LARGE, "192.0.2.3")
+    occupy(LARGE, "10.0.2.3")
     sockets = [websocket(f"10.0.0.{number}", "deflate") for number in range(40)]
     memory, content = Memory(server), " " * 5 * MIB
 
@@ -244,8 +244,8 @@ def test_an_address_whose_connections_are_all_busy_is_refused_another(server, en
 @pytest.mark.parametrize(
     ("ip", "method", "path"),
     [
-        ("198.51.100.1", "GET", "/api/usage"),
-        ("198.51.100.2", "POST", "/v1/chat/completions"),
+        ("10.51.100.1", "GET", "/api/usage"),
+        ("10.51.100.2", "POST", "/v1/chat/completions"),
     ],
 )
 def test_many_refusals_become_429s_but_never_refuse_a_good_request(server, ip, method, path):

@@ -221,7 +221,7 @@ def test_so_does_log_prompts_false(nodes, cleanup):
 def test_erasing_leaves_no_copy_and_keeps_the_totals(nodes, way):
     here, there = nodes.here, nodes.there
     key, key_id = new_key(nodes, user_header="X-User")
-    traces = (f"confession-{way}", "203.0.113.201", f"erased-{way}@example.org")
+    traces = (f"confession-{way}", "10.0.113.201", f"erased-{way}@example.org")
     caller = {"key": key, "ip": traces[1], "headers": {"X-User": traces[2]}}
     kept = here.row_of(generate(here, prompt="Another member's"))
     here.row_of(generate(here, prompt=f"{traces[0]} " * 500, **caller))
@@ -253,29 +253,29 @@ def test_erasing_leaves_no_copy_and_keeps_the_totals(nodes, way):
 
 def test_a_block_ends_running_requests_and_holds_until_it_is_lifted(nodes):
     here, there = nodes.here, nodes.there
-    covered, _ = held_stream(nodes, ip="192.0.2.7")
+    covered, _ = held_stream(nodes, ip="10.0.2.7")
     spared, gate = held_stream(nodes, ip="192.0.3.7")
 
-    here.cli("block", "add", "192.0.2.99/24", "--for", "12h")
+    here.cli("block", "add", "10.0.2.99/24", "--for", "12h")
 
     assert covered.finish().error.startswith("Your address is blocked on this server until 20")
     gate.release()
     assert spared.finish().text == words(5)
-    assert generate(there, ip="192.0.2.8", key=nodes.admin_key).status == 403
-    assert there.get("/v1/models", ip="::ffff:192.0.2.8").status_code == 403
+    assert generate(there, ip="10.0.2.8", key=nodes.admin_key).status == 403
+    assert there.get("/v1/models", ip="::ffff:10.0.2.8").status_code == 403
     (block,) = nodes.admin("GET", "/blocks")["blocks"]
-    assert block["address"] == listed(there, "block", "list")[0]["address"] == "192.0.2.0/24"
+    assert block["address"] == listed(there, "block", "list")[0]["address"] == "10.0.2.0/24"
     assert block["ends_at"] - block["created_at"] == pytest.approx(12 * 3600, abs=5)
-    nodes.admin("DELETE", "/blocks/192.0.2.0/24")
-    assert generate(there, ip="192.0.2.8").status == 200
+    nodes.admin("DELETE", "/blocks/10.0.2.0/24")
+    assert generate(there, ip="10.0.2.8").status == 200
 
 
 @only_on_sqlite
 def test_a_block_ends_by_itself(nodes):
-    nodes.admin("POST", "/blocks", {"address": "2001:db8::/32", "for": "2s"}, 201)
+    nodes.admin("POST", "/blocks", {"address": "fd00:db8::/32", "for": "2s"}, 201)
 
-    assert generate(nodes.there, ip="2001:db8::1").status == 403
-    wait_until(lambda: nodes.there.get("/v1/models", ip="2001:db8::1").ok, interval=0.1)
+    assert generate(nodes.there, ip="fd00:db8::1").status == 403
+    wait_until(lambda: nodes.there.get("/v1/models", ip="fd00:db8::1").ok, interval=0.1)
     assert nodes.admin("GET", "/blocks") == {"blocks": []}
 
 

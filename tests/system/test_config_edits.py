@@ -19,14 +19,14 @@ def test_an_edit_and_then_a_broken_file_drop_no_request(make_server, engine):
     calls.append(begin(server))
     server.wait_queue(queued=1)
 
-    edit(server, max_new_tokens=3, blocked_addresses=["192.0.2.1"])
+    edit(server, max_new_tokens=3, blocked_addresses=["10.0.2.1"])
     server.config_path.write_text("max_new_tokens: [4")
     wait_until(lambda: server.log().count("Keeping the old config") == 2)
     gate.release()
 
     assert [(call.finish().text, call.result.complete) for call in calls] == [(words(5), True)] * 3
     assert server.on_each_worker_alone(lambda: generate(server).text == words(3))
-    assert server.on_each_worker_alone(lambda: generate(server, ip="192.0.2.1").status == 403)
+    assert server.on_each_worker_alone(lambda: generate(server, ip="10.0.2.1").status == 403)
 
 
 def test_more_slots_start_those_who_wait(make_server, engine):

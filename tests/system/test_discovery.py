@@ -57,17 +57,17 @@ def test_a_long_chat_is_counted_by_the_engine_only_once(server, engine):
     messages = [f"Message number {number}." for number in range(100)]
 
     for _ in range(3):  # 300 calls, though the limit is 150: cached ones are free
-        counts = [count(server, text, ip="192.0.2.1").json()["value"] for text in messages]
+        counts = [count(server, text, ip="10.0.2.1").json()["value"] for text in messages]
         assert counts == [tokenizer.count(text) for text in messages]
 
     assert len(engine.tokenizer_calls) == 100
 
 
 def test_new_texts_are_limited_for_each_address(server):
-    statuses = [count(server, f"New {n}", ip="192.0.2.2").status_code for n in range(151)]
+    statuses = [count(server, f"New {n}", ip="10.0.2.2").status_code for n in range(151)]
 
     assert statuses == [200] * 150 + [429]
-    assert count(server, "Another", ip="192.0.2.3").ok
+    assert count(server, "Another", ip="10.0.2.3").ok
 
 
 def test_an_empty_text_counts_as_nothing_and_a_missing_one_is_named(server):

@@ -12,11 +12,11 @@ def test_the_estimate_follows_the_running_replies_and_counts_down(make_server, e
         generate(server)
     engine.pace(0.006, when="long")
     with (
-        begin(server, "chat-stream", "long", max_tokens=900, ip="192.0.2.1") as sooner,
-        begin(server, "chat-stream", "long", max_tokens=2000, ip="192.0.2.2"),
+        begin(server, "chat-stream", "long", max_tokens=900, ip="10.0.2.1") as sooner,
+        begin(server, "chat-stream", "long", max_tokens=2000, ip="10.0.2.2"),
     ):
         sooner.read(250)
-        waiter, told = begin(server, "chat-stream", ip="192.0.2.3"), []
+        waiter, told = begin(server, "chat-stream", ip="10.0.2.3"), []
         while (comment := waiter.read_comment()) is not None:
             if found := re.fullmatch(r"queued position=1 wait=([\d.]+)s", comment):
                 told.append((float(found[1]), time.monotonic()))

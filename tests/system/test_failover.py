@@ -80,7 +80,7 @@ def test_24_replies_survive_the_loss_of_their_engine(
     doomed, spare = make_engine_process(hold_after=7), make_engine(healthy=False)
     server = make_server(doomed, spare, concurrent_gens=24, silence_timeout=6, workers=2)
     apis = [APIS[number % len(APIS)] for number in range(24)]
-    calls = [begin(server, api, max_tokens=20, ip=f"192.0.2.{n}") for n, api in enumerate(apis)]
+    calls = [begin(server, api, max_tokens=20, ip=f"10.0.2.{n}") for n, api in enumerate(apis)]
     doomed.wait_held(24)
     spare.recover()
     wait_until(lambda: server.log().count("backend-2 at " + spare.url + " is up") == 2)

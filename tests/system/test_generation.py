@@ -72,11 +72,11 @@ def test_a_row_describes_its_request(server, engine):
     key = server.add_key()
     headers = {"User-Agent": "tests", "Cookie": "secret=1"}
 
-    result = generate(server, prompt="Once", ip="192.0.2.7", key=key, headers=headers, top_k=3)
+    result = generate(server, prompt="Once", ip="10.0.2.7", key=key, headers=headers, top_k=3)
 
     (row,) = server.rows(1)
     assert row["request_id"] == result.headers["X-Request-Id"]
-    assert (row["ip"], row["model"], row["prompt"]) == ("192.0.2.7", "test-model", "Once")
+    assert (row["ip"], row["model"], row["prompt"]) == ("10.0.2.7", "test-model", "Once")
     assert (row["outcome"], row["is_error"], row["backend_response_code"]) == ("served", 0, 200)
     assert (row["request_url"], row["backend_url"]) == ("/api/v1/generate", engine.url)
     assert json.loads(row["parameters"])["top_k"] == 3

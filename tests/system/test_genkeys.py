@@ -86,13 +86,13 @@ def test_a_waiting_request_is_aborted_before_it_reaches_the_engine(server, other
 
 
 def test_nobody_reads_or_stops_anothers_generation(server, other_node, engine):
-    owner = {"ip": "192.0.2.1", "key": server.add_key()}
+    owner = {"ip": "10.0.2.1", "key": server.add_key()}
     other_node.wait_for_key(owner["key"])
     gate = engine.hold(after=2)
     call = begin(server, genkey="KCPP1", **owner)
     wait_until(lambda: check(other_node, **owner) == words(2))
 
-    for stranger in (owner | {"ip": "192.0.2.2"}, owner | {"key": None}, {}):
+    for stranger in (owner | {"ip": "10.0.2.2"}, owner | {"key": None}, {}):
         for node in (server, other_node):
             assert (check(node, **stranger), abort(node, **stranger)) == ("", False)
 
@@ -103,12 +103,12 @@ def test_nobody_reads_or_stops_anothers_generation(server, other_node, engine):
 def test_two_callers_may_use_one_genkey(server, other_node, engine):
     engine.reply("Hers", " alone", when="hers")
     gate = engine.hold(after=1)
-    hers = begin(server, prompt="hers", genkey="KCPP1", ip="192.0.2.1")
-    his = begin(server, prompt="his", genkey="KCPP1", ip="192.0.2.2")
-    wait_until(lambda: check(other_node, ip="192.0.2.1") == "Hers")
-    wait_until(lambda: check(other_node, ip="192.0.2.2") == words(1))
+    hers = begin(server, prompt="hers", genkey="KCPP1", ip="10.0.2.1")
+    his = begin(server, prompt="his", genkey="KCPP1", ip="10.0.2.2")
+    wait_until(lambda: check(other_node, ip="10.0.2.1") == "Hers")
+    wait_until(lambda: check(other_node, ip="10.0.2.2") == words(1))
 
-    abort(other_node, ip="192.0.2.2")
+    abort(other_node, ip="10.0.2.2")
     assert his.finish().text == words(1)
     gate.release()
 
@@ -117,11 +117,11 @@ def test_two_callers_may_use_one_genkey(server, other_node, engine):
 
 def test_an_abort_with_no_genkey_succeeds_and_stops_nothing(server, engine):
     gate = engine.hold(after=1)
-    calls = [begin(server, ip="192.0.2.1"), begin(server, genkey="KCPP1")]
+    calls = [begin(server, ip="10.0.2.1"), begin(server, genkey="KCPP1")]
     gate.wait(2)
 
     for body in (None, {}, {"genkey": ""}, {"genkey": None}):
-        for ip in (None, "192.0.2.1"):
+        for ip in (None, "10.0.2.1"):
             answer = server.post("/api/extra/abort", body, ip=ip).json()
             assert answer == {"success": True, "done": False}
 

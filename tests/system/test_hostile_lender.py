@@ -104,11 +104,11 @@ def test_a_lender_raises_the_context_to_twice_ours_at_most(server, lend):
 
 def test_a_lender_learns_nothing_of_the_member(site, server, lender):
     key = new_key(site, name="Zelda")
-    who = {"key": key, "ip": "192.0.2.77", "headers": {"User-Agent": "Zelda"}, "user": "Zelda"}
+    who = {"key": key, "ip": "10.0.2.77", "headers": {"User-Agent": "Zelda"}, "user": "Zelda"}
 
     assert {generate(server, api, **who).text for api in APIS} == {"lent"}
 
-    assert not any(it in json.dumps(lender.frames) for it in (key, "192.0.2.77", "Zelda"))
+    assert not any(it in json.dumps(lender.frames) for it in (key, "10.0.2.77", "Zelda"))
     wait_until(lambda: server.stats()["models"]["test-model"]["lent"])
 
 

@@ -35,7 +35,7 @@ def nodes(engine, tmp_path_factory):
             database_path=folder / "shared.db",
             auth_required=True,
             simultaneous_requests_per_ip=40,
-            blocked_addresses=["203.0.113.0/24", "198.51.100.7", "2001:db8::/32"],
+            blocked_addresses=["10.0.113.0/24", "10.51.100.7", "fd00:db8::/32"],
             models={"small": {"aliases": ["tiny"]}},
         )
         yield [stack.enter_context(Server(*cluster, workers=n, **config)).start() for n in (2, 1)]
@@ -130,7 +130,7 @@ def test_refused_requests_use_no_quota(node, engine, add_key):
         generate(node, key=key, prefix="/small"),
         generate(node, key=key, prompt="forbidden"),
         generate(node, key=key, prompt="the engine refuses"),
-        generate(node, key=key, ip="203.0.113.9"),
+        generate(node, key=key, ip="10.0.113.9"),
     ]
     first = begin(node, key=key, prompt="first use")
     gate.wait()
@@ -240,11 +240,11 @@ def test_a_holder_sees_their_own_usage_and_what_is_left(nodes, node, engine, add
 def test_blocked_addresses_are_refused_everywhere_even_with_a_key(node, add_key):
     key = add_key()
 
-    for ip in ("203.0.113.200", "198.51.100.7", "::ffff:198.51.100.7", "2001:db8:1::5"):
+    for ip in ("10.0.113.200", "10.51.100.7", "::ffff:10.51.100.7", "fd00:db8:1::5"):
         assert all("blocked" in generate(node, api, ip=ip, key=key).shown for api in APIS), ip
         assert node.get("/api/stats", ip=ip).status_code == 403
-    assert generate(node, ip="192.0.2.1, 198.51.100.7", key=key).status == 403
-    assert generate(node, ip="198.51.100.8", key=key).status == 200
+    assert generate(node, ip="10.0.2.1, 10.51.100.7", key=key).status == 403
+    assert generate(node, ip="10.51.100.8", key=key).status == 200
 
 
 def test_without_auth_required_a_key_buys_priority_and_an_unknown_one_is_none(

@@ -26,12 +26,12 @@ def test_in_json_every_line_of_the_log_is_json(make_server, engine):
     server = make_server(engine, log_format="json")
     engine.reply("Hi", usage=(7, 1))
 
-    result = generate(server, ip="192.0.2.7")
+    result = generate(server, ip="10.0.2.7")
     server.stop()
 
     lines = server.log().splitlines()  # with the banner, which goes to stdout
     entries = [json.loads(it) for it in lines if it and not it.startswith(("  ", "llm-server is"))]
     (entry,) = [entry for entry in entries if "request_id" in entry]
-    facts = {"request_id": request_id(result), "ip": "192.0.2.7", "status": 200, "prompt_tokens": 7}
+    facts = {"request_id": request_id(result), "ip": "10.0.2.7", "status": 200, "prompt_tokens": 7}
     assert entry.items() >= facts.items()
     assert all({"time", "level"} <= entry.keys() for entry in entries)

@@ -48,7 +48,7 @@ def test_the_queue_the_backends_and_failovers_show_but_nothing_private(make_serv
     first, second = make_engine(), make_engine()
     server = make_server(first.entry(name="one"), second, concurrent_gens=1, workers=2)
     gates = [engine.hold() for engine in (first, second)]
-    calls = [begin(server, ip="192.0.2.7") for _ in range(3)]
+    calls = [begin(server, ip="10.0.2.7") for _ in range(3)]
     server.wait_queue(queued=1, processing=2)
 
     wait_until(lambda: scrape(server)("queue_depth", model="test-model") == 1)
@@ -65,4 +65,4 @@ def test_the_queue_the_backends_and_failovers_show_but_nothing_private(make_serv
     generate(server, prefix="/invented")
     generate(server, "chat", model="invented")
     text = server.get("/metrics").text
-    assert not [word for word in ("invented", "192.0.2.7", "127.0.0.1") if word in text]
+    assert not [word for word in ("invented", "10.0.2.7", "127.0.0.1") if word in text]

@@ -7,7 +7,7 @@ from tests.support.engine import words
 
 
 def test_a_new_dialect_is_served_described_and_advertised(make_server, engine, real_redis):
-    config = {"redis_url": real_redis.url, "blocked_addresses": ["192.0.2.1"]}
+    config = {"redis_url": real_redis.url, "blocked_addresses": ["10.0.2.1"]}
     server = make_server(engine, start=False, **config)
     gunicorn = [sys.executable, "-m", "gunicorn", "--no-control-socket", "-k", "gevent"]
     server.start(
@@ -16,7 +16,7 @@ def test_a_new_dialect_is_served_described_and_advertised(make_server, engine, r
     body = {"prompt": "Hi", "max_tokens": 3}
 
     stopped = server.post("/test-model/api/lines", body | {"stop": " w2"})
-    blocked = server.post("/lines", body, ip="192.0.2.1")
+    blocked = server.post("/lines", body, ip="10.0.2.1")
     gate = engine.hold()
     streamed = server.post("/lines", body | {"stream": True}, stream=True)
     gate.release()

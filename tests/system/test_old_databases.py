@@ -8,7 +8,7 @@ def test_old_tables_are_adopted_or_kept_and_their_keys_serve(make_server, engine
     sql("INSERT INTO token_auth VALUES ('plain-key', 3), ('no-priority', NULL)")
     sql("CREATE TABLE prompts (ip TEXT, prompt TEXT, timestamp INT)")
     sql("CREATE INDEX ix_prompts_timestamp ON prompts (timestamp)")
-    sql("INSERT INTO prompts VALUES ('192.0.2.1', 'of old', 5)")
+    sql("INSERT INTO prompts VALUES ('10.0.2.1', 'of old', 5)")
     sql("CREATE TABLE prompts_old (taken INT)")
 
     server = make_server(engine, auth_required=True, **storage)
@@ -20,4 +20,4 @@ def test_old_tables_are_adopted_or_kept_and_their_keys_serve(make_server, engine
         assert server.get("/api/usage", key=key).json()["key"]["priority"] == priority
     assert generate(server, key="PLAIN-KEY").status == 401
     server.rows(4)
-    assert sql("SELECT * FROM prompts_old_2") == [("192.0.2.1", "of old", 5)]
+    assert sql("SELECT * FROM prompts_old_2") == [("10.0.2.1", "of old", 5)]

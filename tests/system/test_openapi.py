@@ -16,7 +16,7 @@ pytestmark = pytest.mark.xdist_group("openapi")
 PROBES = {
     "a list for a body": ("", {"json": []}),
     "no key": ("", {}),
-    "a blocked address": ("", {"ip": "192.0.2.1"}),
+    "a blocked address": ("", {"ip": "10.0.2.1"}),
     "an unknown model": ("/unknown", {}),
 }
 # What each probe gets, in that order, from these routes.
@@ -47,7 +47,7 @@ def server():
         Engine() as engine,
         Engine(model="embedder", kind="embedding") as embedder,
         Engine(model="ranker", kind="rerank") as ranker,
-        serving(engine, embedder, ranker, blocked_addresses=["192.0.2.1"]) as it,
+        serving(engine, embedder, ranker, blocked_addresses=["10.0.2.1"]) as it,
     ):
         yield it
 

@@ -24,9 +24,7 @@ def hold_running_and_waiting(server, engine):
     running.read(2)
     waiting = []
     for number in range(3):
-        waiting.append(
-            begin(server, "kobold", f"w{number}", ip=f"192.0.2.{9 - number}", timeout=60)
-        )
+        waiting.append(begin(server, "kobold", f"w{number}", ip=f"10.0.2.{9 - number}", timeout=60))
         server.wait_queue(queued=number + 1)
     return gate, running, waiting
 
@@ -70,7 +68,7 @@ def test_redis_restarting_empty_loses_nothing(make_server, engine):
 
     os.kill(server.redis().info()["process_id"], signal.SIGKILL)
     server.wait_for_log("Starting it again")
-    latecomer = begin(server, "kobold", "w3", ip="192.0.2.1")
+    latecomer = begin(server, "kobold", "w3", ip="10.0.2.1")
     wait_until(lambda: server.log().count("Redis is back") == 2)
     server.wait_queue(queued=4, processing=1)
     wait_until(lambda: not server.redis().exists("llm:paused"))
@@ -183,7 +181,7 @@ def test_sigterm_finishes_running_replies_and_leaves_nothing(make_server, engine
 def test_a_reply_that_outlasts_the_grace_ends_in_an_error(make_server, engine, real_redis):
     server = make_server(engine, shutdown_grace=0.2, redis_url=real_redis.url)
     gate = engine.hold(after=2)
-    calls = [begin(server, api, ip=f"192.0.2.{n}") for n, api in enumerate(STREAMING_APIS)]
+    calls = [begin(server, api, ip=f"10.0.2.{n}") for n, api in enumerate(STREAMING_APIS)]
     gate.wait(len(calls))
 
     assert server.stop() == 0

@@ -42,7 +42,7 @@ def test_the_page_shows_the_title_the_notice_and_each_model(server):
 
 def test_a_request_is_counted_but_nothing_private_is_shown(server):
     key = server.add_key(name="private-name")
-    generate(server, prompt="private-prompt", key=key, ip="203.0.113.9")
+    generate(server, prompt="private-prompt", key=key, ip="10.0.113.9")
 
     wait_until(lambda: ": 1 requests</title>" in server.get("/").text)
     wait_until(lambda: "last 5 minutes</dt><dd>1<" in server.get("/").text)
@@ -50,7 +50,7 @@ def test_a_request_is_counted_but_nothing_private_is_shown(server):
     for path in ("/", f"/key/{key}/", "/parts/figures", "/parts/load"):
         response = server.get(path)
         assert response.status_code == 200
-        for private in (key, "private-", "203.0.113.9", backend_url):
+        for private in (key, "private-", "10.0.113.9", backend_url):
             assert private not in response.text
 
 
@@ -78,7 +78,7 @@ def test_a_client_that_is_no_browser_gets_json_for_an_unknown_route(server):
 
 def test_a_new_server_with_nothing_working_still_has_pages(make_server, engine):
     engine.stop()
-    server = make_server(engine, wait="port", trusted_proxies=["192.0.2.1"])
+    server = make_server(engine, wait="port", trusted_proxies=["10.0.2.1"])
     server.sql("DROP TABLE hourly_load")
 
     status, admin = server.get("/", headers=PROXIED), server.get("/admin")

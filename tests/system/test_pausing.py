@@ -12,7 +12,7 @@ from tests.support.server import Server
 
 pytestmark = pytest.mark.xdist_group("pausing")
 
-HOG, MEMBER = "192.0.2.1", "192.0.2.2"
+HOG, MEMBER = "10.0.2.1", "10.0.2.2"
 DELICATE = {
     "seed": {"seed": 7},
     "tools": {"tools": [{"type": "function", "function": {"name": "roll"}}]},

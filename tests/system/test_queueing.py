@@ -26,12 +26,12 @@ def test_nodes_and_workers_share_slots_limits_and_order(make_nodes, engine):
     nodes[1].wait_for_key(key)
     gate = engine.hold()
 
-    burst = in_parallel(lambda n: begin(nodes[n % 2], "chat", "burst", ip="192.0.2.1"), range(20))
+    burst = in_parallel(lambda n: begin(nodes[n % 2], "chat", "burst", ip="10.0.2.1"), range(20))
     refusals = nodes[0].rows(17)
     gate.wait(2)
     calls = []
     for number in range(4):
-        options = {"ip": f"198.51.100.{number}", "key": key if number == 3 else None}
+        options = {"ip": f"10.51.100.{number}", "key": key if number == 3 else None}
         calls.append(begin(nodes[number % 2], "kobold", f"n{number}", **options))
         nodes[0].wait_queue(queued=number + 2, processing=2)
     for started in range(3, 8):
@@ -57,7 +57,7 @@ def test_slots_hold_under_a_crowd_on_every_api(make_nodes, engine):
     engine.pace(0.002)
 
     def call(number):
-        return generate(nodes[number % 2], APIS[number % 7], ip=f"192.0.2.{number}").text
+        return generate(nodes[number % 2], APIS[number % 7], ip=f"10.0.2.{number}").text
 
     assert in_parallel(call, range(70)) == [words(5)] * 70
     assert engine.peak == 3
@@ -83,7 +83,7 @@ def test_the_limit_per_address_refuses_in_each_dialect(make_server, engine):
     assert chat.headers["x-ratelimit-limit-requests"] == "1"
     assert chat.headers["x-ratelimit-remaining-requests"] == "0"
     assert re.fullmatch(r"\d+s", chat.headers["x-ratelimit-reset-requests"])
-    assert generate(server, key=exempt).status == generate(server, ip="192.0.2.9").status == 200
+    assert generate(server, key=exempt).status == generate(server, ip="10.0.2.9").status == 200
     gate.release()
     assert held.finish().status == 200
     assert [generate(server).status for _ in range(20)] == [200] * 20  # its place is free at once

@@ -78,7 +78,7 @@ def test_a_lost_key_costs_no_request_and_no_slot(server, engine, lost):
     running.read(2)
     waiting = []
     for number in range(2):
-        waiting.append(begin(server, "kobold", f"w{number}", ip=f"192.0.2.{number}", key=key))
+        waiting.append(begin(server, "kobold", f"w{number}", ip=f"10.0.2.{number}", key=key))
         wait_until(lambda: redis.hlen("llm:tickets") == 1 + len(waiting))
 
     kinds = {name: name.split(":")[1] for name in redis.keys("llm:*")}

@@ -80,7 +80,7 @@ def test_what_runs_and_waits_is_finished_whole_and_in_order(server, engine, pack
 
     def join_the_line(api):
         number = len(waiting)
-        waiting.append(begin(server, api, f"w{number}", ip=f"192.0.2.{9 - number}", timeout=60))
+        waiting.append(begin(server, api, f"w{number}", ip=f"10.0.2.{9 - number}", timeout=60))
         server.wait_queue(queued=number + 1)
 
     join_the_line("kobold")

@@ -103,7 +103,7 @@ def test_a_journal_that_is_read_twice_counts_once(server):
 def fill_with_old_and_new(connection):
     """50,000 rows a month old, of which 250 are in the totals, and 10 from today."""
     month_ago = time.time() - 30 * DAY
-    insert_rows(connection, [make_row(timestamp=month_ago, ip="192.0.2.99") for _ in range(250)])
+    insert_rows(connection, [make_row(timestamp=month_ago, ip="10.0.2.99") for _ in range(250)])
     copied = [name for name, value in make_row().items() if value is not None][1:]
     connection.exec_driver_sql(
         f"INSERT INTO prompts (request_id, {', '.join(copied)}) "
@@ -121,7 +121,7 @@ def test_old_rows_are_pruned_while_serving_and_their_totals_stay(server):
 
     def is_pruned():
         served.append(generate(server).status)
-        counts.add(server.sql("SELECT COUNT(*) AS n FROM prompts WHERE ip = '192.0.2.99'")[0]["n"])
+        counts.add(server.sql("SELECT COUNT(*) AS n FROM prompts WHERE ip = '10.0.2.99'")[0]["n"])
         return 0 in counts
 
     wait_until(is_pruned, timeout=90, interval=0.1)
@@ -130,7 +130,7 @@ def test_old_rows_are_pruned_while_serving_and_their_totals_stay(server):
     assert set(served) == {200}
     assert sum(row["prompt"] == "today" for row in server.rows(10 + len(served))) == 10
     assert total(server) == 260 + len(served)
-    wait_until(lambda: not server.sql("SELECT * FROM visitors WHERE client = '192.0.2.99'"), 30)
+    wait_until(lambda: not server.sql("SELECT * FROM visitors WHERE client = '10.0.2.99'"), 30)
 
 
 def test_without_log_prompts_no_text_is_written_anywhere(make_server, engine, storage):

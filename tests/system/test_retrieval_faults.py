@@ -10,7 +10,7 @@ from tests.support.engine.retrieval import activated_score, raw_score, vector
 TEXTS = [f"text {number}" for number in range(70)]
 SLICES = [TEXTS[:32], TEXTS[32:64], TEXTS[64:]]
 VECTORS = [vector(text, "bge") for text in TEXTS]
-ANN, BOB = "198.51.100.1", "198.51.100.2"
+ANN, BOB = "10.51.100.1", "10.51.100.2"
 
 
 @pytest.fixture

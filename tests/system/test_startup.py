@@ -126,15 +126,15 @@ def test_a_plain_gunicorn_serves_it_too(make_server, engine, real_redis, cleanup
 
 
 def test_forwarding_headers_count_only_from_trusted_proxies(make_server, engine):
-    server = make_server(engine, trusted_proxies=["192.0.2.1"])
+    server = make_server(engine, trusted_proxies=["10.0.2.1"])
 
-    generate(server, ip="198.51.100.1")
-    generate(server, ip="198.51.100.2")
+    generate(server, ip="10.51.100.1")
+    generate(server, ip="10.51.100.2")
     server.edit_config(trusted_proxies=["127.0.0.1"], client_ip_header="cf-connecting-ip")
     server.wait_for_log("Applied the new config")
-    generate(server, ip="198.51.100.3", headers={"CF-Connecting-IP": "2001:DB8::1"})
+    generate(server, ip="10.51.100.3", headers={"CF-Connecting-IP": "FD00:DB8::1"})
 
-    assert [row["ip"] for row in server.rows(3)] == ["127.0.0.1", "127.0.0.1", "2001:db8::1"]
+    assert [row["ip"] for row in server.rows(3)] == ["127.0.0.1", "127.0.0.1", "fd00:db8::1"]
     assert server.log().count("not in trusted_proxies") == 1
 
 

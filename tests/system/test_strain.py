@@ -16,7 +16,7 @@ from tests.support.waiting import in_parallel, wait_until
 
 pytestmark = [pytest.mark.xdist_group("strain"), pytest.mark.timeout(60)]
 
-BLOCKED = "203.0.113.9"
+BLOCKED = "10.0.113.9"
 CHAT = "/v1/chat/completions"
 # Where each dialect's clients look for the reason.
 REASONS = {
@@ -94,7 +94,7 @@ def test_those_who_send_a_large_body_with_a_wrong_key_still_get_their_answer(wir
 
 def test_unfinished_uploads_hold_little_and_are_not_simultaneous_requests(server, wire, memory):
     key, most = server.add_key(simultaneous=1), b" " * (30 * MIB)
-    caller = {"key": key, "ip": "192.0.2.1"}
+    caller = {"key": key, "ip": "10.0.2.1"}
 
     uploads = in_parallel(lambda _: wire().announce(31 * MIB, **caller).send(most), range(30))
 

@@ -23,7 +23,7 @@ TIERS = {
     "single": {"simultaneous": 1},
     "anonymous": {"models": ["small"], "daily_tokens": 30, "requests_per_minute": 3},
 }
-_addresses = (f"198.51.100.{number}" for number in count(1))
+_addresses = (f"10.51.100.{number}" for number in count(1))
 
 
 @pytest.fixture(scope="module")
@@ -261,7 +261,7 @@ def test_callers_without_a_key_are_limited_by_address_even_over_a_restart(server
     small.reply("Hi", usage=(1, 1), when="cheap")
     spender, hurried = next(_addresses), next(_addresses)
     uses = [("dear", spender)] * 2 + [("cheap", hurried)] * 3
-    uses += [("cheap", f"2001:db8::{number}") for number in (1, 2, 3)]
+    uses += [("cheap", f"fd00:db8::{number}") for number in (1, 2, 3)]
     for prompt, ip in uses:
         assert server.row_of(generate(server, prompt=prompt, ip=ip))["status"] == 200
 
@@ -270,7 +270,7 @@ def test_callers_without_a_key_are_limited_by_address_even_over_a_restart(server
             return generate(server, "chat", "cheap", ip=ip).error or ""
 
         assert error(spender).startswith("Your address has spent its budget of 30 tokens a day.")
-        for ip in (hurried, "2001:db8::4"):
+        for ip in (hurried, "fd00:db8::4"):
             assert error(ip).startswith("Your address's limit is 3 requests a minute.")
         assert error(next(_addresses)) == ""
 

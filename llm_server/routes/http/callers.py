@@ -8,21 +8,27 @@ from wsgiref.types import WSGIEnvironment
 
 from flask import current_app, has_app_context
 
-from llm_server.accounts.addresses import is_within, parse_address
+from llm_server.accounts.access import check_key, needs_key
+from llm_server.accounts.addresses import PRIVATE_NETWORKS, Address, is_within, parse_address
 from llm_server.accounts.caller import Caller
-from llm_server.accounts.directory import blocked, check_key
+from llm_server.accounts.directory import blocked
 from llm_server.accounts.tiers import assign, check_tier
 from llm_server.config.schema import Settings
 from llm_server.errors import Forbidden, Unauthorized, Unavailable
 from llm_server.routes.http import context
 from llm_server.routes.http.paths import PATH_KEY, PREFIX
-from llm_server.secrecy import REDACTED, without_keys
+from llm_server.routes.http.web_pages import check_origin
+from llm_server.secrecy import REDACTED, looks_issued, without_keys
 from llm_server.services import Services
 
 log = logging.getLogger(__name__)
 
 _CREDENTIALS = "AUTH|KEY|TOKEN|SECRET|COOKIE|PASS|SESSION|JWT|SIGNATURE|PROTOCOL"
 _STORABLE_HEADER = re.compile(rf"^HTTP_(?!.*(?:{_CREDENTIALS})).+", re.MULTILINE)
+_FORWARDING_HEADERS = (
+    *("HTTP_X_FORWARDED_FOR", "HTTP_FORWARDED", "HTTP_X_REAL_IP"),
+    *("HTTP_CF_CONNECTING_IP", "HTTP_TRUE_CLIENT_IP"),
+)
 _MOST_HEADERS = 40
 _LONGEST_HEADER = 500
 _SHORTEST_SECRET = 8  # shorter ones are placeholders such as "x", and would match ordinary text
@@ -38,17 +44,19 @@ class Addresses:
         A peer with no address came through a Unix socket, so it is one of them."""
         found = self._parse(environ.get("REMOTE_ADDR", ""))
         header = "HTTP_" + settings.client_ip_header.upper().replace("-", "_")
-        if forwarded := environ.get(header):
-            if found and not is_within(found[0], settings.trusted_proxies):
-                self._warn_once(found[1], settings)
-            else:
-                for entry in reversed(forwarded.split(",")):
-                    if not (hop := self._parse(entry.strip()[:64])):
-                        break
-                    found = hop
-                    if not is_within(hop[0], settings.trusted_proxies):
-                        break
-        return Caller(*found[1:]) if found else Caller("local", "local")
+        hops = environ[header].split(",") if environ.get(header) else []
+        # A proxy that names its client only in another header hides who that is.
+        is_hidden = not hops and any(map(environ.get, _FORWARDING_HEADERS))
+        while hops and (not found or is_within(found[0], settings.trusted_proxies)):
+            if not (hop := self._parse(hops[-1].strip()[:64])):
+                break
+            found = hop
+            hops.pop()
+        if hops and found and found[1] == environ["REMOTE_ADDR"].removeprefix("::ffff:"):
+            self._warn_once(found, settings)
+        is_local = not (hops or is_hidden) and (not found or is_within(found[0], PRIVATE_NETWORKS))
+        address, network = found[1:] if found else ("local", "local")
+        return Caller(address, network, is_local=is_local)
 
     def refuse_if_blocked(self, caller: Caller, settings: Settings) -> None:
         found = settings.blocked_addresses and self._parse(caller.address)
@@ -57,14 +65,14 @@ class Addresses:
         if has_app_context() and (block := context.services().directory.block_of(caller.address)):
             raise blocked(block.ends_at)
 
-    def _warn_once(self, peer: str, settings: Settings) -> None:
-        if not self._warned:
+    def _warn_once(self, peer: tuple[Address, str, str], settings: Settings) -> None:
+        if not self._warned and not is_within(peer[0], settings.trusted_proxies):
             self._warned = True
             log.warning(
                 "Ignoring %s from %s, which is not in trusted_proxies. If it is your proxy, "
-                "add it: until then all its users share one limit.",
+                "add it: until then its users count as one caller from the internet.",
                 settings.client_ip_header,
-                peer,
+                peer[1],
             )
 
 
@@ -89,13 +97,27 @@ def offered_keys(environ: WSGIEnvironment) -> list[str]:
 def identify(caller: Caller, secrets: list[str], services: Services) -> None:
     key = next(filter(None, map(services.directory.find_key, secrets)), None)
     assign(caller, key, services.settings)
+    caller.has_damaged_key = not key and any(map(looks_issued, secrets))
 
 
-def authenticate(caller: Caller, secrets: list[str], services: Services, required: bool) -> None:
-    """Sets the caller's key even if it is refused, so that the log shows whose it was."""
+def authenticate(
+    caller: Caller,
+    secrets: list[str],
+    environ: WSGIEnvironment,
+    services: Services,
+    required: bool | None = None,
+) -> None:
+    """Sets the caller's key even if it is refused, so that the log shows whose it was.
+
+    Unless `required` says so, the config decides whether this caller needs a key.
+    """
+    settings = services.settings
     identify(caller, secrets, services)
-    check_key(caller.key, sent=bool(secrets), required=required)
-    check_tier(caller.key, services.settings)
+    is_required = needs_key(caller, settings) if required is None else required
+    check_key(caller, sent=bool(secrets), required=is_required)
+    check_tier(caller.key, settings)
+    if not caller.key and required is None and settings.auth_required is None:
+        check_origin(environ, settings)
 
 
 def user_of(
@@ -121,11 +143,13 @@ def onlooker(environ: WSGIEnvironment, services: Services) -> Caller:
     return caller
 
 
-def known_caller(environ: WSGIEnvironment, services: Services, required: bool) -> Caller:
+def known_caller(
+    environ: WSGIEnvironment, services: Services, required: bool | None = None
+) -> Caller:
     """For routes that have no RequestHandler. Guessing at keys is bounded here too."""
     caller = addresses().caller(environ, services.settings)
     try:
-        authenticate(caller, offered_keys(environ), services, required)
+        authenticate(caller, offered_keys(environ), environ, services, required)
     except Unauthorized as error:
         raise services.recorder.tally.answer_to(caller.network, error) from None
     return caller

@@ -19,7 +19,7 @@ from llm_server.text.prompts import with_system_text
 def count_chat(fields: type[GenerationFields]) -> int:
     """What the engine would read, template and tools included; estimated if it cannot say."""
     settings = services().settings
-    known_caller(request.environ, services(), settings.auth_required)
+    known_caller(request.environ, services())
     chat = validated(fields, read_object(request.environ, settings)).generation(settings)
     limit = settings.max_token_count_length
     at_most(limit, sum(map(len, chat.texts())), "characters to count", "messages")

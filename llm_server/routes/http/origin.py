@@ -32,6 +32,11 @@ def members_url() -> str:
     return services().settings.public_url or public_origin().url
 
 
+def is_secure() -> bool:
+    """Whether cookies are to be sent over TLS only."""
+    return public_origin().scheme == "https" or members_url().lower().startswith("https:")
+
+
 def _forwarded(name: str, form: str) -> str:
     value = request.headers.get(f"X-Forwarded-{name}", "").partition(",")[0].strip()
     return value if re.fullmatch(form, value, re.ASCII) and _from_our_proxy() else ""

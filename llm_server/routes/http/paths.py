@@ -80,6 +80,8 @@ def _preflight(environ: WSGIEnvironment, start_response: StartResponse) -> Itera
         environ[FORCE_CLOSE]()
     asked = environ.get("HTTP_ACCESS_CONTROL_REQUEST_HEADERS", "")
     names = re.findall(r"[\w-]+", asked, re.ASCII) or ["authorization", "content-type", "x-api-key"]
+    # With these, a page could pass for our own one behind a proxy.
+    names = [name for name in names if not name.lower().startswith("x-forwarded-")]
     headers = [
         *_CORS,
         ("Access-Control-Allow-Methods", "GET, POST, OPTIONS"),

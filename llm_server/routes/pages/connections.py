@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from llm_server.accounts.access import who_may_use
 from llm_server.config.schema import Settings
 from llm_server.routes.description import Connection, Dialect
 
@@ -17,4 +18,5 @@ def banner(dialects: Sequence[Dialect], settings: Settings) -> str:
     rows += [(it.url(base), f"{it.client}: {it.where}") for it in connections(dialects, settings)]
     width = max(len(url) for url, _ in rows)
     lines = "".join(f"  {url:{width}}  {label}\n" for url, label in rows)
-    return f"\nllm-server is listening. Paste these into your client:\n\n{lines}"
+    head = "llm-server is listening. Paste these into your client:"
+    return f"\n{head}\n\n{lines}\n{who_may_use(settings)}\n"

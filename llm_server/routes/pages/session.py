@@ -9,7 +9,7 @@ from llm_server.database.keys import Key
 from llm_server.database.sessions import SESSION_SECONDS, begin_session, end_session, session_key
 from llm_server.errors import Forbidden
 from llm_server.routes.http.context import services
-from llm_server.routes.http.origin import public_origin
+from llm_server.routes.http.origin import is_secure, public_origin
 from llm_server.routes.http.receiving import read_body
 from llm_server.secrecy import digest
 
@@ -32,13 +32,12 @@ def sign_out(response: Response) -> Response:
 
 
 def _with_cookie(response: Response, value: str, seconds: int) -> Response:
-    origin = public_origin()
     response.set_cookie(
         _COOKIE,
         value,
         max_age=seconds,
-        path=f"{origin.root}/admin",
-        secure=origin.scheme == "https",
+        path=f"{public_origin().root}/admin",
+        secure=is_secure(),
         httponly=True,
         samesite="Strict",
     )

@@ -2,13 +2,15 @@
 
 import contextlib
 
-from flask import Blueprint, Response
+from flask import Blueprint, Response, request
 
+from llm_server.accounts.access import needs_key
 from llm_server.accounts.caller import ANONYMOUS, NO_TIER
 from llm_server.database.browsing import last_day
 from llm_server.database.connection import DatabaseError
 from llm_server.deadlines import give_up_after
 from llm_server.generation import Json
+from llm_server.routes.http.callers import addresses
 from llm_server.routes.http.context import dialects, services
 from llm_server.routes.http.origin import members_url
 from llm_server.routes.pages.connections import connections
@@ -48,7 +50,7 @@ def _changing() -> Json:
     return what_is_logged() | {
         "stats": services().stats.snapshot(),
         "notice": settings.notice,
-        "auth_required": settings.auth_required,
+        "needs_key": needs_key(addresses().caller(request.environ, settings), settings),
         "streaming": settings.enable_streaming,
         "keyless_models": settings.tiers.get(ANONYMOUS, NO_TIER).models,
     }

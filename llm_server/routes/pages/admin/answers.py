@@ -6,7 +6,7 @@ from urllib.parse import quote, unquote
 from flask import Response, after_this_request, g, request
 
 from llm_server.errors import InvalidRequest, NeedsConfirming
-from llm_server.routes.http.origin import public_origin
+from llm_server.routes.http.origin import is_secure, public_origin
 from llm_server.routes.pages.rendering import page
 
 _NEWS_COOKIE = "llm_server_news"
@@ -31,6 +31,7 @@ def _with_news(response: Response, news: str) -> Response:
         quote(news[:_LONGEST_NEWS]),
         max_age=60 if news else 0,
         path=f"{public_origin().root}/admin",
+        secure=is_secure(),
         httponly=True,
         samesite="Strict",
     )

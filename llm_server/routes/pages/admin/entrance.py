@@ -5,10 +5,12 @@ from urllib.parse import quote
 
 from flask import Blueprint, Response, g, request
 
+from llm_server.accounts.access import who_may_use
 from llm_server.database.sessions import has_admin
 from llm_server.errors import ServerError, Unauthorized
 from llm_server.routes.admin.access import admin_key
 from llm_server.routes.http.context import services
+from llm_server.routes.http.origin import is_secure, members_url, public_origin
 from llm_server.routes.pages import session
 from llm_server.routes.pages.admin.answers import go_to, take_news
 from llm_server.routes.pages.rendering import page
@@ -23,6 +25,7 @@ def require_admin() -> Response | None:
     if not (key := session.signed_in_key()):
         return _sign_in_page(_asked_for())
     g.admin, g.csrf = key, session.csrf_token()
+    g.access = who_may_use(services().settings)
     if request.method == "POST":
         g.form = session.read_form()
         session.check_csrf_token()
@@ -54,7 +57,9 @@ def sign_in() -> Response:
 
 def _sign_in_page(path: str, error: ServerError | None = None) -> Response:
     is_open = services().database.run(has_admin)
-    response = page("admin/sign_in.html", error, is_open=is_open, next=path)
+    # Over plain HTTP a browser would drop the cookie, and show this page again with no reason.
+    secure_url = members_url() if is_secure() and public_origin().scheme == "http" else None
+    response = page("admin/sign_in.html", error, is_open=is_open, next=path, secure_url=secure_url)
     response.status_code = (error or Unauthorized).status
     return response
 
