@@ -1,10 +1,10 @@
-"""Writes a release's names, a line for each. Run by pin_release.py."""
+"""Writes a release's commands, config keys and routes, a line for each. Run by pin_release.py."""
 
 import sys
 from pathlib import Path
 
 import yaml
-from release import outer_names, python_names
+from release import outer_names
 
 
 class Dumper(yaml.SafeDumper):
@@ -16,7 +16,6 @@ Dumper.add_representer(list, Dumper.represent_list)
 
 if __name__ == "__main__":
     surface = {
-        "python": python_names.describe("llm_server"),
         "commands": outer_names.describe_commands(),
         "config": outer_names.describe_config(),
         "routes": outer_names.describe_routes(),
