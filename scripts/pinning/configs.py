@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import yaml
+from release.pinned import VARIABLES
 
 from llm_server.config.loading import ConfigSource
 from llm_server.config.reference import sample_config
@@ -22,6 +23,7 @@ cluster:
   name: first
   context_size: 4096
   model: org/big
+  swaps_models: no
 - backend_url: gpu-2.example:5000
   mode: oobabooga
   stream_url: ws://gpu-2.example:5005/api/v1/stream
@@ -29,6 +31,12 @@ cluster:
   mode: openai
   do_sample: yes
 - gpu-4.example:8080
+- backend_url: https://paid.example/v1
+  api_key: ${PINNED_KEY}
+  model: their-big
+  serve_as: org/big
+  overflow_after: 20
+  overflow_daily_tokens: 2000000
 default_model: org/big
 models:
   org/big:
@@ -36,15 +44,20 @@ models:
     defaults: {temp: 0.7, rep_pen: 1.1, banned_strings: [shivers]}
     forced: {top_k: 40}
     system_prompt: Be brief.
+  org/vectors: {kind: Embedding}
 connect_timeout: 2.5
 first_token_timeout: 90
 silence_timeout: 20
+probe_interval: 7
 host: 0.0.0.0
 port: 5123
+public_url: https://llm.example/guild/
+alert_webhook_url: https://hooks.example/guild
 workers: 3
 trusted_proxies: 192.0.2.7/24, 2001:db8::1
 client_ip_header: CF-Connecting-IP
 shutdown_grace: 0
+lease_timeout: 25
 log_format: JSON
 log_level: warning
 data_dir: state
@@ -55,9 +68,22 @@ log_prompts: no
 log_retention_days: 7.5
 max_journal_bytes: 200MB
 auth_required: true
+tiers:
+  member:
+    priority: 50
+    daily_tokens: 500000
+    requests_per_minute: 20
+    simultaneous: 4
+    models: big, org/vectors
+    max_context: 2048
+    max_new_tokens: 500
+    lent: no
+    overflow: yes
+  anonymous: {requests_per_minute: 5, models: [org/big]}
 blocked_addresses: [203.0.113.0/24, 198.51.100.9]
 simultaneous_requests_per_ip: 2
 queue_timeout: 45
+preempt_after: 0
 max_queue_length: 0
 token_counts_per_minute: 60
 max_new_tokens: 1000
@@ -66,9 +92,14 @@ max_request_bytes: 2MiB
 max_json_depth: 32
 max_json_values: 9000
 max_messages: 300
+max_batch_inputs: 64
 max_stop_strings: 20
 max_stop_length: 80
 max_token_count_length: 50000
+max_address_bytes: 8MiB
+max_process_bytes: 100MB
+max_connections_per_ip: 32
+refusals_per_minute: 50
 request_timeout: 15
 send_timeout: 25
 websocket_idle_timeout: 10
@@ -88,6 +119,7 @@ title: Café 🦙
 notice: |
   Be kind.
   Prompts are not logged.
+thank_lenders: false
 """
 ONE_BACKEND = """\
 backend_url: http://gpu.example:8080
@@ -113,6 +145,7 @@ def write(path: Path, text: str) -> None:
 if __name__ == "__main__":
     if missing := Settings.model_fields.keys() - yaml.safe_load(FULL).keys():
         sys.exit(f"Add to FULL in {__file__}: {', '.join(sorted(missing))}.")
+    os.environ.update(VARIABLES)
     texts = {"full": FULL, "one-backend": ONE_BACKEND, "sample": uncommented_sample()}
     for name, text in texts.items():
         write(Path(sys.argv[1], f"{name}.yml"), text)

@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 
+# The pinned configs name these, so that none is read with a variable unset.
+VARIABLES = {"PINNED_KEY": "not-a-real-key-from-a-variable"}
+
 
 def releases(holding):
     """The folders that have this file, as test parameters."""

@@ -1,4 +1,4 @@
-"""A config that a release accepted means what it meant."""
+"""A config that a release accepted means what it meant. Defaults are not pinned."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import pytest
 from pydantic_core import to_jsonable_python
 
 from llm_server.config.loading import ConfigSource
-from tests.contract.release.pinned import releases
+from tests.contract.release.pinned import VARIABLES, releases
 
 
 def reading(value, like, folder):
@@ -26,6 +26,8 @@ def reading(value, like, folder):
 def test_every_config_value_reads_as_it_did(release, name, monkeypatch):
     for variable in [it for it in os.environ if it.startswith("LLM_SERVER_")]:
         monkeypatch.delenv(variable)
+    for variable, value in VARIABLES.items():
+        monkeypatch.setenv(variable, value)
     path = release / "configs" / f"{name}.yml"
     expected = json.loads(path.with_suffix(".json").read_bytes())
 
