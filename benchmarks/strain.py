@@ -293,7 +293,7 @@ class Neighbour(Reply):
 async def start(bench: Bench, case: Case, lent: bool) -> Scene:
     folder = bench.new_folder("strain")
     database = open_database(Settings(data_dir=folder))
-    key = database.run(issue_key, KeyChanges(simultaneous=10_000))[0]
+    key = database.run(issue_key, KeyChanges(simultaneous=10_000, lent=True))[0]
     lender_key = database.run(issue_key, KeyChanges(lender=True, models=[LENT]))[0]
     database.close()
     engine = await start_engine(bench)

@@ -27,7 +27,11 @@ async def _start(bench: Bench) -> list[Gateway]:
     cores, port = bench.all_cores, free_port()
     engine = await start_engine(bench, cores=cores)
     await start_redis(bench, port, cores)
-    shared = {"redis_url": redis_url(port), "database_path": str(bench.folder / "shared.db")}
+    shared: dict[str, object] = {
+        "redis_url": redis_url(port),
+        "database_path": str(bench.folder / "shared.db"),
+    }
+    shared["tiers"] = {"anonymous": {"lent": True}}
     cluster = [backend(engine.url) | {"serve_as": "own"}]
     nodes = [launch_ours(bench, cluster, cores=cores, **shared) for _ in _PLACES]
     for node in nodes:

@@ -8,8 +8,8 @@
 ##   backend_url: The engine's address, with or without `/v1`.
 ##   concurrent_gens: Generations at once, across all nodes. Default: the engine's slots, else
 ##     learned.
-##   mode: `vllm`, `llamacpp`, `ollama`, `sglang`, `tabbyapi`, `koboldcpp`, `openai`, `vllm-legacy`
-##     or `oobabooga`. Default: detected.
+##   mode: `vllm`, `llamacpp`, `ollama`, `sglang`, `tabbyapi`, `koboldcpp`, `transformers`,
+##     `openai`, `vllm-legacy` or `oobabooga`. Default: detected.
 ##   api_key: The key that the engine wants.
 ##   name: A public label. Nodes that reach one engine by different URLs must give it one name.
 ##   context_size: In tokens. Default: what the engine reports.
@@ -20,7 +20,7 @@
 ##     `serve_as`.
 ##   overflow_daily_tokens: Its budget for a UTC day. Default: none.
 ##   stream_url: oobabooga's websocket. Default: port 5005 beside port 5000, else the same port.
-##   do_sample: For `transformers serve`: switch sampling on, without which it ignores temperature.
+##   do_sample: For `transformers serve`: sample even when a request names no temperature.
 #cluster:
 #- backend_url: http://127.0.0.1:8000
 #  concurrent_gens: 16
@@ -109,6 +109,9 @@
 ##   username: A user who may create and alter tables.
 ##   password: That user's password.
 ##   database: An existing database.
+##   tls: `required` refuses a server without TLS, and `verified` also checks its certificate and
+##     name. Default: `verified` with `tls_ca`, else `preferred`.
+##   tls_ca: The certificates to verify it with. Default: the system's.
 #mysql:
 #  host: 127.0.0.1
 #  username: llm
@@ -126,8 +129,16 @@
 
 ## --- Access ---
 
-## Generation needs a valid key.
-#auth_required: false
+## `true`: everyone needs a key. `false`: nobody does. Default: a caller needs one unless they are
+## on a private network, or `tiers` has `anonymous`.
+#auth_required: true
+
+## Further web pages that may call without a key while `auth_required` is unset.
+#allowed_origins:
+#- https://chat.example.org
+
+## `true` lets members share an engine's prefix cache, and so probe others' prompts.
+#share_prompt_cache: false
 
 ## Limits for each key of a tier. `anonymous` is for callers without one, per address.
 ##   priority: Lower goes first. Default: 100 for a key, 9999 without one.
@@ -137,8 +148,8 @@
 ##   models: The only models that it may use. Default: all.
 ##   max_context: Tokens of prompt and reply together.
 ##   max_new_tokens: The longest reply, up to the server's own.
-##   lent: Whether its prompts may go to lent GPUs.
-##   overflow: Whether they may go to a paid API. Default: as `lent`.
+##   lent: Whether its prompts may go to lent GPUs. Default: those of members who have agreed.
+##   overflow: Whether they may go to a paid API. Default: yes, unless `lent` is false.
 #tiers:
 #  member:
 #    daily_tokens: 500000
@@ -253,7 +264,7 @@
 ## `steer` tells the model to decline; `block` refuses, and covers raw prompts too.
 #openai_moderation_action: steer
 
-## Seconds after which a request goes unchecked.
+## Seconds after which `steer` serves a request unchecked, and `block` refuses it.
 #openai_moderation_timeout: 3
 
 ## Whose policy the `steer` instruction names.

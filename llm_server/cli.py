@@ -11,6 +11,7 @@ from llm_server.errors import ServerError, SetupError
 COMMANDS = {
     "block": "blocks:block",
     "config": "serving:config_group",
+    "erase": "erase:erase",
     "invite": "invites:invite",
     "lend": "lend:lend",
     "maintenance": "maintenance:maintenance",

@@ -136,6 +136,15 @@ class GenerationFailed(Unavailable):
     outcome = "failed"
 
 
+class Crashed(GenerationFailed):
+    """Only the log ever has this: the client has just seen its connection close."""
+
+    code = "interrupted"
+
+    def __init__(self) -> None:
+        super().__init__("The request was interrupted when the server's process died.")
+
+
 class Cancelled(Unavailable):
     code = "cancelled"
     outcome = "cancelled"

@@ -5,15 +5,17 @@ from dataclasses import dataclass, field, fields
 from operator import attrgetter
 from typing import Any, ClassVar, Literal
 
+from llm_server.features import Feature
+
 Json = dict[str, Any]
-# What some engines cannot do. `choices` is several replies, or a prompt that is not one text.
-Feature = Literal["tools", "images", "choices", "schema", "grammar", "beams", "echo"]
 Kind = Literal["chat", "embedding", "rerank"]  # of a model
 
 UNSTATED = "unstated"  # the finish reason of a reply that ended properly but named none
 ECHO_ONLY = "echo_only"  # an option: the prompt is to be echoed, and nothing added
 
-_SCHEMA_OPTIONS = ("response_format", "structured_outputs", "json_schema")
+CONSTRAINT_OPTIONS = frozenset({"response_format", "json_schema", "structured_outputs"})
+_MEDIA: dict[str, Feature] = {"image_url": "images", "video_url": "video"}  # the rest is audio
+_CONSTRAINTS: dict[str, Feature] = {"regex": "regex", "choice": "choice"}
 
 
 @dataclass(slots=True)
@@ -36,6 +38,7 @@ class Generation:
     trim: bool = False  # whether to cut a prompt that is too long instead of refusing it
     pinned: int = 0  # characters at the start of `memory` that are the admin's, and never cut
     names_stop: bool = False  # whether the client must be told which stop string ended the reply
+    cache_salt: str = ""  # only prompts with the same one may share an engine's prefix cache
 
     @property
     def choices(self) -> int:
@@ -45,22 +48,49 @@ class Generation:
     def uses_beams(self) -> bool:
         return self.samplers.get("num_beams", 1) > 1 or "use_beam_search" in self.options
 
+    @property
+    def has_media(self) -> bool:
+        return bool(_media_in(self.messages or []))
+
     def copy(self) -> "Generation":
         """At a tenth of the cost of `dataclasses.replace`."""
         return Generation(*_FIELDS_OF(self))
 
     def features(self) -> frozenset[Feature]:
-        """What an engine must have to do all that is asked."""
+        """What an engine must support to honour all that is asked."""
+        found = {_MEDIA.get(kind, "audio") for kind in _media_in(self.messages or [])}
+        if self.n > 1 or self.batch:
+            found.add("choices")
+        if "grammar" in self.samplers:
+            found.add("grammar")
+        if self.options:
+            found.update(self._features_of_options())
+        return frozenset(found)
+
+    def _features_of_options(self) -> Iterator[Feature]:
+        options = self.options
+        choice = options.get("tool_choice", "auto")
+        form = options.get("response_format", {}).get("type")
+        has_ids = self.batch and not isinstance(self.batch[0], str)
+        is_continued = options.get("continue_final_message")
         uses: dict[Feature, object] = {
-            "tools": "tools" in self.options,
-            "images": self.messages and any(map(_has_image, self.messages)),
-            "choices": self.n > 1 or self.batch,
-            "schema": not self.options.keys().isdisjoint(_SCHEMA_OPTIONS),
-            "grammar": "grammar" in self.samplers,
-            "beams": self.uses_beams,
-            "echo": "echo" in self.options,
+            "tools": "tools" in options and choice != "none",
+            "forced_tool": choice not in ("auto", "none"),
+            "schema": "json_schema" in options or form in ("json_object", "json_schema"),
+            "structured_outputs": form not in (None, "json_object", "json_schema"),
+            "allowed_token_ids": "allowed_token_ids" in options,
+            "beams": "use_beam_search" in options,
+            "logprobs": "logprobs" in options,
+            "echo": "echo" in options and (has_ids or "logprobs" in options),  # else we do it
+            "suffix": "suffix" in options,
+            "prefill": is_continued,
+            "template_options": options.get("chat_template_kwargs", {}).keys() - {"enable_thinking"}
+            or (options.get("add_generation_prompt") is False and not is_continued),
+            "thinking_budget": "thinking_token_budget" in options,
         }
-        return frozenset([feature for feature, is_used in uses.items() if is_used])
+        yield from (feature for feature, is_used in uses.items() if is_used)
+        for name in options.get("structured_outputs", ()):
+            yield _CONSTRAINTS.get(name, "structured_outputs")
 
     def texts(self) -> Iterator[str]:
         """All the text that the model will read, without images."""
@@ -75,9 +105,10 @@ class Generation:
 _FIELDS_OF = attrgetter(*(it.name for it in fields(Generation)))
 
 
-def _has_image(message: Json) -> bool:
-    content = message.get("content")
-    return isinstance(content, list) and any(part["type"] == "image_url" for part in content)
+def _media_in(messages: list[Json]) -> set[str]:
+    """The types of the content parts that are not text."""
+    contents = (it["content"] for it in messages if it.get("content").__class__ is list)
+    return {part["type"] for content in contents for part in content} - {"text"}
 
 
 def message_text(message: Json) -> str:

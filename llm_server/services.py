@@ -9,6 +9,7 @@ import gevent
 from llm_server.accounts.connections import Connections
 from llm_server.accounts.directory import Directory
 from llm_server.accounts.ledger import Ledger
+from llm_server.accounts.prompt_cache import PromptCache
 from llm_server.accounts.quotas import Quotas
 from llm_server.accounts.users import Users
 from llm_server.cluster.cluster import Cluster
@@ -87,6 +88,7 @@ class Services:
                 recorder=self.recorder,
                 metrics=self.metrics,
                 overflow=Overflow(lookups),
+                prompt_cache=PromptCache(self.queue, self.directory),
             )
         )
         self.directory.on_change = lambda: self.jobs.end_those_of(self.directory.why_barred)
@@ -123,9 +125,7 @@ class Services:
             self.roster.follow()
             return [{}]
         if question == FLUSH:
-            self._log_writer.recover()
-            self._log_writer.flush()  # the first may only have finished an older file
-            return [] if self._log_writer.is_stuck else [{}]
+            return [{}] if self._log_writer.empty_journal() else []
         return self.jobs.answer(question)
 
     def start(self) -> None:

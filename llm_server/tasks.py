@@ -31,6 +31,7 @@ class Rerank:
     model: str = ""
     trim: bool = True
     query: str = ""
+    max_tokens_per_doc: int | None = None
 
     def texts(self) -> Iterator[str]:
         return (f"{self.query}{document}" for document in self.inputs)

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from llm_server.config.reference import reference_tables, sample_config
-from llm_server.llm.reference import sampler_table
+from llm_server.llm.reference import feature_table, sampler_table
 
 ROOT = Path(__file__).resolve().parents[1]
 MARK = "<!-- Written by scripts/config_reference.py from here on. -->\n"
@@ -27,14 +27,15 @@ def wanted_files() -> dict[Path, str]:
     manual = ROOT / "docs/configuration.md"
     prose, _ = manual.read_text(encoding="utf-8").split(MARK)
     samplers = ROOT / "docs/samplers.md"
-    before, after = re.split(
-        r"(?m)^\| Field \| `vllm`.*\n(?:\|.*\n)+", samplers.read_text(encoding="utf-8")
+    before, between, after = re.split(
+        r"(?m)^\| (?:Field|Feature \| Fields) \| `vllm`.*\n(?:\|.*\n)+",
+        samplers.read_text(encoding="utf-8"),
     )
     limits = ROOT / "docs/limits.md"
     limits_page, tables = move_limits(limits.read_text(encoding="utf-8"), reference_tables())
     return {
         limits: limits_page,
-        samplers: before + sampler_table() + after,
+        samplers: before + sampler_table() + between + feature_table() + after,
         manual: f"{prose}{MARK}\n{tables}",
         ROOT / "config/config.sample.yml": sample_config(),
     }

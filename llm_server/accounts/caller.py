@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from llm_server.cluster.offers import Trust
 from llm_server.config.schema import TierSettings
 from llm_server.database.keys import KEYLESS_PRIORITY, Key
 from llm_server.database.usage import ADDRESS_MARK
@@ -53,16 +52,6 @@ class Caller:
     @property
     def tier_name(self) -> str:
         return (self.key.tier or "") if self.key else ANONYMOUS
-
-    @property
-    def trusts(self) -> frozenset[Trust]:
-        """Whose backends may read its prompts."""
-        tier, is_private = self.tier, bool(self.key and self.key.no_log)
-        may_pay = tier.lent if tier.overflow is None else tier.overflow
-        wishes: dict[Trust, bool] = {"lent": tier.lent, "paid": may_pay}
-        return frozenset(
-            ["own", *(it for it, is_wanted in wishes.items() if is_wanted and not is_private)]
-        )
 
     def within_context(self, size: int | None) -> int | None:
         return min(filter(None, (size, self.tier.max_context)), default=None)

@@ -1,6 +1,7 @@
 """An in-memory copy of what requests need from SQL, so that none of them waits for it."""
 
 import logging
+import secrets
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ from llm_server.database.budgets import taken_on
 from llm_server.database.connection import DatabaseError, DatabaseThread
 from llm_server.database.drains import load_drained
 from llm_server.database.keys import Key, KeyReader
-from llm_server.database.maintenance import load_maintenance
+from llm_server.database.switches import cluster_secret, load_maintenance
 from llm_server.database.usage import active_users, day_of
 from llm_server.errors import CutOff, Forbidden, ServerError, Unavailable
 from llm_server.secrecy import digest
@@ -27,6 +28,9 @@ class Directory:
         self.active_users: dict[str, int] = {}
         self.maintenance: str | None = None  # the admin's message, while it is on
         self.blocks: list[Block] = []
+        self.lenders: list[Key] = []  # the keys that may lend
+        self.consenting: list[Key] = []  # those whose members agree that lenders read their prompts
+        self.secret = secrets.token_bytes(32)  # until the cluster's has been read
         self.on_change: Callable[[], None] = lambda: None
         self._database = database
         self._cluster = cluster
@@ -57,6 +61,9 @@ class Directory:
         """On the database's thread, which keeps readings in their order."""
         if (keys := self._reader.changed_keys(sql)) is not None:
             self._keys, self._by_id = keys, {key.id: key for key in keys.values()}
+            self.lenders = [key for key in self._by_id.values() if key.lender]
+            self.consenting = [key for key in self._by_id.values() if key.lent]
+            self.secret = cluster_secret(sql)
         self.maintenance, self.blocks = load_maintenance(sql), load_blocks(sql)
         if any(backend.trust == "paid" for backend in self._cluster.backends.values()):
             taken = taken_on(sql, day_of(time.time()))

@@ -1,31 +1,68 @@
-"""The steps of erasing a member, in the order that leaves nothing behind."""
+"""The steps of an erasure, in the order that leaves nothing behind."""
 
+import re
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from llm_server.accounts.addresses import parse_address
+from llm_server.config.schema import Settings
+from llm_server.database import erasure
 from llm_server.database.connection import Database, DatabaseThread
-from llm_server.database.erasure import begin_erasure, erase_rows, leave_no_copy
-from llm_server.database.keys import Key, find_key
+from llm_server.database.erasure import Subject
+from llm_server.database.migrations import upgrade_copies
+from llm_server.errors import InvalidRequest
 
+_PAUSE_SECONDS = 0.1  # a writer that waits for SQLite's lock looks at least this often
+_READERS_SECONDS = 30
 _STILL_IN_SQLITE = "A reader kept old text in SQLite's log file. Erase again when it has ended."
 _STILL_IN_A_JOURNAL = "Not every process has confirmed that its journal is empty. Erase again."
 
 
 class Erased(NamedTuple):
-    key: Key
     rows: int
     warning: str | None
 
 
-def erase_member(
-    database: Database | DatabaseThread, reference: str, empty_journals: Callable[[], bool]
+def subject_of(address: str | None, request_id: str | None) -> Subject:
+    """Takes one of the two, as an admin has typed it."""
+    if bool(address) == bool(request_id):
+        raise InvalidRequest("Name either an address or a request.")
+    if request_id:  # also as a reply has it, after `chatcmpl-` or the like
+        return Subject("request", re.split("[-_]", request_id.strip().lower())[-1])
+    if not (found := parse_address((address or "").strip())):
+        raise InvalidRequest("That is no single address, such as 203.0.113.7.", field="address")
+    return Subject("address", *found[1:])
+
+
+def erase(
+    database: Database | DatabaseThread,
+    settings: Settings,
+    subject: Subject,
+    empty_journals: Callable[[], bool],
 ) -> Erased:
-    key = database.run(find_key, reference)
-    until = database.run(begin_erasure, key.id)
-    are_empty = empty_journals()
-    rows = 0
-    while times := database.run(erase_rows, key.id, until):
+    until = database.run(erasure.begin_erasure, subject)
+    are_empty, rows = empty_journals(), 0
+    while times := database.run(erasure.erase_rows, subject, until):
         rows, until = rows + len(times), times[-1]
-    if not database.run(leave_no_copy):
-        return Erased(key, rows, _STILL_IN_SQLITE)
-    return Erased(key, rows, None if are_empty else _STILL_IN_A_JOURNAL)
+        time.sleep(_PAUSE_SECONDS)
+    database.run(erasure.erase_from_totals, subject)
+    if not settings.mysql:
+        for copy in upgrade_copies(settings) if rows else ():
+            copy.unlink(missing_ok=True)
+        if not _leave_no_copy(database):
+            return Erased(rows, _STILL_IN_SQLITE)
+    return Erased(rows, None if are_empty else _STILL_IN_A_JOURNAL)
+
+
+def _leave_no_copy(database: Database | DatabaseThread) -> bool:
+    for step in (erasure.fill_free_pages, erasure.remove_filler):
+        while database.run(step):
+            time.sleep(_PAUSE_SECONDS)
+    database.run(erasure.rebuild_address_indexes)
+    deadline = time.monotonic() + _READERS_SECONDS
+    while not database.run(erasure.empty_write_ahead_log):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_PAUSE_SECONDS)
+    return True

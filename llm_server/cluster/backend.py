@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice
 
 import gevent
@@ -15,10 +15,9 @@ from llm_server.cluster.standing import News, Standing
 from llm_server.config.schema import BackendSettings
 from llm_server.descriptors import for_questions
 from llm_server.errors import MALFORMED, BackendError, InvalidRequest
-from llm_server.generation import Feature
+from llm_server.features import Feature
 from llm_server.llm.base import DEFAULT_SLOTS, EngineInfo, LLMBackend
 from llm_server.llm.detection import BACKENDS, connect
-from llm_server.llm.openai import MANY_MODELS
 from llm_server.wire.failures import Unreachable
 from llm_server.wire.transport import Transport
 
@@ -57,7 +56,8 @@ class Backend:
         self.transport = Transport(settings, connect_timeout)
         self.transport.most_idle = for_questions()
         self.trust: Trust = "own" if settings.overflow_after is None else "paid"
-        self.lender = ""  # the name of a lent one's key
+        self.lender = self.lender_id = ""  # the name and the id of a lent backend's key
+        self.notice: str | None = None  # why it serves nobody although it is up
         self.taken_today = 0  # tokens, by a paid one
         self.engine: LLMBackend | None = None
         self.problem: str | None = "has not been checked yet"
@@ -149,7 +149,7 @@ class Backend:
         if standing.tokenizer_stalled_at > self.standing.tokenizer_stalled_at:
             self.tokenizer_stalled = True
         self.standing, self.resting = standing, standing.is_resting
-        if not self.offers:
+        if not (self.offers or self.engine):
             self.remember(dict.fromkeys(standing.models, Known()))
 
     def probe(self) -> None:
@@ -188,11 +188,16 @@ class Backend:
             self.resting = True  # until the cluster's word on it comes back
         self.last_error = error.in_full()
 
-    def note_lack(self, feature: Feature) -> None:
+    def note_lack(self, features: Iterable[Feature]) -> None:
         if len(self.offers) > 1 and self.info.lacks:  # its models differ, and its probes tell how
             return
-        self._refused |= {feature}
+        self._refused |= {*features}
         self._make_offers()
+
+    def set_notice(self, notice: str | None) -> None:
+        if notice and notice != self.notice:
+            log.warning("%s %s.", self._name, notice)
+        self.notice = notice
 
     def note_stalled_tokenizer(self) -> None:
         if not self.tokenizer_stalled:
@@ -226,17 +231,17 @@ class Backend:
         self.engine, self.info, self.problem, self.probe_failure = engine, info, None, None
         self._make_offers()
         if was_down:
-            served = _some(self.models)
+            served = _some(self.models) or "no model"
             log.info(
                 "%s is up: %s on %s, %d at a time.", self._name, served, engine.mode, self.slots
             )
             if advice := self._advice_on_model():
                 log.warning("%s may refuse every request. %s.", self._name, advice)
-            if len(self.offers) >= MANY_MODELS:
-                advice = "Set `model` to publish only one"
-                log.warning(
-                    "%s publishes %d models to everyone. %s.", self._name, len(self.offers), advice
-                )
+        if self.trust != "lent":
+            advice = (
+                f"lists {len(info.contexts)} models, and publishes none until `model` names one"
+            )
+            self.set_notice(None if self.offers else advice)
 
     def _advice_on_model(self) -> str:
         model, listed = self.settings.model, self.info.contexts

@@ -183,7 +183,7 @@ class Cluster:
 
     @property
     def knows_every_model(self) -> bool:
-        return all(backend.models for backend in self._configured.values())
+        return all(backend.models or backend.engine for backend in self._configured.values())
 
     def unknown_model(self, shown: Collection[str] | None = None) -> ServerError:
         if not self.models:
@@ -197,7 +197,7 @@ class Cluster:
         return any(model.usable() for model in self.models.values())
 
     def unavailable(self) -> Unavailable:
-        away = tuple(backend for backend in self.backends.values() if not backend.is_working)
+        away = tuple(it for it in self.backends.values() if not (it.is_working and it.models))
         reason = why_not(away) if self.backends else "none is configured"
         return Unavailable(f"No backend is available: {reason}.", retry_after=RECHECK_SECONDS)
 
@@ -205,11 +205,7 @@ class Cluster:
 def _first_choice(models: Collection[Model]) -> Model:
     """Of chat models, the first with most slots. Of others, one on which every node must agree."""
     chats = [model for model in models if model.kind == "chat"]
-    return (
-        max(chats, key=lambda it: it.among({"own"}).slots)
-        if chats
-        else min(models, key=lambda it: it.name)
-    )
+    return max(chats, key=lambda it: it.own.slots) if chats else min(models, key=lambda it: it.name)
 
 
 def _connection(settings: BackendSettings) -> object:

@@ -1,7 +1,6 @@
 """A model, and the backends that serve it."""
 
 from collections.abc import Callable, Sequence
-from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,7 +8,8 @@ from llm_server.cluster.backend import Backend
 from llm_server.cluster.offers import Needs, Offer, Trust
 from llm_server.config.schema import ModelSettings
 from llm_server.errors import Unavailable
-from llm_server.generation import Feature, Kind
+from llm_server.features import Feature, Unsupported
+from llm_server.generation import Kind
 from llm_server.llm.kinds import kind_by_name
 
 # How soon a backend that is down is checked again, and so when a refused client should return.
@@ -44,16 +44,18 @@ class Model:
     def trusts(self) -> frozenset[Trust]:
         return frozenset(backend.trust for backend in self.backends)
 
-    def among(self, trusts: AbstractSet[Trust]) -> "Model":
-        """The model as it is for a request that may go only to these."""
-        if self.trusts <= trusts:
-            return self
-        return replace(self, backends=tuple(it for it in self.backends if it.trust in trusts))
+    def where(self, accepts: Callable[[Backend], bool]) -> "Model":
+        kept = tuple(filter(accepts, self.backends))
+        return self if len(kept) == len(self.backends) else replace(self, backends=kept)
+
+    @property
+    def own(self) -> "Model":
+        return self.where(lambda backend: backend.trust == "own")
 
     @cached_property
     def regular(self) -> "Model":
         """Without its overflow, unless it has nothing else."""
-        return self.among({"own", "lent"}) if self.trusts - {"paid"} else self
+        return self.where(lambda it: it.trust != "paid") if self.trusts - {"paid"} else self
 
     @property
     def context_size(self) -> int | None:
@@ -72,9 +74,15 @@ class Model:
         return backend.offers.get(self.name) or Offer(self.name)
 
     def able(self, features: frozenset[Feature]) -> Sequence[Backend]:
-        """Those that have the features, up or not. If none has, all are left to do their best."""
-        found = [it for it in self.backends if self.offer_of(it).has(features)] if features else ()
-        return found or self.backends
+        """The backends that have the features, up or not."""
+        return [it for it in self.backends if self.offer_of(it).has(features)]
+
+    def check(self, features: frozenset[Feature]) -> None:
+        """Refuses a request that no backend could honour. A paid API only helps with what the
+        others can do, or anyone could reach it at once."""
+        if (regular := self.regular).backends and not regular.able(features):
+            fewest = min((features & self.offer_of(it).lacks for it in regular.backends), key=len)
+            raise Unsupported(fewest)
 
     def contexts(
         self, features: frozenset[Feature] = frozenset(), *, even_down: bool = False
@@ -84,11 +92,7 @@ class Model:
         return [size for it in counted if (size := self.offer_of(it).context)]
 
     def suited(self, needs: Needs) -> list[Backend]:
-        able = self.regular.able(needs.features)
-        if "paid" in self.trusts:  # it may help, but must not be what makes the others seem unable
-            paid = (it for it in self.backends if it.trust == "paid" and it not in able)
-            able = [*able, *(it for it in paid if self.offer_of(it).has(needs.features))]
-        return [it for it in able if self.offer_of(it).holds(needs.context)]
+        return [it for it in self.able(needs.features) if self.offer_of(it).holds(needs.context)]
 
     def unavailable(self, needs: Needs | None = None) -> Unavailable:
         suited = tuple(self.suited(needs)) if needs else self.backends
@@ -106,5 +110,7 @@ def why_not(backends: tuple[Backend, ...]) -> str:
 
 
 def _why_idle(backend: Backend) -> str:
+    if backend.is_working and not backend.models:
+        return "publishes no model until the admin names one"
     is_spent = backend.trust == "paid" and not backend.drained
     return backend.problem or ("has spent its budget for today" if is_spent else "is drained")

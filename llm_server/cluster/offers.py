@@ -3,7 +3,8 @@
 from typing import Literal, NamedTuple
 
 from llm_server.config.schema import BackendSettings
-from llm_server.generation import Feature, Kind
+from llm_server.features import Feature
+from llm_server.generation import Kind
 from llm_server.llm.base import EngineInfo
 
 Trust = Literal["own", "lent", "paid"]  # whose a backend is
@@ -41,7 +42,7 @@ def offers_of(
     """By public name."""
     named = settings.model or (settings.serve_as if len(info.contexts) != 1 else None)
     offers = {}
-    for name in [named] if named else info.contexts:
+    for name in [named] if named else () if info.is_catalogue else info.contexts:
         listed = next((it for it in spellings(name) if it in info.contexts), name)
         context = settings.context_size or info.contexts.get(listed)
         its_lacks = lacks | info.lacks.get(listed, frozenset())

@@ -90,7 +90,7 @@ def retry_stalled(backend: Backend) -> None:
 def _ask(model: Model, question: Callable[[LLMBackend, str], T | None]) -> T | None:
     """The first answer from any of our own engines; None if none has a tokenizer."""
     anywhere = model.usable()
-    if not (model := model.among({"own"})).usable() and anywhere:
+    if not (model := model.own).usable() and anywhere:
         return None
     backends = model.usable(lambda backend: not backend.tokenizer_stalled)
     error = None

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from llm_server.commands.common import changing, config_option
-from llm_server.database.maintenance import set_maintenance
+from llm_server.database.switches import set_maintenance
 
 
 @click.group()

@@ -7,10 +7,8 @@ from typing import Any
 import click
 
 from llm_server.accounts.care import doubts_about
-from llm_server.accounts.erasing import erase_member
 from llm_server.accounts.tiers import in_force, known_tier
 from llm_server.cluster.memory import Memory
-from llm_server.commands.announcing import announce_change
 from llm_server.commands.common import (
     changing,
     checked,
@@ -22,18 +20,19 @@ from llm_server.commands.common import (
     settings_of,
     show,
 )
+from llm_server.commands.erase import erase_and_report
 from llm_server.config.schema import Settings
-from llm_server.database.journal import Journal
+from llm_server.database.erasure import Subject
 from llm_server.database.keys import (
     Key,
     KeyChanges,
     edit_key,
+    find_key,
     issue_key,
     load_keys,
     model_names,
     rotate_key,
 )
-from llm_server.database.request_log import insert_rows
 from llm_server.database.usage import Totals, key_totals
 from llm_server.errors import SetupError
 from llm_server.generation import Json
@@ -41,7 +40,7 @@ from llm_server.generation import Json
 _COLUMNS = (
     *("id", "name", "state", "priority", "uses", "max_uses", "tokens_today", "daily_tokens"),
     *("requests_per_minute", "simultaneous", "models", "expires_at", "moderated", "admin"),
-    *("tier", "no_log", "user_header", "lender"),
+    *("tier", "no_log", "user_header", "lender", "lent"),
 )
 _OPTIONS = (
     click.option("--name", help="For you to know it by."),
@@ -57,6 +56,7 @@ _OPTIONS = (
     click.option("--no-log/--log", default=None, help="Keep no text or identifying headers."),
     click.option("--user-header", metavar="H", help="Names the user behind a shared key."),
     click.option("--lender/--no-lender", default=None, help="May lend a GPU."),
+    click.option("--lent/--no-lent", default=None, help="Its member lets lenders read prompts."),
     click.option("--admin/--no-admin", default=None, help="May sign in at /admin."),
 )
 
@@ -151,20 +151,8 @@ def rotate(key: str, config: Path | None) -> None:
 @config_option
 def erase(key: str, config: Path | None) -> None:
     """Remove the text, addresses and headers that are stored of KEY. Its usage totals stay."""
-    settings, database = settings_of(config), database_of(config)
-
-    def empty_journals() -> bool:
-        is_confirmed = announce_change(settings, flush=True)
-        journal = Journal(settings.data_dir / "journal")
-        journal.adopt_orphans()  # of a server that was stopped before it could write them
-        for rows in journal.unwritten():
-            database.run(insert_rows, rows)
-        return is_confirmed
-
-    erased = erase_member(database, key, empty_journals)
-    click.echo(f"Erased {erased.rows} rows of the key with id {erased.key.id}.", err=True)
-    if erased.warning:
-        raise SetupError(erased.warning)
+    key_id = database_of(config).run(find_key, key).id
+    erase_and_report(config, Subject("key", key_id), f"the key with id {key_id}")
 
 
 def _changes(options: Json, settings: Settings) -> KeyChanges:

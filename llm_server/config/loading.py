@@ -1,7 +1,6 @@
 """Makes Settings from the file, the environment and the command line, the last of which wins."""
 
 import difflib
-import logging
 import os
 import re
 from collections.abc import Mapping
@@ -22,8 +21,6 @@ from llm_server.config.schema import (
 from llm_server.errors import SetupError
 from llm_server.generation import Json
 from llm_server.sampling import Samplers
-
-log = logging.getLogger(__name__)
 
 DEFAULT_FILE = Path("config/config.yml")
 ENV_PREFIX = "LLM_SERVER_"
@@ -88,9 +85,8 @@ class _Draft:
         def filled(value: Any, path: KeyPath) -> Any:
             def variable(found: re.Match[str]) -> str:
                 if found[1] not in environment:
-                    where = self._origin(path)
-                    log.warning(
-                        "%s: the variable %s is not set, so it is used as typed.", where, found[1]
+                    self._mistakes.append(
+                        f"{self._origin(path)}: the variable {found[1]} is not set"
                     )
                 return environment.get(found[1], found[0])
 
@@ -173,11 +169,12 @@ class _Draft:
             ]
 
     def validate(self) -> Settings:
-        for key in ("data_dir", "database_path"):
-            if isinstance(path := self._values.get(key), str):
-                from_file = self._file and (key,) not in self._origins
+        for *sections, key in (("data_dir",), ("database_path",), ("mysql", "tls_ca")):
+            values = self._values.get(sections[0]) if sections else self._values
+            if isinstance(values, dict) and isinstance(path := values.get(key), str):
+                from_file = self._file and (*sections, key) not in self._origins
                 base = self._file.parent if self._file and from_file else Path.cwd()
-                self._values[key] = os.path.normpath(base / os.path.expanduser(path))
+                values[key] = os.path.normpath(base / os.path.expanduser(path))
         try:
             settings = Settings.model_validate(self._values)
         except ValidationError as error:

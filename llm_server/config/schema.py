@@ -158,7 +158,7 @@ class BackendSettings(Section):
         None, "oobabooga's websocket. Default: port 5005 beside port 5000, else the same port."
     )
     do_sample: bool = setting(
-        False, "For `transformers serve`: switch sampling on, without which it ignores temperature."
+        False, "For `transformers serve`: sample even when a request names no temperature."
     )
 
     @model_validator(mode="after")
@@ -210,8 +210,12 @@ class TierSettings(Section):
     models: Names = setting((), "The only models that it may use. Default: all.")
     max_context: Count | None = setting(None, "Tokens of prompt and reply together.")
     max_new_tokens: Count | None = setting(None, "The longest reply, up to the server's own.")
-    lent: bool = setting(True, "Whether its prompts may go to lent GPUs.")
-    overflow: bool | None = setting(None, "Whether they may go to a paid API. Default: as `lent`.")
+    lent: bool | None = setting(
+        None, "Whether its prompts may go to lent GPUs. Default: those of members who have agreed."
+    )
+    overflow: bool | None = setting(
+        None, "Whether they may go to a paid API. Default: yes, unless `lent` is false."
+    )
 
 
 class MySQLSettings(Section):
@@ -220,6 +224,14 @@ class MySQLSettings(Section):
     username: str = setting(..., "A user who may create and alter tables.")
     password: str = setting("", "That user's password.")
     database: str = setting(..., "An existing database.")
+    tls: Annotated[Literal["preferred", "required", "verified"], _lowercase] | None = setting(
+        None,
+        "`required` refuses a server without TLS, and `verified` also checks its certificate and "
+        "name. Default: `verified` with `tls_ca`, else `preferred`.",
+    )
+    tls_ca: Path | None = setting(
+        None, "The certificates to verify it with. Default: the system's."
+    )
 
 
 class Settings(Section):
@@ -319,6 +331,9 @@ class Settings(Section):
         "Further web pages that may call without a key while `auth_required` is unset.",
         ["https://chat.example.org"],
     )
+    share_prompt_cache: bool = setting(
+        False, "`true` lets members share an engine's prefix cache, and so probe others' prompts."
+    )
     tiers: dict[Annotated[str, Field(min_length=1, max_length=64)], TierSettings] = setting(
         {},
         "Limits for each key of a tier. `anonymous` is for callers without one, per address.",
@@ -392,13 +407,19 @@ class Settings(Section):
     openai_moderation_action: Annotated[Literal["steer", "block"], _lowercase] = setting(
         "steer", "`steer` tells the model to decline; `block` refuses, and covers raw prompts too."
     )
-    openai_moderation_timeout: Seconds = setting(3, "Seconds after which a request goes unchecked.")
+    openai_moderation_timeout: Seconds = setting(
+        3, "Seconds after which `steer` serves a request unchecked, and `block` refuses it."
+    )
     openai_org_name: str = setting("this community", "Whose policy the `steer` instruction names.")
 
     title: str = setting("llm-server", "The status page's title.", group="Status page")
     notice: str = setting("", "Plain text shown under it.", "Be kind. Prompts are logged.")
 
     thank_lenders: bool = setting(True, "Name the keys whose GPUs are connected.")
+
+    @property
+    def sqlite_path(self) -> Path:
+        return self.database_path or self.data_dir / "llm-server.db"
 
     @property
     def local_url(self) -> str:

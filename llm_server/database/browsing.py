@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from functools import cache, partial
 from ipaddress import IPv4Network, IPv6Network, ip_address
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
 from pydantic import BaseModel, ConfigDict, Field
@@ -227,6 +227,19 @@ def _percentiles(measured: list[float | None]) -> dict[str, float | None]:
         f"p{rank}": values[math.ceil(len(values) * rank / 100) - 1] if values else None
         for rank in _PERCENTILES
     }
+
+
+class RecentCaller(NamedTuple):
+    key_id: str | None
+    address: str
+    origin: str | None  # the web page that it called from
+
+
+def recent_callers(connection: sa.Connection) -> set[RecentCaller]:
+    query = sa.select(_row.token, _row.ip, _row.headers).where(_row.outcome == "served")
+    rows = connection.execute(query.order_by(_row.timestamp.desc()).limit(MOST_TIMED))
+    origins = ((row, re.search(r'"origin":"([^"]+)"', row.headers or "")) for row in rows)
+    return {RecentCaller(row.token, row.ip, found and found[1]) for row, found in origins}
 
 
 def last_day(connection: sa.Connection) -> dict[int, int]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import ssl
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -10,14 +11,14 @@ import sqlalchemy as sa
 from gevent.threadpool import ThreadPool
 from sqlalchemy.dialects import mysql, sqlite
 
-from llm_server.config.schema import Settings
-from llm_server.errors import Unavailable
+from llm_server.config.schema import MySQLSettings, Settings
+from llm_server.errors import SetupError, Unavailable
 from llm_server.generation import Json
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_LOCK_WAIT_SECONDS = 2
+LOCK_WAIT_SECONDS = 2
 
 # The pool logs a traceback for a dead connection that it then replaces. If the database stays
 # away, the next `run` raises with the reason.
@@ -50,12 +51,16 @@ class Database:
                 url,
                 pool_pre_ping=True,
                 isolation_level="READ COMMITTED",
-                connect_args={"connect_timeout": 3, "read_timeout": 120, "write_timeout": 120},
+                connect_args={
+                    "connect_timeout": 3,
+                    "read_timeout": 120,
+                    "write_timeout": 120,
+                    "ssl": _tls_of(server),
+                },
             )
         else:
-            path = settings.database_path or settings.data_dir / "llm-server.db"
-            self.name = f"database {path}"
-            self.engine = _sqlite_engine(path)
+            self.name = f"database {settings.sqlite_path}"
+            self.engine = _sqlite_engine(settings.sqlite_path)
 
     def run(
         self, work: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs
@@ -94,9 +99,25 @@ class DatabaseThread:
         return result
 
 
+def _tls_of(server: MySQLSettings) -> ssl.SSLContext | None:
+    """With None, PyMySQL uses TLS if the server offers it, and verifies nothing."""
+    mode = server.tls or ("verified" if server.tls_ca else "preferred")
+    if mode == "preferred":
+        return None
+    try:
+        context = ssl.create_default_context(cafile=server.tls_ca)
+    except OSError as error:
+        raise SetupError(f"Cannot read mysql.tls_ca, {server.tls_ca}: {error.strerror}.") from None
+    # Python 3.13 would refuse the certificates that MySQL makes for itself.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    if mode == "required":
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
 def _sqlite_engine(path: Path) -> sa.Engine:
     engine = sa.create_engine(
-        sa.URL.create("sqlite", database=str(path)), connect_args={"timeout": _LOCK_WAIT_SECONDS}
+        sa.URL.create("sqlite", database=str(path)), connect_args={"timeout": LOCK_WAIT_SECONDS}
     )
 
     @sa.event.listens_for(engine, "do_connect")
@@ -104,6 +125,10 @@ def _sqlite_engine(path: Path) -> sa.Engine:
         if not path.exists():
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+
+    @sa.event.listens_for(engine, "connect")
+    def overwrite_what_is_deleted(connection: Any, _: object) -> None:
+        connection.execute("PRAGMA secure_delete = ON")
 
     return engine
 

@@ -1,15 +1,21 @@
-"""Removes what identifies a member and what they wrote. Their usage totals stay."""
+"""Removes what identifies a caller and what they wrote. Their usage totals stay.
+
+It works in short transactions, so that others can write in between. SQLite runs with
+`secure_delete`, which overwrites whatever is removed, so the file need not be rewritten.
+"""
 
 import time
 from collections.abc import Sequence
 from types import MappingProxyType
+from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
 
-from llm_server.database.connection import upsert
-from llm_server.database.tables import erasures, prompts, usage_detail
+from llm_server.database.connection import LOCK_WAIT_SECONDS, upsert
+from llm_server.database.tables import erasures, prompts, switches, usage_detail, visitors
 from llm_server.database.usage import blur_usage
 from llm_server.generation import Json
+from llm_server.secrecy import digest
 
 _ERASED = MappingProxyType(
     dict.fromkeys(
@@ -17,48 +23,108 @@ _ERASED = MappingProxyType(
     )
     | {"ip": ""}
 )
-_BATCH = 200
-_CHECKPOINT_TRIES = 5
+_STEP_ROWS = 2000
+_STEP_SECONDS = 0.1
+_FILLER_PAGES = 2000
 
 
-def begin_erasure(connection: sa.Connection, key_id: str) -> float:
-    row = {"token": key_id, "erased_at": (now := time.time())}
+class Subject(NamedTuple):
+    """Whose rows are erased. An address stands only for the rows that came without a key, since
+    members may share it."""
+
+    kind: Literal["key", "address", "request"]
+    name: str  # the key's id, the address, or the request's id
+    network: str = ""  # under which the totals count that address
+
+    @property
+    def mark(self) -> str:
+        """Its name in `erasures`, which must not keep an address."""
+        return self.name if self.kind == "key" else f"#{digest(self.name)[:15]}"
+
+    @property
+    def rows(self) -> sa.ColumnElement[bool]:
+        row = prompts.c
+        if self.kind == "address":
+            return (row.ip == self.name) & (sa.func.coalesce(row.token, "") == "")
+        return (row.token if self.kind == "key" else row.request_id) == self.name
+
+
+def begin_erasure(connection: sa.Connection, subject: Subject) -> float:
+    row = {"token": subject.mark, "erased_at": (now := time.time())}
     upsert(connection, erasures, [row], lambda _, new: new)
     return now
 
 
-def erase_rows(connection: sa.Connection, key_id: str, until: float) -> list[float]:
-    """The latest few, so that others can write between. Returns their times."""
-    row = prompts.c
+def erase_rows(connection: sa.Connection, subject: Subject, until: float) -> list[float]:
+    """Erases the latest few rows, and returns their times."""
+    row, deadline = prompts.c, time.monotonic() + _STEP_SECONDS
     left = sa.select(row.id, row.timestamp).where(
-        row.token == key_id, row.timestamp <= until, row.ip != ""
+        subject.rows, row.timestamp <= until, row.ip != ""
     )
-    found = connection.execute(left.order_by(row.timestamp.desc()).limit(_BATCH)).all()
-    if found:
-        ids = [it.id for it in found]
-        connection.execute(prompts.update().where(row.id.in_(ids)).values(dict(_ERASED)))
-    else:
-        blur_usage(connection, usage_detail.c.token == key_id)
-    return [it.timestamp for it in found]
+    erase = prompts.update().where(row.id == sa.bindparam("row_id")).values(dict(_ERASED))
+    times = []
+    for found in connection.execute(left.order_by(row.timestamp.desc()).limit(_STEP_ROWS)).all():
+        connection.execute(erase, {"row_id": found.id})
+        times.append(found.timestamp)
+        if time.monotonic() > deadline:
+            break
+    return times
+
+
+def erase_from_totals(connection: sa.Connection, subject: Subject) -> None:
+    detail = usage_detail.c
+    if subject.kind == "key":
+        blur_usage(connection, detail.token == subject.name)
+    elif subject.kind == "address":
+        blur_usage(connection, (detail.token == "") & (detail.address == subject.network))
+        connection.execute(visitors.delete().where(visitors.c.client == subject.name))
 
 
 def erase_latecomers(connection: sa.Connection, rows: Sequence[Json]) -> None:
-    """Those that were running, or waiting in a journal, when their key was erased."""
-    if key_ids := {row["token"] for row in rows if row["token"]}:
-        found = connection.execute(erasures.select().where(erasures.c.token.in_(key_ids)))
-        erased_at = {it.token: it.erased_at for it in found}
+    """Erases the rows that were running, or waiting in a journal, at the time of an erasure."""
+    since = min(row["timestamp"] for row in rows)
+    found = connection.execute(erasures.select().where(erasures.c.erased_at >= since))
+    if erased_at := {it.token: it.erased_at for it in found}:
         for row in rows:
-            if row["timestamp"] <= erased_at.get(row["token"], 0):
+            sender = Subject("key", row["token"]) if row["token"] else Subject("address", row["ip"])
+            marks = (sender.mark, Subject("request", row["request_id"]).mark)
+            if any(row["timestamp"] <= erased_at.get(mark, 0) for mark in marks):
                 row.update(_ERASED, network="")
 
 
-def leave_no_copy(connection: sa.Connection) -> bool:
-    """SQLite keeps old text in free pages and in its log. Returns whether both are gone."""
-    if connection.dialect.name != "sqlite":
-        return True
-    connection.exec_driver_sql("VACUUM")
-    tries = (
-        connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
-        for _ in range(_CHECKPOINT_TRIES)
+# What follows is for SQLite only.
+
+
+def rebuild_address_indexes(connection: sa.Connection) -> None:
+    """An index leaves copies of its entries behind when it splits a page."""
+    for name in ("ix_prompts_ip", "usage_detail", "visitors"):
+        connection.exec_driver_sql(f"REINDEX {name}")
+
+
+def fill_free_pages(connection: sa.Connection) -> bool:
+    """Takes up some free pages with zeros: a program without `secure_delete` may have left text in
+    them. Returns whether there were any."""
+    free, size = (
+        connection.exec_driver_sql(f"PRAGMA {name}").scalar_one()
+        for name in ("freelist_count", "page_size")
     )
-    return any(not outcome.one().busy for outcome in tries)
+    if free:
+        zeros = sa.func.zeroblob(min(free, _FILLER_PAGES) * size)
+        connection.execute(switches.insert().values(name=f"zeros:{time.time_ns()}", value=zeros))
+    return bool(free)
+
+
+def remove_filler(connection: sa.Connection) -> bool:
+    """Frees some of those pages again. Returns whether there were any."""
+    one = sa.select(switches.c.name).where(switches.c.name.startswith("zeros:")).limit(1)
+    return bool(connection.execute(switches.delete().where(switches.c.name.in_(one))).rowcount)
+
+
+def empty_write_ahead_log(connection: sa.Connection) -> bool:
+    """Returns False if a reader or another checkpoint is in the way."""
+    connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)")  # the bulk, which blocks nobody
+    connection.exec_driver_sql("PRAGMA busy_timeout = 200")  # writers wait while this does
+    try:
+        return not connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one().busy
+    finally:
+        connection.exec_driver_sql(f"PRAGMA busy_timeout = {LOCK_WAIT_SECONDS * 1000}")

@@ -93,7 +93,7 @@ def revoke_invite(connection: sa.Connection, reference: str) -> Invite:
     return found[0]
 
 
-def join(connection: sa.Connection, code: str, name: str) -> tuple[str, Key]:
+def join(connection: sa.Connection, code: str, name: str, lent: bool = False) -> tuple[str, Key]:
     # Whoever writes this row holds it until the end, so joiners go one by one on every node.
     upsert(
         connection, switches, [{"name": "last_join", "value": str(time.time())}], lambda _, new: new
@@ -103,7 +103,8 @@ def join(connection: sa.Connection, code: str, name: str) -> tuple[str, Key]:
     connection.execute(
         invites.update().where(_invite.digest == digest(code)).values(uses=_invite.uses + 1)
     )
-    return issue_key(connection, KeyChanges(name=_unused(connection, name), tier=invite.tier))
+    changes = KeyChanges(name=_unused(connection, name), tier=invite.tier, lent=lent or None)
+    return issue_key(connection, changes)
 
 
 def _unused(connection: sa.Connection, name: str) -> str:

@@ -2,11 +2,15 @@
 
 A process holds a lock on each of its files until the rows are committed. The lock dies with the
 process, so a file that can be locked is an orphan, and whoever finds it finishes the job.
+
+A `.running` file holds the rows that requests in progress are to get if their process dies. Each
+line replaces the request's earlier ones, and a line with only its id says that it has ended.
 """
 
 import contextlib
 import fcntl
 import logging
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -21,6 +25,9 @@ log = logging.getLogger(__name__)
 
 _BATCH_ROWS = 500
 _BATCH_BYTES = 2 << 20
+_LINE_BYTES = 4096  # several times a row without its text
+_ENDED, _RUNNING = ".jsonl", ".running"
+_NO_SENDER = {"ip": "", "network": "", "end_user": None}
 
 
 class Segment:
@@ -60,19 +67,72 @@ class Segment:
         os.close(self._descriptor)
 
 
+class _RunningSegment(Segment):
+    def batches(self) -> Iterator[list[Json]]:
+        latest = {row["request_id"]: row for rows in super().batches() for row in rows}
+        self._committed = 0  # so that all are offered again after a failure
+        rows = [row for row in latest.values() if len(row) > 1]
+        for start in range(0, len(rows), _BATCH_ROWS):
+            yield rows[start : start + _BATCH_ROWS]
+
+
+class RunningRows:
+    """Keeps this process's `.running` file. It raises OSError where the disk is full."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file: Segment | None = None
+        self._rows: dict[str, Json] = {}
+        self._erased_at = 0.0
+
+    def put(self, row: Json) -> None:
+        self._rows[row["request_id"]] = row
+        self._append(row)
+
+    def remove(self, request_id: str) -> None:
+        if self._rows.pop(request_id, None):
+            self._append({"request_id": request_id})
+
+    def forget_senders(self) -> None:
+        """After an erasure, no request that is in progress leaves its address or user on disk."""
+        self._erased_at = time.time()
+        self._rewrite()
+
+    def _append(self, row: Json) -> None:
+        file = self._file
+        if file and self._rows and file.size < _BATCH_BYTES + _LINE_BYTES * len(self._rows):
+            file.append(self._line(row))
+        else:
+            self._rewrite()
+
+    def _rewrite(self) -> None:
+        """Starts a new file, with only the lines that still hold."""
+        old, self._file = self._file, None
+        try:
+            if self._rows:
+                self._file = _create(self._folder, _RUNNING)
+                self._file.append(b"".join(map(self._line, self._rows.values())))
+        finally:
+            if old:
+                old.delete()
+
+    def _line(self, row: Json) -> bytes:
+        is_erased = row.get("timestamp", math.inf) <= self._erased_at
+        return _line_of(row | _NO_SENDER if is_erased else row)
+
+
 class Journal:
     def __init__(self, folder: Path) -> None:
         self.dropped: list[Json] = []  # the usage of rows that found no room, which still counts
+        self.running = RunningRows(folder)
         self._folder = folder
         self._open: Segment | None = None
         self._sealed: list[Segment] = []
 
     def append(self, row: Json, max_bytes: int) -> None:
         """Raises OSError if the row cannot be kept."""
-        line = orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
-        if IN_BOTH_PREFIXES.encode() in line:
-            line = without_issued_keys(line.decode()).encode()
-        self._open = self._open or self._create()
+        line = _line_of(row)
+        self._open = self._open or _create(self._folder, _ENDED)
         if sum(segment.size for segment in (self._open, *self._sealed)) + len(line) > max_bytes:
             raise OSError("max_journal_bytes is reached")
         self._open.append(line)
@@ -87,29 +147,38 @@ class Journal:
             self._sealed.pop(0).delete()
 
     def adopt_orphans(self) -> None:
-        for path in sorted(self._folder.glob("*.jsonl")):
-            with contextlib.suppress(OSError):
-                self._sealed.append(Segment(path, _open_locked(path, os.O_RDONLY)))
+        for suffix, kind in ((_ENDED, Segment), (_RUNNING, _RunningSegment)):
+            for path in sorted(self._folder.glob(f"*{suffix}")):
+                with contextlib.suppress(OSError):
+                    self._sealed.append(kind(path, _open_locked(path, os.O_RDONLY)))
 
     def backlog_bytes(self) -> int:
         """Of all the processes that share the folder."""
         size = 0
-        for path in self._folder.glob("*.jsonl"):
+        for path in self._folder.glob(f"*{_ENDED}"):
             with contextlib.suppress(FileNotFoundError):
                 size += path.stat().st_size
         return size
 
-    def _create(self) -> Segment:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Named only once it is locked, or another process could take it for an orphan.
-        unnamed = self._folder / f"{os.getpid()}.new"
-        descriptor = _open_locked(unnamed, os.O_RDWR | os.O_CREAT)
-        try:
-            path = unnamed.rename(self._folder / f"{time.time_ns()}-{os.getpid()}.jsonl")
-        except OSError:
-            os.close(descriptor)
-            raise
-        return Segment(path, descriptor)
+
+def _line_of(row: Json) -> bytes:
+    line = orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
+    return (
+        without_issued_keys(line.decode()).encode() if IN_BOTH_PREFIXES.encode() in line else line
+    )
+
+
+def _create(folder: Path, suffix: str) -> Segment:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # Named only once it is locked, or another process could take it for an orphan.
+    unnamed = folder / f"{os.getpid()}.new"
+    descriptor = _open_locked(unnamed, os.O_RDWR | os.O_CREAT)
+    try:
+        path = unnamed.rename(folder / f"{time.time_ns()}-{os.getpid()}{suffix}")
+    except OSError:
+        os.close(descriptor)
+        raise
+    return Segment(path, descriptor)
 
 
 def _open_locked(path: Path, flags: int) -> int:

@@ -48,6 +48,7 @@ class Key:
     user_header: str | None = None
     rotated_at: float | None = None
     lender: bool = False
+    lent: bool | None = None  # whether lenders may read its prompts; None leaves that to its tier
 
     @property
     def state(self) -> str:
@@ -91,6 +92,7 @@ class KeyChanges(BaseModel):
     tier: str | None = Field(None, max_length=64)
     no_log: bool = False
     lender: bool = False
+    lent: bool | None = None
     user_header: Annotated[str, AfterValidator(_users_header)] | None = None
 
     def columns(self) -> Json:
@@ -265,6 +267,7 @@ def _key(hashed: str, row: Any) -> Key:
         user_header=str(row.user_header) if row.user_header else None,
         rotated_at=_moment(row.rotated_at),
         lender=_flag(row.lender),
+        lent=None if row.lent is None else _flag(row.lent),
     )
 
 

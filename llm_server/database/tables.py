@@ -69,6 +69,7 @@ token_auth = sa.Table(
     sa.Column("key_id", sa.String(16)),  # once rotated; until then its hash gives the id
     sa.Column("rotated_at", sa.Double),
     sa.Column("lender", sa.Boolean),
+    sa.Column("lent", sa.Boolean),  # null until its member has agreed or objected
     **MYSQL_OPTIONS,
 )
 
@@ -145,7 +146,8 @@ retired_keys = sa.Table(
     **MYSQL_OPTIONS,
 )
 
-# A key's rows from before this time lose their text, also those that arrive later.
+# Rows from before this time lose their text, also those that arrive later. `token` is a key's id,
+# or `#` and the hash of an address or of a request's id.
 erasures = sa.Table(
     "erasures",
     metadata,

@@ -11,6 +11,7 @@ from llm_server.accounts.quotas import Quotas
 from llm_server.config.live import LiveConfig
 from llm_server.database.connection import DatabaseError, DatabaseThread
 from llm_server.database.journal import Journal
+from llm_server.database.migrations import upgrade_copies
 from llm_server.database.request_log import (
     TEXT_COLUMNS,
     forget_old_addresses,
@@ -62,6 +63,14 @@ class LogWriter:
         self._journal.adopt_orphans()
         self.flush()
 
+    def empty_journal(self) -> bool:
+        """For an erasure. Returns whether no text or address is left in the journal."""
+        with contextlib.suppress(OSError):
+            self._journal.running.forget_senders()
+        self.recover()
+        self.flush()  # the first may only have finished an older file
+        return not self._failing
+
     def _write(self, rows: list[Json]) -> None:
         try:
             day = day_of(time.time())
@@ -112,6 +121,10 @@ class LogWriter:
         if days := self._config.settings.log_retention_days:
             with contextlib.suppress(DatabaseError):
                 self._database.run(forget_old_addresses, time.time() - days * DAY)
+            with contextlib.suppress(OSError):
+                for copy in upgrade_copies(self._config.settings):
+                    if copy.stat().st_mtime < time.time() - days * DAY:  # all its rows are too old
+                        copy.unlink()
 
     def prune(self) -> None:
         with contextlib.suppress(DatabaseError):  # `flush` reports an outage

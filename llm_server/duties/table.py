@@ -58,6 +58,7 @@ DUTIES = (
     Duty("nudge", lambda crew: crew.dispatcher.nudge(crew.config.settings.preempt_after), 0.2),
     Duty("load", lambda crew: crew.load_watch.watch(), LEARNING_SECONDS),
     Duty("log", lambda crew: crew.log_writer.flush(), 0.25),
+    Duty("running", lambda crew: crew.jobs.note_progress(), 1),
     Duty("config", lambda crew: crew.config.follow(), 0.5),
     Duty("keys", lambda crew: crew.directory.refresh(), 2),  # for edits that nobody announced
     Duty("connections", lambda crew: crew.connections.make_room(), 0.25),

@@ -10,6 +10,7 @@ from llm_server.cluster.offers import Offer
 from llm_server.config.schema import BackendSettings
 from llm_server.database.usage import LENT_MARK
 from llm_server.errors import BackendError
+from llm_server.features import FEATURES, Feature
 from llm_server.generation import Json
 from llm_server.lending.engine import LentEngine
 from llm_server.lending.protocol import MOST_SLOTS, Loan
@@ -18,6 +19,7 @@ from llm_server.llm.base import EngineInfo
 from llm_server.llm.detection import BACKENDS
 
 _PROBLEMS = {"down": "has lost its engine", "leaving": "is leaving"}
+_NEVER_LENT: frozenset[Feature] = frozenset({"audio", "video"})  # a lender lets only images through
 
 
 class Entry(BaseModel):
@@ -47,7 +49,7 @@ class LentBackend(Backend):
         self._allowed: Mapping[str, Offer] = {}
         settings = _Settings.model_validate({"backend_url": "lent", "name": entry.backend_id})
         super().__init__(settings, f"lent-{entry.key_id[:6]}-{entry.loan.instance[:4]}", 1)
-        self.trust = "lent"
+        self.trust, self.lender_id = "lent", entry.key_id
 
     @property
     def slots(self) -> int:
@@ -74,9 +76,10 @@ class LentBackend(Backend):
         self.probed_at = time.monotonic()
 
     def _make_offers(self) -> None:
+        supported = BACKENDS.get(self.entry.loan.mode, BACKENDS["openai"]).supports
+        lacks = self._refused | (FEATURES.keys() - supported) | _NEVER_LENT
         self.offers = {
-            name: offer._replace(lacks=offer.lacks | self._refused)
-            for name, offer in self._allowed.items()
+            name: offer._replace(lacks=offer.lacks | lacks) for name, offer in self._allowed.items()
         }
 
     def _call(self, request: bytes) -> Generator[Json, None, None]:

@@ -6,6 +6,7 @@ import gevent
 
 from llm_server.deadlines import wait_until
 from llm_server.errors import MALFORMED, BackendError, InvalidRequest
+from llm_server.features import Unsupported
 from llm_server.lending.link import Link
 from llm_server.lending.own_engine import OwnEngine
 from llm_server.lending.protocol import MOST_SLOTS, Ending
@@ -62,9 +63,11 @@ class Calls:
     def _generate(self, link: Link, name: str, asked: object) -> None:
         if not (engine := self._own.engine):
             raise BackendError("has not been found yet")
-        chunks = reported = 0
+        generation, chunks, reported = vetted(asked, self._own.names), 0, 0
+        if lacking := generation.features() & engine.lacks:
+            raise Unsupported(lacking)
         try:
-            with contextlib.closing(engine.generate(vetted(asked, self._own.names))) as deltas:
+            with contextlib.closing(engine.generate(generation)) as deltas:
                 for delta in deltas:
                     link.send({"call": name, "delta": delta})
                     chunks += bool(delta.text or delta.extra)

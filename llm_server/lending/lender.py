@@ -130,7 +130,8 @@ class Lender:
             case {"accepted": list(names)}:
                 tunnel.has_been_accepted = True
                 if names and not (self.is_leaving or tunnel.is_over):
-                    self._tell("server", f"Lending {', '.join(map(str, names))[:1000]}.")
+                    idle = f" Your GPU {frame['notice']}." if frame.get("notice") else ""
+                    self._tell("server", f"Lending {', '.join(map(str, names))[:500]}.{idle}")
             case {"move": _}:
                 tunnel.is_over = True
             case {"goodbye": reason} if not tunnel.is_over:

@@ -4,6 +4,7 @@ import contextlib
 import time
 from typing import Protocol
 
+from llm_server.generation import Json
 from llm_server.lending.backend import Entry
 from llm_server.lending.protocol import OFFER_SECONDS, Loan
 from llm_server.lending.roster import Roster
@@ -45,6 +46,13 @@ class Listing:
         self._host = host
         self._entered: Entry | None = None
         self._renewed_at = 0.0
+
+    @property
+    def answer(self) -> Json:
+        """What the lender is told of its offer."""
+        backend = self._entered and self._roster.backends.get(self._entered.backend_id)
+        notice = {"notice": backend.notice} if backend and backend.notice else {}
+        return {"accepted": self.accepted, **notice}
 
     def keep(self, loan: Loan, renewal_seconds: float) -> None:
         """Raises Over if the key may not lend this."""

@@ -18,6 +18,7 @@ from llm_server.wire.transport import Transport
 
 _CONNECT_SECONDS = 5
 _PROBE_SECONDS = 5
+_TOLD_FEATURES = frozenset({"tools", "images"})  # which a server of any release knows
 
 
 class OwnEngine:
@@ -53,7 +54,7 @@ class OwnEngine:
         self._check_choice(info)
         offers = {
             name: offer
-            for name, offer in islice(offers_of(settings, info, engine.lacks).items(), MOST_MODELS)
+            for name, offer in islice(offers_of(settings, info, frozenset()).items(), MOST_MODELS)
             if (offer.kind or kind_by_name(offer.engine_model)) == "chat"
             and (settings.model or offer.engine_model not in info.remote)  # the lender would pay
         }
@@ -65,7 +66,8 @@ class OwnEngine:
             instance=self.loan.instance,
             mode=engine.mode,
             models={
-                k: LentModel(context=it.context, lacks=sorted(it.lacks)) for k, it in offers.items()
+                k: LentModel(context=it.context, lacks=sorted(it.lacks & _TOLD_FEATURES))
+                for k, it in offers.items()
             },
             slots=min(slots, MOST_SLOTS) if slots else None,
             swaps_models=info.swaps_models,
@@ -80,6 +82,8 @@ class OwnEngine:
         problem = None
         if self._settings.serve_as and not model and len(info.contexts) > 1:
             problem = f"lists several models, so --serve-as needs --model to name one: {listed}"
+        elif info.is_catalogue and not model:
+            problem = f"is a hosted API, so --model must name the one to lend: {listed}"
         elif model and info.contexts and info.contexts.keys().isdisjoint(spellings(model)):
             problem = f"has no model {model}, only: {listed}"
         if problem:

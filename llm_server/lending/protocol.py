@@ -1,7 +1,7 @@
 """What passes through a tunnel: a JSON object in each websocket message.
 
     from the lender                        from the server
-    {"offer": Loan}, every two seconds     {"accepted": [names]}, in answer
+    {"offer": Loan}, every two seconds     {"accepted": [names], "notice": why it is idle}
     {"call": id, "delta": Delta}           {"call": id, "generation": Generation}
     {"call": id, "end": Ending or null}    {"call": id, "cancel": true}
                                            {"move": true}: open a new tunnel, and keep this one
@@ -16,10 +16,9 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from llm_server.errors import BackendError, ContextTooLong, InvalidRequest
-from llm_server.generation import Feature
+from llm_server.features import Feature, Unsupported
 from llm_server.wire.failures import (
     EngineRefusal,
-    LacksFeature,
     NoChatTemplate,
     Overfull,
     ReplyTooLong,
@@ -40,7 +39,7 @@ Name = Annotated[str, Field(min_length=1, max_length=200)]
 
 class LentModel(BaseModel):
     context: Annotated[int, Field(ge=1, le=2**24)] | None = None
-    lacks: list[Feature] = Field([], max_length=16)
+    lacks: list[Feature] = Field([], max_length=16)  # beyond what its mode lacks
 
 
 class Loan(BaseModel):
@@ -63,14 +62,14 @@ class Ending(BaseModel):
     @classmethod
     def of(cls, error: Exception) -> "Ending":
         kind = next((name for name, it in _KINDS.items() if isinstance(error, it)), "failed")
-        feature = error.feature if isinstance(error, LacksFeature) else None
+        feature = error.features[0] if isinstance(error, Unsupported) else None
         return cls(kind=kind, reason=str(error)[:_LONGEST_REASON], feature=feature)
 
     def error(self) -> Exception:
         if self.kind == "no_template":
             return NoChatTemplate()
         if self.feature:
-            return LacksFeature(self.reason, self.feature)
+            return Unsupported([self.feature])
         if self.kind in ("reply_too_long", "too_long", "refused"):
             return (EngineRefusal if self.kind == "refused" else _KINDS[self.kind])(self.reason)
         failure = Overfull if self.kind == "overfull" else BackendError

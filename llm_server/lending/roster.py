@@ -5,7 +5,9 @@ import contextlib
 import orjson
 from gevent.lock import Semaphore
 
+from llm_server.accounts.caller import NO_TIER
 from llm_server.accounts.directory import Directory
+from llm_server.accounts.routing import has_consented
 from llm_server.accounts.tiers import in_force
 from llm_server.cluster.cluster import Cluster
 from llm_server.cluster.model import Model
@@ -18,6 +20,10 @@ from llm_server.llm.kinds import kind_by_name
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.priority_queue import PriorityQueue
 
+_NO_AUDIENCE = (
+    "has nobody to serve: no other member has agreed that lenders may read their prompts. "
+    "The admin records that with `token edit NAME --lent`, or with `lent: true` in a tier"
+)
 _MOST_GAIN = 2  # times our own largest context
 
 
@@ -49,9 +55,18 @@ class Roster:
             ):
                 backend = self.backends.get(entry.backend_id) or LentBackend(entry, self.relay)
                 backend.follow(entry, allowed, key.name)
+                backend.set_notice(None if self._has_audience(key) else _NO_AUDIENCE)
                 found[backend.id] = backend
         self.backends = found
         self._cluster.set_lent(found)
+
+    def _has_audience(self, lender: Key) -> bool:
+        tiers = self._cluster.settings.tiers
+        others = (it for it in self._directory.consenting if it.id != lender.id)
+        return any(tier.lent for tier in tiers.values()) or any(
+            it.state == "active" and has_consented(it, tiers.get(it.tier or "", NO_TIER))
+            for it in others
+        )
 
     def lending_key(self, key_id: str) -> Key | None:
         key = self._directory.key_by_id(key_id)

@@ -107,7 +107,7 @@ class Tunnel:
             raise ValueError("a tunnel leads to one engine")
         self._loan = loan
         if self._outbox.empty():  # else it hears from us anyway
-            self._outbox.put({"accepted": self._listing.accepted})
+            self._outbox.put(self._listing.answer)
 
     def _pass_on(self, name: str, call: _Call, frame: Json) -> None:
         kind = "delta" if "delta" in frame else "end"
@@ -137,7 +137,7 @@ class Tunnel:
                 accepted = listing.accepted
                 listing.keep(self._loan, OFFER_SECONDS / (4 if self._moving_since else 1))
                 if listing.accepted != accepted:
-                    self._outbox.put({"accepted": listing.accepted})
+                    self._outbox.put(listing.answer)
             gevent.sleep(_LOOK_SECONDS)
 
     def _move_if_leaving(self) -> None:

@@ -69,6 +69,7 @@ class _Asked(BaseModel):
     stop: tuple[str, ...] = ()
     samplers: Samplers
     options: _Options
+    cache_salt: str = Field("", pattern="^[0-9a-f]{0,64}$")
 
 
 def vetted(asked: object, offered: Mapping[str, str]) -> Generation:
@@ -98,4 +99,5 @@ def vetted(asked: object, offered: Mapping[str, str]) -> Generation:
         stop=fields.stop,
         samplers=samplers,
         options=options,
+        cache_salt=fields.cache_salt,
     )

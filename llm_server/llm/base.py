@@ -5,7 +5,8 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
-from llm_server.generation import Delta, Feature, Generation, Json, Kind
+from llm_server.features import FEATURES, Feature
+from llm_server.generation import Delta, Generation, Json, Kind
 from llm_server.llm.refusals import Refusals
 from llm_server.sampling import Rules
 from llm_server.tasks import Embedding, Outputs, Rerank
@@ -52,6 +53,7 @@ class EngineInfo:
     swaps_models: bool = False
     loaded: tuple[str, ...] | None = None  # where it loads models on demand, and tells
     is_hosted: bool = False  # then each probe counts against a limit
+    is_catalogue: bool = False  # it lists a vendor's models, which are published only by name
     api_root: str = "/v1"
     remote: frozenset[str] = frozenset()  # models for which it only forwards to a service
 
@@ -72,7 +74,7 @@ class LLMBackend(ABC):
     mode: ClassVar[str]
     rules: ClassVar[Rules]
     default_slots: ClassVar[int] = DEFAULT_SLOTS  # from which learning starts
-    lacks: ClassVar[frozenset[Feature]] = frozenset()  # what we cannot ask about counts as present
+    supports: ClassVar[frozenset[Feature]] = frozenset()  # it is sent no request that needs more
     owned_by: ClassVar[str | None] = None  # in its model list, if not its mode; "" if nothing tells
     refusals: ClassVar[Refusals] = Refusals()
     names_stop: ClassVar[bool] = False  # whether it says at which stop string it ended
@@ -80,6 +82,10 @@ class LLMBackend(ABC):
     def __init__(self, settings: EngineSettings, transport: "Transport") -> None:
         self.settings = settings
         self.transport = transport
+
+    @property
+    def lacks(self) -> frozenset[Feature]:
+        return frozenset(FEATURES) - self.supports
 
     def recognises(self, listed: list[Json] | None) -> bool:
         """Whether this kind of engine is behind the URL, given its `/v1/models` if it has that.
@@ -123,4 +129,4 @@ class LLMBackend(ABC):
 
     def can_continue(self, generation: Generation) -> bool:
         """Whether the engine can take over a reply that another began."""
-        return True
+        return generation.messages is None or "prefill" in self.supports

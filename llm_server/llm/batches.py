@@ -21,6 +21,12 @@ def scores_in(answer: Json | list[Json]) -> Outputs:
     return Outputs([array("d", [score]) for score in scores], _tokens(whole))
 
 
+def as_probabilities(logits: Outputs) -> Outputs:
+    """The logistic function, in a form that cannot overflow."""
+    rows = [array("d", [(1 + math.tanh(score / 2)) / 2]) for (score,) in logits.rows]
+    return Outputs(rows, logits.tokens)
+
+
 def with_dimensions(vector: "array[float]", dimensions: int) -> "array[float]":
     """Its start, at unit length: what engines that have the option do."""
     if len(vector) <= dimensions:

@@ -16,6 +16,7 @@ from llm_server.llm.oobabooga import OobaboogaBackend
 from llm_server.llm.openai import OpenAIBackend
 from llm_server.llm.sglang import SGLangBackend
 from llm_server.llm.tabbyapi import TabbyAPIBackend
+from llm_server.llm.transformers import TransformersBackend
 from llm_server.llm.vllm import VLLMBackend
 from llm_server.llm.vllm_legacy import LegacyVLLMBackend
 
@@ -29,6 +30,7 @@ BACKENDS: dict[str, type[LLMBackend]] = {
     "sglang": SGLangBackend,
     "tabbyapi": TabbyAPIBackend,
     "koboldcpp": KoboldCppBackend,
+    "transformers": TransformersBackend,
     "openai": OpenAIBackend,
     "vllm-legacy": LegacyVLLMBackend,
     "oobabooga": OobaboogaBackend,

@@ -7,7 +7,6 @@ from dataclasses import replace
 from llm_server.generation import ECHO_ONLY, Delta, Generation, Json
 from llm_server.llm.base import Deltas, LLMBackend
 from llm_server.text.stop_strings import StopFilter
-from llm_server.wire.failures import LacksFeature
 
 
 def echoing(engine: LLMBackend, generation: Generation) -> Deltas:
@@ -21,8 +20,6 @@ def echoing(engine: LLMBackend, generation: Generation) -> Deltas:
     if is_text and "logprobs" not in options:  # ours to do: some engines ignore it in silence
         options = {name: value for name, value in options.items() if name != "echo"}
         prompts = [prompt[generation.pinned :] for prompt in prompts]  # without the admin's text
-    elif "echo" in engine.lacks:
-        raise LacksFeature("This model's engine cannot echo logprobs or token ids.", "echo")
     if ECHO_ONLY not in options:
         deltas = engine.generate(replace(generation, options=options))
         yield from deltas if "echo" in options else _after(prompts, deltas, generation.stop)

@@ -9,10 +9,8 @@ from typing import Any
 from llm_server.generation import Generation, Json
 from llm_server.llm.base import EngineInfo
 from llm_server.llm.openai import OpenAIBackend
-from llm_server.llm.refusals import ONE_AT_A_TIME
 from llm_server.sampling import ANY, COUNT, FRACTION, INT32, Rule, Rules
 from llm_server.text.prompts import flattened
-from llm_server.wire.failures import LacksFeature
 
 RULES: Rules = {
     "temperature": Rule(0),
@@ -52,7 +50,9 @@ RULES: Rules = {
 class KoboldCppBackend(OpenAIBackend):
     mode = "koboldcpp"
     rules = RULES
-    lacks = frozenset({"choices", "beams", "echo"})
+    supports = frozenset(
+        {"tools", "forced_tool", "images", "schema", "grammar", "logprobs", "prefill"}
+    )
     max_stop_strings = math.inf
     options = OpenAIBackend.options - {"echo", "suffix"}
 
@@ -81,6 +81,7 @@ class KoboldCppBackend(OpenAIBackend):
         return self.transport.call_if_there("/api/extra/tokencount", body)
 
     def request_body(self, generation: Generation) -> Json:
-        if generation.batch or generation.n > 1:
-            raise LacksFeature(ONE_AT_A_TIME, "choices")
-        return super().request_body(generation)
+        body = super().request_body(generation)
+        if generation.options.get("continue_final_message"):
+            body["continue_assistant_turn"] = True
+        return body

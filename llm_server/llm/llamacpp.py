@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
 from llm_server.errors import BackendError
-from llm_server.generation import Feature, Generation, Json, Kind
+from llm_server.features import Feature
+from llm_server.generation import Generation, Json, Kind
 from llm_server.llm.base import Deltas, EngineInfo, EngineSettings
 from llm_server.llm.chunks import completion_logprobs
 from llm_server.llm.listing import is_llama_swap
 from llm_server.llm.ollama_messages import offered_tools
-from llm_server.llm.openai import OpenAIBackend
+from llm_server.llm.openai import OpenAIBackend, schema_of
 from llm_server.llm.refusals import Refusals
 from llm_server.sampling import ANY, COUNT, FRACTION, INT32, Rule, Rules
 from llm_server.wire.failures import EngineRefusal, NoChatTemplate
@@ -66,7 +67,11 @@ class LlamaCppBackend(OpenAIBackend):
 
     mode = "llamacpp"
     rules = RULES
-    lacks = frozenset({"beams", "echo"})
+    supports = OpenAIBackend.supports - {"echo", "suffix"} | {
+        "grammar",
+        "prefill",
+        "template_options",
+    }
     max_stop_strings = math.inf
     options = OpenAIBackend.options - {"echo", "suffix"} | {
         "chat_template_kwargs",
@@ -120,6 +125,11 @@ class LlamaCppBackend(OpenAIBackend):
             lacks={name: _lacking(properties) for name, properties in known.items()},
         )
 
+    def gives_logits(self, model: str) -> bool:
+        """It turns only the scores of Qwen3's rerankers into probabilities."""
+        path = self._properties.get(model, {}).get("model_path", "")
+        return super().gives_logits(model) or "qwen3" not in f"{model} {path}".lower()
+
     def tokenize(self, model: str, text: str) -> list[int] | None:
         answer = self._ask("/tokenize", {"model": model, "content": text})
         return answer and list(answer["tokens"])
@@ -151,6 +161,11 @@ class LlamaCppBackend(OpenAIBackend):
         if generation.messages is not None and (properties or {}).get("chat_template") == "":
             raise NoChatTemplate
         body = super().request_body(generation)
+        if generation.messages is None and body.pop("response_format", None):
+            # Its route for raw prompts reads only this field.
+            body["json_schema"] = schema_of(generation) or {"type": "object"}
+        elif body.get("response_format") == {"type": "json_object"}:  # alone, that gets prose
+            body["response_format"] = {"type": "json_object", "schema": {"type": "object"}}
         if isinstance(body.get("tool_choice"), dict):  # it would ignore that
             body |= {"tools": offered_tools(body), "tool_choice": "required"}
         return body
@@ -194,6 +209,7 @@ def _kind_by_flags(model: Json) -> Kind | None:
 def _lacking(properties: Json) -> frozenset[Feature]:
     has: dict[Feature, object] = {
         "images": properties.get("modalities", {}).get("vision"),
+        "audio": properties.get("modalities", {}).get("audio"),
         "tools": properties.get("chat_template_caps", {}).get("supports_tools"),
     }
     return frozenset(feature for feature, answer in has.items() if answer is False)

@@ -10,16 +10,17 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from llm_server.errors import MALFORMED, BackendError, InvalidRequest
-from llm_server.generation import Delta, Feature, Generation, Json, Kind
+from llm_server.features import Feature
+from llm_server.generation import Delta, Generation, Json, Kind
 from llm_server.llm.base import Deltas, EngineInfo, EngineSettings, LLMBackend
 from llm_server.llm.chunks import completion_logprobs
 from llm_server.llm.kinds import kind_by_name, may_pass
-from llm_server.llm.ollama_messages import native_messages, offered_tools
+from llm_server.llm.ollama_messages import as_call, call_schema, native_messages, offered_tools
 from llm_server.llm.openai import schema_of
-from llm_server.llm.refusals import ONE_AT_A_TIME, Refusals
+from llm_server.llm.refusals import Refusals
 from llm_server.sampling import ANY, COUNT, FRACTION, INT32, Rule, Rules, translate
 from llm_server.tasks import Embedding, Outputs
-from llm_server.wire.failures import EngineRefusal, LacksFeature, status_in
+from llm_server.wire.failures import EngineRefusal, status_in
 from llm_server.wire.framing import json_records
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ class OllamaBackend(LLMBackend):
     rules = RULES
     owned_by = ""
     default_slots = 1
-    lacks = frozenset({"choices", "grammar", "beams", "echo"})
+    supports = frozenset({"tools", "forced_tool", "images", "schema", "logprobs", "prefill"})
     refusals = _REFUSALS
 
     def __init__(self, settings: EngineSettings, transport: "Transport") -> None:
@@ -135,12 +136,11 @@ class OllamaBackend(LLMBackend):
         return generation.messages is None
 
     def generate(self, generation: Generation) -> Deltas:
-        if generation.batch or generation.n > 1:
-            raise LacksFeature(ONE_AT_A_TIME, "choices")
         route = "/api/generate" if generation.messages is None else "/api/chat"
         try:
             with self.transport.stream(route, self._request_body(generation)) as chunks:
-                yield from self._deltas(chunks, is_chat=generation.messages is not None)
+                deltas = self._deltas(chunks, is_chat=generation.messages is not None)
+                yield from as_call(deltas) if "forced_tool" in generation.features() else deltas
         except (BackendError, InvalidRequest) as error:
             raise self.refusals.sort(error) from None
 
@@ -206,13 +206,13 @@ class OllamaBackend(LLMBackend):
             # Not in a chat, where they would cut reasoning short and replace the template's own.
             options |= {"stop": generation.stop} if generation.stop else {}
         else:
-            if not model.can("vision") and "images" in generation.features():  # it ignores them
-                raise LacksFeature("This model cannot see images.", "images")
             body["messages"] = native_messages(generation.messages)
             body |= {"tools": tools} if (tools := offered_tools(asked)) else {}
             if model.can("thinking") and (think := _think(generation)) is not None:
                 body["think"] = think
-        if schema := schema_of(generation):
+        if "forced_tool" in generation.features():
+            body["format"] = call_schema(offered_tools(asked))
+        elif schema := schema_of(generation):
             body["format"] = schema
         elif asked.get("response_format", {}).get("type") == "json_object":
             body["format"] = "json"

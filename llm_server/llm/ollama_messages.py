@@ -1,10 +1,12 @@
 """A chat in Ollama's own shape."""
 
 import contextlib
+from collections.abc import Iterator
 
 import orjson
 
-from llm_server.generation import Json, message_text
+from llm_server.generation import Delta, Json, message_text
+from llm_server.text.chats import arguments_of
 from llm_server.wire.failures import EngineRefusal
 
 
@@ -37,6 +39,30 @@ def offered_tools(options: Json) -> list[Json]:
         return []
     demanded = _function(choice).get("name")
     return [tool for tool in tools if demanded in (None, _function(tool).get("name"))]
+
+
+def call_schema(tools: list[Json]) -> Json:
+    """Ollama cannot be told to call a tool, but can be held to the JSON of a call."""
+    forms: list[Json] = []
+    definitions: Json = {}
+    for function in map(_function, tools):
+        arguments = function.get("parameters") or {"type": "object"}
+        definitions |= arguments.get("$defs", {})  # references start at the schema's root
+        fields = {"name": {"const": function.get("name")}, "arguments": arguments}
+        forms.append({"type": "object", "properties": fields, "required": list(fields)})
+    return {"anyOf": forms} | ({"$defs": definitions} if definitions else {})
+
+
+def as_call(deltas: Iterator[Delta]) -> Iterator[Delta]:
+    """Turns a reply that was held to `call_schema` into the call that it spells."""
+    texts = []
+    for delta in deltas:
+        texts.append(delta.text)
+        delta.text = "".join(texts) if delta.finish_reason else ""
+        if "name" in (call := arguments_of(delta.text)):
+            delta.extra = (delta.extra or {}) | {"tool_calls": [{"function": call}]}
+            delta.text, delta.finish_reason = "", "tool_calls"
+        yield delta
 
 
 def _function(holder: object) -> Json:

@@ -50,6 +50,7 @@ RULES: Rules = {
 class OobaboogaBackend(PromptOnlyBackend):
     mode = "oobabooga"
     rules = RULES
+    supports = PromptOnlyBackend.supports | {"grammar"}
 
     def probe(self) -> EngineInfo:
         model = self.transport.call("/api/v1/model")["result"]

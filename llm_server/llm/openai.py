@@ -5,9 +5,10 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from llm_server.errors import BackendError, InvalidRequest
-from llm_server.generation import Delta, Feature, Generation, Json, Kind
+from llm_server.features import Feature
+from llm_server.generation import Delta, Generation, Json, Kind
 from llm_server.llm.base import Deltas, EngineInfo, EngineSettings, LLMBackend
-from llm_server.llm.batches import scores_in, vectors_in
+from llm_server.llm.batches import as_probabilities, scores_in, vectors_in
 from llm_server.llm.chunks import read_chunks
 from llm_server.llm.kinds import kind_by_trial
 from llm_server.llm.listing import context_sizes, is_llama_swap, listed_models
@@ -18,7 +19,7 @@ from llm_server.wire.failures import EngineRefusal
 if TYPE_CHECKING:
     from llm_server.wire.transport import Transport
 
-MANY_MODELS = 24
+_MANY_MODELS = 24
 
 _SCHEMA_FIELDS = {"json_schema", "structured_outputs"}
 # Fields that a request does not need, each with the words of an engine that refuses it.
@@ -43,7 +44,20 @@ RULES: Rules = {
 class OpenAIBackend(LLMBackend):
     mode = "openai"
     rules = RULES
-    lacks: ClassVar[frozenset[Feature]] = frozenset({"grammar", "beams"})
+    # What OpenAI's API has. An engine that lacks one of these is taken to refuse it.
+    supports: ClassVar[frozenset[Feature]] = frozenset(
+        {
+            "tools",
+            "forced_tool",
+            "images",
+            "audio",
+            "choices",
+            "schema",
+            "logprobs",
+            "echo",
+            "suffix",
+        }
+    )
     max_stop_strings: ClassVar[float] = 4
     stream_options: ClassVar[Json] = {"include_usage": True}
     trimming: ClassVar[Json] = {}  # the fields that have it cut a batch's long inputs itself
@@ -56,6 +70,7 @@ class OpenAIBackend(LLMBackend):
         super().__init__(settings, transport)
         self._left_out: dict[str, frozenset[str]] = {}  # by model
         self._kinds: dict[str, Kind | None] = {}
+        self._gives_logits: set[str] = set()
         self._has_sought_root = False
         self._is_hosted: bool | None = None
 
@@ -63,10 +78,13 @@ class OpenAIBackend(LLMBackend):
         listed = self.list_models()
         if self._is_hosted is None:
             self._is_hosted = self.mode == "openai" and self._seems_hosted(listed)
+        is_vendors = len(listed) >= (2 if self.settings.api_key else _MANY_MODELS)
+        is_own = is_llama_swap(listed) or self.settings.swaps_models
         return EngineInfo(
             context_sizes(listed),
             swaps_models=is_llama_swap(listed),
             is_hosted=self._is_hosted,
+            is_catalogue=self._is_hosted and is_vendors and not is_own,
             api_root=self.transport.api_root,
         )
 
@@ -96,7 +114,7 @@ class OpenAIBackend(LLMBackend):
 
     def _seems_hosted(self, listed: list[Json]) -> bool:
         """An engine of one's own has a health route, as a rule, and few models."""
-        if self.settings.api_key or len(listed) >= MANY_MODELS:
+        if self.settings.api_key or len(listed) >= _MANY_MODELS:
             return True
         try:
             self.transport.read("/health")
@@ -121,9 +139,6 @@ class OpenAIBackend(LLMBackend):
         left_out = self._left_out.get(generation.model, ())
         is_withheld = "stop" in left_out or (_CHAT_STOPS in left_out and generation.messages)
         return not is_withheld and self.enforces(generation.stop)
-
-    def can_continue(self, generation: Generation) -> bool:
-        return generation.messages is None or "continue_final_message" in self.options
 
     def generate(self, generation: Generation) -> Deltas:
         """Before any text, a request is sent again without a field that stood in its way. If that
@@ -162,7 +177,14 @@ class OpenAIBackend(LLMBackend):
 
     def rerank(self, batch: Rerank) -> Outputs:
         body = {"query": batch.query, "documents": batch.inputs, "top_n": len(batch.inputs)}
-        return scores_in(self._pool("/rerank", batch, body))
+        scores = scores_in(self._pool("/rerank", batch, body))
+        if not all(0 <= score <= 1 for (score,) in scores.rows):
+            self._gives_logits.add(batch.model)
+        return as_probabilities(scores) if self.gives_logits(batch.model) else scores
+
+    def gives_logits(self, model: str) -> bool:
+        """Whether its scores are raw. Clients' thresholds expect 0 to 1."""
+        return model in self._gives_logits
 
     def _pool(self, route: str, batch: Batch, body: Json) -> Any:
         body |= {"model": batch.model, **(self.trimming if batch.trim else {})}
@@ -170,6 +192,9 @@ class OpenAIBackend(LLMBackend):
             return self.transport.call(self.transport.api_root + route, body)
         except (BackendError, InvalidRequest) as error:
             raise self.refusals.sort(error) from None
+
+    def needs_do_sample(self, generation: Generation) -> bool:
+        return self.settings.do_sample
 
     def route(self, generation: Generation) -> str:
         route = "/completions" if generation.messages is None else "/chat/completions"
@@ -186,7 +211,7 @@ class OpenAIBackend(LLMBackend):
             body["prompt"] = generation.batch or generation.memory + generation.prompt
         else:
             body["messages"] = generation.messages
-        if self.settings.do_sample:
+        if self.needs_do_sample(generation):
             body["generation_config"] = '{"do_sample": true}'
         if generation.n > 1:
             body["n"] = generation.n
@@ -201,7 +226,8 @@ def _with_schema_as_format(body: Json, generation: Generation) -> Json:
     """For engines that take a JSON schema only in OpenAI's way."""
     if schema := schema_of(generation):
         wrapped = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
-        body.setdefault("response_format", wrapped)
+        if "json_schema" not in body.get("response_format", ()):
+            body["response_format"] = wrapped
     return body
 
 

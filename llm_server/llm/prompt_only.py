@@ -8,15 +8,14 @@ from llm_server import sampling
 from llm_server.errors import MALFORMED, BackendError
 from llm_server.generation import Delta, Generation, Json
 from llm_server.llm.base import Deltas, LLMBackend
-from llm_server.llm.refusals import ONE_AT_A_TIME
 from llm_server.text.fitting import estimate_tokens
-from llm_server.wire.failures import EngineRefusal, NoChatTemplate
+from llm_server.wire.failures import NoChatTemplate
 
 Pieces = Generator[str, None, None]
 
 
 class PromptOnlyBackend(LLMBackend):
-    lacks = frozenset({"tools", "images", "choices", "schema", "echo"})
+    supports = frozenset({"beams", "prefill"})
 
     @abstractmethod
     def pieces(self, body: Json, max_tokens: int) -> Pieces:
@@ -35,8 +34,6 @@ class PromptOnlyBackend(LLMBackend):
     def generate(self, generation: Generation) -> Deltas:
         if generation.messages is not None:
             raise NoChatTemplate
-        if generation.batch or generation.n > 1:
-            raise EngineRefusal(ONE_AT_A_TIME)
         body = sampling.translate(generation.samplers, self.rules)
         body["prompt"] = generation.memory + generation.prompt
         count = 0

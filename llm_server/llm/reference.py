@@ -1,9 +1,10 @@
-"""Which samplers each engine takes, as a table for the docs."""
+"""Which samplers and features each engine takes, as tables for the docs."""
 
 import math
 
 from pydantic import AliasChoices
 
+from llm_server.features import FEATURES
 from llm_server.llm.detection import BACKENDS
 from llm_server.sampling import INT32, Rule, Samplers
 
@@ -16,6 +17,18 @@ def sampler_table() -> str:
         sent_as = "logit_bias" if name == "custom_token_bans" else name
         cells = (_cell(engine.rules.get(sent_as)) for engine in BACKENDS.values())
         rows.append([", ".join(f"`{it}`" for it in names), *cells])
+    return _table(rows)
+
+
+def feature_table() -> str:
+    rows = [["Feature", "Fields", *(f"`{mode}`" for mode in BACKENDS)]]
+    for feature, (what, fields) in FEATURES.items():
+        cells = ("yes" if feature in engine.supports else "no" for engine in BACKENDS.values())
+        rows.append([what[0].upper() + what[1:], ", ".join(f"`{it}`" for it in fields), *cells])
+    return _table(rows)
+
+
+def _table(rows: list[list[str]]) -> str:
     head, *body = (f"| {' | '.join(row)} |\n" for row in rows)
     return "".join([head, "|---" * len(rows[0]) + "|\n", *body])
 

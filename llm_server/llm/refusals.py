@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from llm_server.errors import BackendError
-from llm_server.generation import Feature
-from llm_server.wire.failures import EngineRefusal, LacksFeature, Overfull
-
-ONE_AT_A_TIME = "This model's engine makes one reply to one text prompt at a time."
+from llm_server.features import Feature, Unsupported
+from llm_server.wire.failures import EngineRefusal, Overfull
 
 _REFUSED = "The engine refused the request: "
 _TELLING_CHARACTERS = 300  # further on, an engine may be quoting the request
@@ -50,7 +48,7 @@ class Refusals:
         message = words if isinstance(error, EngineRefusal) else _REFUSED + words
         for pattern, feature in self.lacking.items():
             if _says(pattern, words):
-                return LacksFeature(message, feature)
+                return Unsupported([feature], message)
         if isinstance(error, EngineRefusal):
             return (
                 BackendError("cannot serve the model", words, 404)

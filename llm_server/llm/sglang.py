@@ -29,7 +29,13 @@ _MOST_BELIEVED_SLOTS = 64
 class SGLangBackend(VLLMLikeBackend):
     mode = "sglang"
     rules = RULES
-    lacks = frozenset({"beams"})
+    # It ignores `suffix` unless it was started with a template for that, which it does not tell.
+    supports = OpenAIBackend.supports - {"suffix"} | {
+        "video",
+        "grammar",
+        "prefill",
+        "template_options",
+    }
     max_stop_strings = math.inf
 
     def probe(self) -> EngineInfo:

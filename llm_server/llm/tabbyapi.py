@@ -3,11 +3,12 @@
 import math
 
 from llm_server.errors import BackendError
-from llm_server.generation import Feature, Generation, Json
+from llm_server.features import Feature
+from llm_server.generation import Generation, Json
 from llm_server.llm.base import EngineInfo
 from llm_server.llm.openai import OpenAIBackend
 from llm_server.sampling import ANY, COUNT, FRACTION, Rule, Rules
-from llm_server.wire.failures import LacksFeature, NoChatTemplate
+from llm_server.wire.failures import NoChatTemplate
 
 RULES: Rules = {
     "temperature": Rule(0, 10),
@@ -45,7 +46,18 @@ class TabbyAPIBackend(OpenAIBackend):
     mode = "tabbyapi"
     rules = RULES
     default_slots = 1
-    lacks = frozenset({"beams", "echo"})
+    supports = frozenset(
+        {
+            "tools",
+            "images",
+            "choices",
+            "schema",
+            "grammar",
+            "logprobs",
+            "prefill",
+            "template_options",
+        }
+    )
     max_stop_strings = math.inf
     options = OpenAIBackend.options - {"echo", "suffix"} | {
         "chat_template_kwargs",
@@ -53,7 +65,6 @@ class TabbyAPIBackend(OpenAIBackend):
         "add_generation_prompt",
     }
     _has_template = True
-    _sees = True
 
     def probe(self) -> EngineInfo:
         """Its list may hold every folder, but only the loaded model ever answers."""
@@ -64,12 +75,11 @@ class TabbyAPIBackend(OpenAIBackend):
         if len(names) > 1 and not self.settings.model:
             raise BackendError("does not say which of its models is loaded, so `model` must")
         self._has_template = properties.get("chat_template") != ""
-        self._sees = own.get("use_vision") is not False
         context = own.get("max_seq_len") or properties.get("default_generation_settings", {}).get(
             "n_ctx"
         )
         slots = own.get("max_batch_size") or properties.get("total_slots")
-        lacks: frozenset[Feature] = frozenset(() if self._sees else ("images",))
+        lacks: frozenset[Feature] = frozenset(["images"] if own.get("use_vision") is False else [])
         return EngineInfo(
             dict.fromkeys(names, context and int(context)),
             slots and int(slots),
@@ -95,8 +105,6 @@ class TabbyAPIBackend(OpenAIBackend):
     def request_body(self, generation: Generation) -> Json:
         if generation.messages is not None and not self._has_template:
             raise NoChatTemplate
-        if not self._sees and "images" in generation.features():  # it would drop them in silence
-            raise LacksFeature("This model cannot see images.", "images")
         body = super().request_body(generation)
         if body.get("response_format") == {"type": "json_object"}:
             body["response_format"] = {"type": "json"}

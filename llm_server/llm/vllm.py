@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import accumulate, islice
 from typing import ClassVar
 
+from llm_server.features import FEATURES
 from llm_server.generation import Generation, Json
 from llm_server.llm.base import Deltas, EngineInfo, Load
 from llm_server.llm.chunks import delta_of
@@ -58,7 +59,7 @@ RULES: Rules = {
 class VLLMBackend(VLLMLikeBackend):
     mode = "vllm"
     rules = RULES
-    lacks = frozenset()
+    supports = frozenset(FEATURES)
     refusals = _REFUSALS
     # With usage on every chunk, a reply that is cut short is still counted exactly.
     stream_options: ClassVar[Json] = {"include_usage": True, "continuous_usage_stats": True}
@@ -84,7 +85,7 @@ class VLLMBackend(VLLMLikeBackend):
     def generate(self, generation: Generation) -> Deltas:
         samplers = generation.samplers
         try:
-            if samplers.get("num_beams", 1) > 1 or "use_beam_search" in generation.options:
+            if generation.uses_beams:
                 yield from self._beam_search(generation)
             else:
                 yield from super().generate(generation)
@@ -120,10 +121,10 @@ class VLLMBackend(VLLMLikeBackend):
             body["logit_bias"] = dict(islice(body["logit_bias"].items(), _MOST_BIASES))
         if "stop_token_ids" in body:
             body["stop_token_ids"] = body["stop_token_ids"][:_MOST_STOP_IDS]
-        if (grammar := body.pop("grammar", None)) and "response_format" not in body:
-            body.setdefault("structured_outputs", {"grammar": grammar})
-        if (schema := generation.options.get("json_schema")) and "response_format" not in body:
-            body.setdefault("structured_outputs", {"json": schema})
+        if grammar := body.pop("grammar", None):
+            body["structured_outputs"] = {"grammar": grammar}
+        if schema := generation.options.get("json_schema"):
+            body["structured_outputs"] = {"json": schema}
         return body
 
 

@@ -28,7 +28,6 @@ RULES: Rules = {
 class LegacyVLLMBackend(PromptOnlyBackend):
     mode = "vllm-legacy"
     rules = RULES
-    lacks = PromptOnlyBackend.lacks | {"grammar"}
 
     def probe(self) -> EngineInfo:
         try:

@@ -30,6 +30,8 @@ class VLLMLikeBackend(OpenAIBackend):
 
     def request_body(self, generation: Generation) -> Json:
         body = super().request_body(generation)
+        if generation.cache_salt:
+            body["cache_salt"] = generation.cache_salt
         if body.get("top_k") == 0:
             body["top_k"] = -1  # "off" in every release; 0 only in recent ones
         if "min_tokens" in body:

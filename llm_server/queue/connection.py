@@ -20,7 +20,7 @@ from redis.retry import Retry
 TIMEOUT_SECONDS = 2.0
 
 _MAX_CONNECTIONS = 16
-_FOR_EACH_REQUEST = ("admit", "release")
+_FOR_EACH_REQUEST = ("admit", "release", "prompts")
 # Each may use those before it.
 _LIBRARY = (
     *("common", "backends", "speeds", "homes", "shares"),

@@ -23,7 +23,7 @@ GRACE_SECONDS = 2 * BEAT_SECONDS
 _SCRIPTS = (
     *("admit", "release", "nudge", "beat", "restore", "leave", "settle", "survey"),
     *("declare", "judge", "overfull", "observe", "learn", "post", "throttle"),
-    *("check", "use", "inspect", "expect", "alerts", "lend", "loans"),
+    *("check", "use", "inspect", "expect", "alerts", "lend", "loans", "prompts"),
 )
 
 
@@ -153,6 +153,9 @@ class PriorityQueue:
 
     def alerts(self, troubles: Mapping[str, Sequence[object]]) -> list[str]:
         return list(self._run("alerts", orjson.dumps(troubles, default=list)))
+
+    def remember_prompt(self, caller: str, entries: list[str]) -> list[str]:
+        return list(self._run("prompts", caller, *entries))
 
     def post(self, message: Json, to: str = "") -> int:
         """Send to one process, or to all the others. Returns how many that is."""

@@ -15,11 +15,11 @@ from gevent import monkey
 from llm_server.app import create_app
 from llm_server.config.live import LiveConfig
 from llm_server.config.loading import ConfigSource
-from llm_server.database.migrations import open_database
 from llm_server.errors import SetupError
 from llm_server.logs import configure_logging
 from llm_server.routes.description import Dialect
 from llm_server.routes.dialects import DIALECTS
+from llm_server.runtime.upgrade import upgrade
 from llm_server.services import Services
 
 _LAST_WORDS_SECONDS = 5  # before gunicorn kills the worker
@@ -32,7 +32,7 @@ def hosted_app(dialects: Sequence[Dialect] = DIALECTS) -> WSGIApplication:
     if not config.settings.redis_url:
         raise SetupError("Set redis_url: only `llm-server serve` runs a private Redis.")
     configure_logging(config.settings)
-    open_database(config.settings).close()
+    upgrade(config.settings)
     services = Services(config, config.settings.redis_url)
     services.start()
 

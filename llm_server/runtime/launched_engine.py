@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import logging
 import os
+import secrets
 import shutil
 import socket
 import subprocess
@@ -21,6 +22,7 @@ from llm_server.runtime.companion import Companion
 log = logging.getLogger(__name__)
 
 _LONGEST_PAUSE_SECONDS = 60
+_GUARD_FOLDER = Path(__file__).with_name("engine_guard")
 # For the engine's Python, which has the hub's library.
 _PRINT_CONFIG = """
 import os, sys
@@ -45,16 +47,27 @@ class EnginePlan:
     def __init__(self, model: str) -> None:
         self.model = model
         self.on_gpu = _has_nvidia_gpu()
+        self.key = secrets.token_hex(20)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
 
     @property
+    def environment(self) -> dict[str, str]:
+        """Gives the engine its guard and its key. Any user of this machine could read a flag."""
+        guard = filter(None, (str(_GUARD_FOLDER), os.environ.get("PYTHONPATH")))
+        return {"PYTHONPATH": os.pathsep.join(guard), "VLLM_API_KEY": self.key}
+
+    @property
     def backend(self) -> Json:
-        entry = {"backend_url": f"http://127.0.0.1:{self.port}", "model": self.model}
+        entry = {
+            "backend_url": f"http://127.0.0.1:{self.port}",
+            "model": self.model,
+            "api_key": self.key,
+        }
         if self.on_gpu:
             return entry | {"mode": "vllm"}
         # transformers runs one generation at a time; more would wait there, outside the fair queue.
-        return entry | {"mode": "openai", "concurrent_gens": 1, "do_sample": True}
+        return entry | {"mode": "transformers", "concurrent_gens": 1}
 
 
 class LaunchedEngine(Companion):
@@ -77,8 +90,9 @@ class LaunchedEngine(Companion):
         ]
         command += ["--disable-uvicorn-access-log"] if plan.on_gpu else ["--device", "cpu"]
         path = f"{program.parent}{os.pathsep}{os.environ.get('PATH', '')}"
+        own = plan.environment | {"PATH": path}
         # transformers writes only its access log to stdout, where our probes would drown the rest.
-        super().__init__(command, environment=_QUIET | {"PATH": path}, show_stdout=plan.on_gpu)
+        super().__init__(command, environment=_QUIET | own, show_stdout=plan.on_gpu)
         log.info(
             "Loading %s with %s. It cannot be reached until then; the first start downloads it.",
             plan.model,

@@ -12,7 +12,6 @@ from llm_server import descriptors
 from llm_server.config.live import LiveConfig
 from llm_server.config.loading import ConfigSource
 from llm_server.config.schema import Settings
-from llm_server.database.migrations import open_database
 from llm_server.errors import SetupError
 from llm_server.folders import scratch_folder
 from llm_server.logs import configure_logging
@@ -21,6 +20,7 @@ from llm_server.runtime.launched_engine import EnginePlan, LaunchedEngine
 from llm_server.runtime.lock import lock_data_dir
 from llm_server.runtime.master import Master
 from llm_server.runtime.private_redis import PrivateRedis
+from llm_server.runtime.upgrade import upgrade
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def serve(source: ConfigSource, model: str | None = None) -> None:
             redis.start()
             redis.wait_until_ready()
             redis_url = redis.url
-        open_database(settings).close()
+        upgrade(settings)
         if plan:
             companions.append(engine := LaunchedEngine(plan))
             stack.callback(engine.stop)

@@ -26,6 +26,7 @@ from llm_server.generation import Json
 
 _REASONING_LABELS = ("reasoning", "reasoning_content")
 _CALL_FIELDS = ("index", "id", "type", "function")
+_DROPPED = -1  # in place of a call's part
 
 
 @dataclass(slots=True)
@@ -64,8 +65,11 @@ class _Growing:
 class Assembler:
     """Raises BackendError for a piece that cannot be understood."""
 
-    def __init__(self, choice: int) -> None:
+    def __init__(self, choice: int, one_call: bool = False, shows_reasoning: bool = True) -> None:
+        """Few engines can be told to make only `one_call` or to keep their reasoning back."""
         self._choice = choice
+        self._one_call = one_call
+        self._shows_reasoning = shows_reasoning
         self._parts: list[_Growing] = []
         self._ended = 0  # how many of the parts
         self._open_text: _Growing | None = None  # set while text can go straight out
@@ -110,7 +114,7 @@ class Assembler:
     # Taking in
 
     def _take(self, text: str, extra: Json) -> None:
-        if extra and (labels := tuple(filter(extra.get, _REASONING_LABELS))):
+        if self._shows_reasoning and (labels := tuple(filter(extra.get, _REASONING_LABELS))):
             self._extend(Reasoning("", labels), extra[labels[0]])
         if text:
             self._extend(Text(), text)
@@ -128,6 +132,8 @@ class Assembler:
         function = piece.get("function") or {}
         name, arguments = _string(function.get("name") or ""), function.get("arguments")
         at = self._place_of_call(piece, position, name)
+        if at == _DROPPED:
+            return
         growing = self._parts[at]
         head = growing.head
         assert isinstance(head, ToolCall), "it was found among the calls"
@@ -148,7 +154,14 @@ class Assembler:
         at = self._calls.get(key)
         if at is None and not (given and name):
             at = self._calls.get((index, ""))
-        if at is None or (name and not given and self._parts[at].is_followed_by(piece["function"])):
+        is_new = (
+            at is None
+            or at == _DROPPED
+            or (name and not given and self._parts[at].is_followed_by(piece["function"]))
+        )
+        if is_new and self._one_call and self._call_ids:
+            at = _DROPPED
+        elif is_new or at is None:
             at = len(self._parts)
             call_id = given if given and given not in self._call_ids else _new_call_id()
             self._parts.append(_Growing(ToolCall(call_id, "", number=len(self._call_ids))))

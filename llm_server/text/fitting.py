@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+import orjson
+
 from llm_server.errors import ContextTooLong
 from llm_server.generation import Generation
 
@@ -16,6 +18,8 @@ _BYTES_PER_TOKEN = 3.5  # a little below English, so that estimates err on the s
 _MOST_CHARACTERS_PER_TOKEN = 32  # on average; longer text is not worth sending to a tokenizer
 _TEMPLATE_TOKENS = 256
 _TOKENS_PER_MESSAGE = 16
+_TOKENS_PER_IMAGE = 4096
+_OTHER_TEXTS = ("name", "tool_call_id", "reasoning", "reasoning_content")  # of a message
 _CLOSE_ENOUGH = 0.98
 _MAX_MEASUREMENTS = 10
 
@@ -26,7 +30,24 @@ class Sized(NamedTuple):
 
 
 def estimate_tokens(generation: Generation) -> int:
-    return _likely_tokens(generation, _size(generation))
+    size = sum(map(_bytes_in, generation.texts())) + len(str(generation.options.get("tools", "")))
+    return int(size / _BYTES_PER_TOKEN) + 4 * len(generation.messages or ()) + 1
+
+
+def most_tokens(generation: Generation, per_medium: int = _TOKENS_PER_IMAGE) -> int:
+    """A bound on the prompt's tokens that needs no tokenizer: no token is shorter than a byte."""
+    if generation.messages is None:
+        prompts = generation.batch or [generation.memory + generation.prompt]
+        most = sum([2 + (_bytes_in(it) if isinstance(it, str) else len(it)) for it in prompts])
+    else:
+        most = _TEMPLATE_TOKENS + sum(map(_bytes_in, generation.texts()))
+        for message in generation.messages:
+            most += _TOKENS_PER_MESSAGE
+            if len(message) > 2:
+                most += sum(_bytes_in(message.get(name) or "") for name in _OTHER_TEXTS)
+            if isinstance(parts := message.get("content"), list):
+                most += per_medium * sum(part["type"] != "text" for part in parts)
+    return most + (len(orjson.dumps(generation.options)) if generation.options else 0)
 
 
 def tokens_in(text: str) -> int:
@@ -45,9 +66,8 @@ def fitted(
     if generation.trim and len(generation.prompt) + len(generation.memory) > longest:
         prompt, memory = generation.prompt[-longest:], _memory_keeping(generation, longest)
         generation = replace(generation, prompt=prompt, memory=memory)
-    size = _size(generation)
-    likely = _likely_tokens(generation, size)
-    if _most_tokens(generation, size) + generation.max_tokens <= (smallest or context):
+    likely = estimate_tokens(generation)
+    if most_tokens(generation) + generation.max_tokens <= (smallest or context):
         return Sized(generation, likely)
     if generation.batch:  # each prompt has its own room, which the engine will judge
         return Sized(replace(generation, max_tokens=min(generation.max_tokens, context)), likely)
@@ -78,6 +98,20 @@ def fitted(
     return Sized(replace(generation, max_tokens=min(generation.max_tokens, room)), tokens)
 
 
+def cut_to(text: str, limit: int, count: Counter) -> tuple[str, int]:
+    """The longest start of `text` within `limit` tokens, and about the tokens of the whole."""
+    if (most := _bytes_in(text)) <= limit:
+        return text, most
+
+    def measure(candidate: Generation) -> int:
+        return count(candidate) or estimate_tokens(candidate)
+
+    start = text[: (limit + 1) * _MOST_CHARACTERS_PER_TOKEN]
+    tokens = measure(Generation(start))
+    kept, _ = _keep_most(lambda it: Generation(start[:it]), len(start), tokens, limit, measure)
+    return kept.prompt, tokens * len(text) // len(start)
+
+
 def shortened(generation: Generation) -> Generation | None:
     """A quarter less, for when an engine refuses what we thought would fit. None at the minimum."""
     if generation.batch:
@@ -87,23 +121,8 @@ def shortened(generation: Generation) -> Generation | None:
     return shorter if left < tokens else None
 
 
-def _size(generation: Generation) -> int:
-    return sum(map(_bytes_in, generation.texts())) + len(str(generation.options.get("tools", "")))
-
-
 def _bytes_in(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode())
-
-
-def _likely_tokens(generation: Generation, size: int) -> int:
-    return int(size / _BYTES_PER_TOKEN) + 4 * len(generation.messages or ()) + 1
-
-
-def _most_tokens(generation: Generation, size: int) -> int:
-    """No token is shorter than a byte, so below this bound the tokenizer need not be asked."""
-    if generation.messages is None:
-        return size + 2
-    return size + _TEMPLATE_TOKENS + _TOKENS_PER_MESSAGE * len(generation.messages)
 
 
 def _trimmed(

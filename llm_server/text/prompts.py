@@ -2,13 +2,24 @@
 
 from dataclasses import replace
 
-from llm_server.generation import Generation, Json, message_text
+from llm_server.features import Feature, Unsupported
+from llm_server.generation import CONSTRAINT_OPTIONS, Generation, Json, message_text
 
 _MARKERS = ("### USER:", "### ASSISTANT:", "### SYSTEM:", "### TOOL:")
+_NEED_A_TEMPLATE: frozenset[Feature] = frozenset(
+    {"tools", "images", "audio", "video", "logprobs", "template_options", "thinking_budget"}
+)
+_RAW_OPTIONS = CONSTRAINT_OPTIONS | {"allowed_token_ids", "use_beam_search"}
+# An engine could not take these up from the middle of a reply.
+_NOT_CONTINUABLE: frozenset[Feature] = frozenset(
+    {"choices", "schema", "grammar", "regex", "choice", "structured_outputs"}
+)
 
 
 def flattened(generation: Generation) -> Generation:
     """A chat as a raw prompt, for a model that has no template of its own."""
+    if lost := generation.features() & _NEED_A_TEMPLATE:
+        raise Unsupported(lost, "It has no chat template.")
     messages = generation.messages or []
     turns = [f"### {message['role'].upper()}: {message_text(message)}" for message in messages]
     if not generation.options.get("continue_final_message"):
@@ -20,7 +31,7 @@ def flattened(generation: Generation) -> Generation:
         messages=None,
         prompt="\n\n".join(turns),
         stop=(*generation.stop, *markers),
-        options={},
+        options={name: it for name, it in generation.options.items() if name in _RAW_OPTIONS},
     )
 
 
@@ -42,13 +53,14 @@ def with_system_text(generation: Generation, text: str, *, last: bool = False) -
 
 def is_continuable(generation: Generation) -> bool:
     """Whether an engine could take up its reply from the text so far."""
-    return generation.features().isdisjoint(("choices", "schema", "grammar", "echo"))
+    return generation.features().isdisjoint(_NOT_CONTINUABLE) and "echo" not in generation.options
 
 
 def is_pausable(generation: Generation) -> bool:
     """A continuation is sampled afresh, and may not fall in the middle of a tool call or a beam."""
     is_seeded = "seed" in generation.samplers
-    return not is_seeded and generation.features() <= {"images"}
+    has_calls = "tools" in generation.options
+    return is_continuable(generation) and not (is_seeded or has_calls or generation.uses_beams)
 
 
 def continued(generation: Generation, text: str) -> Generation:

@@ -11,6 +11,7 @@ from llm_server.events import Choice, Finished, Piece, Reason, ToolCall, Usage
 from llm_server.generation import ECHO_ONLY, UNSTATED, Delta, Generation, Json
 from llm_server.text.assembler import Assembler
 from llm_server.text.charges import prompt_charge, reply_charge, written_in
+from llm_server.text.fitting import estimate_tokens
 from llm_server.text.prompts import continued, is_continuable
 from llm_server.text.stop_strings import StopFilter
 
@@ -66,11 +67,12 @@ class Reply:
         self._last_count = 0
         self._most_chunks = _most_chunks(generation.max_tokens)
         self._is_unseen = False
+        self._context: int | None = None
 
-    def next_leg(self) -> Generation:
-        """What to ask of a backend: all of the reply, or the rest of it."""
-        self._earlier_tokens, self._prompt_tokens = self.tokens, self._reported_prompt_tokens
-        self._leg_usage = None
+    def next_leg(self, context: int | None = None) -> Generation:
+        """What to ask of a backend with that context: all of the reply, or the rest of it."""
+        self._earlier_tokens, self._prompt_tokens = self.tokens, self.prompt_tokens
+        self._leg_usage, self._context = None, context
         if self.first_token is None:
             self._earlier_tokens = 0
             self._drafts.clear()
@@ -157,7 +159,10 @@ class Reply:
     def _new_draft(self, index: int) -> _Draft:
         if not 0 <= index < self.generation.choices:
             raise BackendError("sent a choice that was not asked for")
-        self._drafts[index] = draft = _Draft(self._new_filter(), Assembler(index))
+        options = self.generation.options
+        one_call = options.get("parallel_tool_calls") is False
+        parts = Assembler(index, one_call, options.get("include_reasoning", True))
+        self._drafts[index] = draft = _Draft(self._new_filter(), parts)
         return draft
 
     def _new_filter(self) -> StopFilter | None:
@@ -178,7 +183,7 @@ class Reply:
 
     def so_far(self) -> Finished:
         choices = [self._choice(index, draft) for index, draft in sorted(self._drafts.items())]
-        return Finished(choices or [Choice(0, [], "stop")], self._usage())
+        return Finished(choices or [Choice(0, [], "stop")], self.usage())
 
     def _choice(self, index: int, draft: _Draft) -> Choice:
         parts = draft.parts.parts()
@@ -241,13 +246,17 @@ class Reply:
         return self._earlier_tokens + reply_charge(most, reported if reported >= seen else 0, seen)
 
     @property
-    def _reported_prompt_tokens(self) -> int:
-        # A later leg's prompt includes the reply so far.
+    def prompt_tokens(self) -> int:
+        """As an engine has counted them; 0 if none has."""
         reported = _count(self._leg_usage, "prompt_tokens")
+        reported = prompt_charge(
+            reported, self._context, self.generation.choices // self.generation.n
+        )
+        # A later leg's prompt includes the reply so far.
         return self._prompt_tokens or (reported and max(reported - self._earlier_tokens, 1))
 
-    def _usage(self) -> Usage:
-        usage = Usage(prompt_charge(self.generation, self._reported_prompt_tokens), self.tokens)
+    def usage(self) -> Usage:
+        usage = Usage(self.prompt_tokens or estimate_tokens(self.generation), self.tokens)
         if isinstance(reported := self._leg_usage, dict):
             usage.details = {name: reported[name] for name in _DETAILS if reported.get(name)}
         if usage.details:

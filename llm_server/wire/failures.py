@@ -3,7 +3,6 @@
 import re
 
 from llm_server.errors import BackendError, ContextTooLong, InvalidRequest
-from llm_server.generation import Feature
 from llm_server.secrecy import REDACTED
 
 _MAX_REASON = 1000
@@ -52,14 +51,6 @@ class Unanswered(BackendError):
 
 class EngineRefusal(InvalidRequest):
     pass
-
-
-class LacksFeature(EngineRefusal):
-    """Another engine of the same model may have it."""
-
-    def __init__(self, message: str, feature: Feature) -> None:
-        super().__init__(message)
-        self.feature = feature
 
 
 class ReplyTooLong(ContextTooLong):

@@ -47,6 +47,7 @@ class InferenceWorker:
                 self._work_through(job.task)
         except Exception as problem:
             error = as_server_error(problem, job)
+        job.is_ending = True
         try:
             self._finish(error)
         except Exception as problem:
@@ -58,6 +59,8 @@ class InferenceWorker:
             job.holding.breathe()
             plan = shop.preparer.plan(job, self._model, shop.config.settings)
         assert isinstance(plan.task, Generation), "as it was asked"
+        if not shop.config.settings.share_prompt_cache:
+            plan.task.cache_salt = shop.prompt_cache.salt_of(job.caller)
         if job.holding.is_large:
             job.holding.breathe()
             _keep_only(plan.task, job)
@@ -74,8 +77,11 @@ class InferenceWorker:
 
     def _work_through(self, batch: Batch) -> None:
         """It makes way after each slice, so that a large batch holds no backend for long."""
-        job, total = self._job, sum(sizes(batch))
+        job, shop = self._job, self._shop
+        with job.waits:
+            batch = shop.preparer.limit_inputs(batch, job.caller, self._model, shop.config.settings)
         job.outputs = outputs = Outputs()
+        total = sum(sizes(batch))
         for piece in slices(replace(batch, model=self._model.name)):
             plan = plan_of_slice(piece, self._model, total)
             route = Route(self._shop, job, self._model, plan)
@@ -140,8 +146,18 @@ class InferenceWorker:
         shop.recorder.record(job, error, result if counts else None)
         # Before the last event, so that the client's next request finds its place free.
         self._queueing.release(release)
+        self._hide_others_cache(usage)
         last_pieces = job.reply.news if job.reply and job.heartbeat else ()
         job.mailbox.close(*last_pieces, Failed(failure) if failure else result)
+
+    def _hide_others_cache(self, usage: Usage) -> None:
+        if (reply := self._job.reply) and reply.generation.cache_salt:
+            repeated = self._shop.prompt_cache.repeated_tokens(
+                reply.generation, reply.prompt_tokens
+            )
+            usage.cached = min(usage.cached, repeated)
+            if "prompt_tokens_details" in usage.details:
+                usage.details["prompt_tokens_details"] = {"cached_tokens": usage.cached}
 
     def _give_up(self, error: ServerError) -> None:
         """After a mistake of ours in finishing."""

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from llm_server.accounts.caller import Caller
 from llm_server.accounts.ledger import Holding
-from llm_server.cluster.model import Model
+from llm_server.accounts.routing import RoutingPolicy
 from llm_server.errors import InternalError, ServerError
-from llm_server.events import Queued, Working
+from llm_server.events import Queued, Usage, Working
 from llm_server.generation import Generation
 from llm_server.tasks import Outputs, Task
 from llm_server.text.reply import Reply
@@ -56,17 +56,21 @@ class Job:
     outputs: Outputs | None = field(default=None, init=False)  # of a batch, so far
     attempts: list[Attempt] = field(default_factory=list, init=False)
 
+    is_noted: bool = field(default=False, init=False)  # it has a row for the case of a crash
+    is_ending: bool = field(default=False, init=False)
     place: Place = field(default_factory=Place, init=False)
     mailbox: Mailbox = field(default_factory=Mailbox, init=False)
     waits: Interruptible = field(default_factory=Interruptible, init=False)
 
-    def view_of(self, model: Model) -> Model:
-        """With only the backends that may have this request. A forged tool call would run on a
-        member's machine, and a forged vector would spoil an index, so no lender gets those."""
-        if model.trusts <= {"own"}:
-            return model
-        is_plain = isinstance(self.task, Generation) and "tools" not in self.task.options
-        return model.among(self.caller.trusts if is_plain else self.caller.trusts - {"lent"})
+    @property
+    def policy(self) -> RoutingPolicy:
+        return RoutingPolicy(self.caller, self.task)
+
+    def usage_so_far(self) -> Usage | None:
+        """None until an engine has made something for it."""
+        if self.reply and self.reply.tokens:
+            return self.reply.usage()
+        return Usage(self.outputs.tokens, 0) if self.outputs and self.outputs.rows else None
 
     def cancel(self, reason: ServerError) -> None:
         if not self.mailbox.is_closed:

@@ -13,7 +13,7 @@ from llm_server.accounts.caller import Caller
 from llm_server.config.schema import Settings
 from llm_server.deadlines import give_up_after
 from llm_server.descriptors import for_questions
-from llm_server.errors import MALFORMED, Flagged
+from llm_server.errors import MALFORMED, Flagged, Unavailable
 from llm_server.generation import Generation, Json
 from llm_server.text.prompts import with_system_text
 
@@ -71,11 +71,18 @@ class Moderator:
         if new := {it: text for it, text in by_digest.items() if it not in verdicts}:
             answers = self._ask(list(new.values()), settings)
             fresh = dict(zip(new, answers, strict=False))
+            verdicts |= fresh
             if len(answers) == len(new):
                 self._verdicts.update(fresh)
-            else:
+            elif settings.openai_moderation_action == "steer":
                 self._on_unchecked()
-            verdicts |= fresh
+            elif all(names is None for names in verdicts.values()):
+                raise Unavailable(
+                    "This server checks prompts, and its moderation service does not answer. "
+                    "Try again shortly.",
+                    code="moderation_unavailable",
+                    retry_after=5,
+                )
         hits = [names for names in verdicts.values() if names is not None]
         return sorted({name for names in hits for name in names}) if hits else None
 
@@ -96,7 +103,7 @@ class Moderator:
                 problem = f"it answered with status {response.status_code}"
             except (OSError, *MALFORMED) as error:
                 problem = f"asking it ended in {type(error).__name__}"
-        log.warning("Serving a request without moderation: %s.", problem)
+        log.warning("The moderation service could not check a request: %s.", problem)
         return []
 
 

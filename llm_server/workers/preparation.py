@@ -1,6 +1,8 @@
 """Turns what a client asked for into what an engine will be asked, before a slot is taken."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -12,11 +14,11 @@ from llm_server.cluster.model import Model
 from llm_server.cluster.offers import Needs
 from llm_server.cluster.tokenizer import Tokenizer
 from llm_server.config.schema import Settings
-from llm_server.errors import ContextTooLong
-from llm_server.generation import Generation
-from llm_server.tasks import Batch, Task
+from llm_server.errors import ContextTooLong, InvalidRequest
+from llm_server.generation import CONSTRAINT_OPTIONS, Generation
+from llm_server.tasks import Batch, Rerank, Task
 from llm_server.text.batches import sizes
-from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, estimate_tokens, fitted, tokens_in
+from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, cut_to, estimate_tokens, fitted, tokens_in
 from llm_server.text.prompts import with_system_text
 from llm_server.workers.job import Job
 from llm_server.workers.moderator import Moderator
@@ -40,6 +42,16 @@ def _plan_of(generation: Generation, tokens: int, needs: Needs, may_not_fit: boo
     return Plan(generation, tokens, needs, most, may_not_fit)
 
 
+def _beyond_tier(what: str, tokens: int, caller: Caller) -> ContextTooLong:
+    who, allowed = "this key" if caller.key else "a caller without a key", caller.tier.max_context
+    refusal = ContextTooLong(
+        f"{what} takes about {tokens} tokens, but the tier {caller.tier_name} allows "
+        f"{who} a context of {allowed}, any reply included."
+    )
+    refusal.tokens, refusal.context = tokens, allowed or 0
+    return refusal
+
+
 class Preparer:
     def __init__(self, tokenizer: Tokenizer, moderator: Moderator | None = None) -> None:
         self._tokenizer = tokenizer
@@ -47,14 +59,43 @@ class Preparer:
         self._in_progress: Counter[str] = Counter()
 
     def plan(self, job: Job, model: Model, settings: Settings) -> Plan:
-        # The queue has not counted this request yet, so one client could otherwise keep any number
-        # of calls to the tokenizer and the moderation service going.
-        holder, limits = holder_of(job.caller), limits_of(job.caller, settings)
+        with self._counted(job.caller, settings):
+            return self._plan(job, model, settings)
+
+    def limit_inputs(self, batch: Batch, caller: Caller, model: Model, settings: Settings) -> Batch:
+        """Holds each input to the caller's context, and each document to the length it asks for."""
+        allowed = caller.tier.max_context
+        asked = batch.max_tokens_per_doc if isinstance(batch, Rerank) else None
+        if not (limits := list(filter(None, (allowed, asked)))):
+            return batch
+        count = partial(self._tokenizer.count_prompt, model)
+        with self._counted(caller, settings):
+            if isinstance(batch, Rerank) and allowed:  # the query is read with each document
+                query, _ = cut_to(batch.query, allowed // 2, count)
+                limits.append(allowed - (count(Generation(query)) or tokens_in(query)))
+                batch = replace(batch, query=query)
+            inputs, limit = [], max(min(limits), 1)
+            for given in batch.inputs:
+                kept, tokens = (
+                    cut_to(given, limit, count)
+                    if isinstance(given, str)
+                    else (given[:limit], len(given))
+                )
+                if kept != given and not batch.trim:
+                    raise _beyond_tier("An input", tokens, caller)
+                inputs.append(kept)
+        return replace(batch, inputs=inputs)
+
+    @contextmanager
+    def _counted(self, caller: Caller, settings: Settings) -> Iterator[None]:
+        """The queue has not counted this request yet, so one client could otherwise keep any
+        number of calls to the tokenizer and the moderation service going."""
+        holder, limits = holder_of(caller), limits_of(caller, settings)
         if 0 < limits.held <= self._in_progress[holder]:
-            raise too_many_at_once(limits.held, retry_after=1, caller=job.caller)
+            raise too_many_at_once(limits.held, retry_after=1, caller=caller)
         self._in_progress[holder] += 1
         try:
-            return self._plan(job, model, settings)
+            yield
         finally:
             add_to(self._in_progress, holder, -1)
 
@@ -66,9 +107,18 @@ class Preparer:
         generation = asked.copy()
         generation.model, generation.max_tokens = model.name, job.caller.within_length(length)
         generation.samplers = its.defaults.values | asked.samplers | its.forced.values
+        if "grammar" in generation.samplers and asked.options.keys() & CONSTRAINT_OPTIONS:
+            if "grammar" in its.forced.values or "grammar" in asked.samplers:
+                message = "A reply can follow a grammar or another output format, but not both."
+                raise InvalidRequest(message, field="grammar")
+            del generation.samplers["grammar"]  # the request's format beats the model's default
+        model.check(generation.features())
         if self._moderator.applies(job.caller, generation, settings):
             generation = self._moderator.moderate(generation, settings)
         if its.system_prompt:
+            if generation.batch and not isinstance(generation.batch[0], str):
+                message = "This model has a system prompt, so it takes text and not token ids."
+                raise InvalidRequest(message, field="prompt")
             generation = with_system_text(generation, its.system_prompt)
         reserve = min(asked.max_tokens or DEFAULT_REPLY_TOKENS, generation.max_tokens)
         if allowed := job.caller.tier.max_context:
@@ -93,19 +143,16 @@ class Preparer:
             except ContextTooLong as error:
                 tokens = error.tokens
         if tokens >= allowed:
-            who = "this key" if caller.key else "a caller without a key"
-            refusal = ContextTooLong(
-                f"The prompt takes about {tokens} tokens, but the tier {caller.tier_name} allows "
-                f"{who} a context of {allowed}, reply included."
-            )
-            refusal.tokens, refusal.context = tokens, allowed
-            raise refusal
+            raise _beyond_tier("The prompt", tokens, caller)
         return generation
 
     def _fit(self, generation: Generation, model: Model, reserve: int) -> Plan:
         """To the largest context. A story is cut to what is up; a chat that fits only a backend
         that is down should hear that, and not that it is too long."""
         features = generation.features()
+        # Like any sampler, `num_beams` is left out where no backend has it.
+        if generation.uses_beams and model.regular.able(features | {"beams"}):
+            features |= {"beams"}
         if not (contexts := model.contexts(features, even_down=not generation.trim)):
             return _plan_of(generation, estimate_tokens(generation), Needs(0, features))
         largest = min(max(contexts), generation.context_limit or max(contexts))

@@ -42,7 +42,7 @@ class Reading(Attempt):
         made = engine.embed(batch) if isinstance(batch, Embedding) else engine.rerank(batch)
         if len(made.rows) != len(batch.inputs) or not all(made.rows):
             raise BackendError("did not answer every input")
-        return Outputs(made.rows, batch_charge(batch, made.tokens))
+        return Outputs(made.rows, batch_charge(batch, made.tokens, self.offer.context))
 
     def _trimmed(self, batch: Batch) -> Outputs:
         """Engines do not say which input is too long, and only that one may be cut."""

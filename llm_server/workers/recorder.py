@@ -1,5 +1,6 @@
 """The one place where a request's row, log line and metrics are made, whatever its outcome."""
 
+import contextlib
 import logging
 import time
 
@@ -8,7 +9,7 @@ import orjson
 from llm_server.config.live import LiveConfig
 from llm_server.database.journal import Journal
 from llm_server.database.usage import USAGE_COLUMNS
-from llm_server.errors import Aborted, ServerError
+from llm_server.errors import Aborted, Crashed, ServerError
 from llm_server.events import Choice, Finished
 from llm_server.generation import Generation, Json, message_text
 from llm_server.metrics import Metrics
@@ -51,6 +52,15 @@ class Recorder:
         except Exception as problem:
             log.exception("Request %s could not be recorded.", job.id)
             self._drop(problem)
+        with contextlib.suppress(OSError):
+            self._journal.running.remove(job.id)
+
+    def note_progress(self, job: Job) -> None:
+        """Keeps the row that a request in progress is to get if this process dies."""
+        error, usage = Crashed(), job.usage_so_far()
+        row = _facts(job, error, Finished([], usage) if usage else None)
+        with contextlib.suppress(OSError):  # rows that are dropped raise the alarm already
+            self._journal.running.put(row | {"error": f"{error.code}: {error}", "headers": None})
 
     def sum_up_refusals(self) -> None:
         for row in self.tally.end_window():

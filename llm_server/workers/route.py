@@ -14,10 +14,11 @@ from llm_server.errors import (
     InvalidRequest,
     ServerError,
 )
+from llm_server.features import Unsupported
 from llm_server.generation import Generation
 from llm_server.queue.backends import Finding
 from llm_server.queue.ticket import Capacity
-from llm_server.wire.failures import LacksFeature, NoChatTemplate, Overfull, Unreachable
+from llm_server.wire.failures import NoChatTemplate, Overfull, Unreachable
 from llm_server.workers.job import Job
 from llm_server.workers.overflow import tokens_wanted
 from llm_server.workers.preparation import Plan
@@ -46,7 +47,7 @@ class Route:
     def model(self) -> Model:
         """As it is now."""
         model = self._shop.cluster.models.get(self._model.name)
-        return self._job.view_of(model) if model else replace(self._model, backends=())
+        return self._job.policy.view(model) if model else replace(self._model, backends=())
 
     @property
     def made(self) -> int:
@@ -87,7 +88,7 @@ class Route:
         regular = [it for it in usable if it.trust != "paid"]
         waited, least = (
             time.monotonic() - self.waiting_since,
-            tokens_wanted(self.plan, self.made).start,
+            tokens_wanted(self._job, self.plan).start,
         )
         return regular + [
             it
@@ -111,6 +112,7 @@ class Route:
 
     def dead_end(self) -> ServerError:
         if not self._failures:
+            self.model.check(self.plan.needs.features)  # a backend may have turned out to lack one
             return self.model.unavailable(self._needs())
         what = "The reply was cut off" if self._has_begun else "The generation failed"
         waits = [failure.retry_after for _, failure in self._failures if failure.retry_after]
@@ -120,9 +122,9 @@ class Route:
     def can_move(self, backend: Backend, refused: InvalidRequest) -> bool:
         """Whether another backend has what this one has turned out to lack."""
         model, others = self.model, set(self._suited()) - {backend}
-        if isinstance(refused, LacksFeature):
-            backend.note_lack(refused.feature)
-            better = {it for it in others if refused.feature not in model.offer_of(it).lacks}
+        if isinstance(refused, Unsupported):
+            backend.note_lack(refused.features)
+            better = others
         elif isinstance(refused, ContextTooLong):
             size = model.offer_of(backend).context or 0
             better = {it for it in others if (model.offer_of(it).context or 0) > size}

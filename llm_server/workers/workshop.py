@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from gevent.lock import Semaphore
 
+from llm_server.accounts.prompt_cache import PromptCache
 from llm_server.accounts.quotas import Quotas
 from llm_server.cluster.cluster import Cluster
 from llm_server.config.live import LiveConfig
@@ -24,5 +25,6 @@ class Workshop:
     quotas: Quotas
     recorder: Recorder
     metrics: Metrics
-    overflow: Overflow = field(default_factory=Overflow)
+    overflow: Overflow
+    prompt_cache: PromptCache
     descriptors: Semaphore = field(default_factory=lambda: Semaphore(for_attempts()), init=False)

@@ -15,6 +15,7 @@ from llm_server.errors import (
     InvalidRequest,
     blaming_the_engine,
 )
+from llm_server.features import Unsupported
 from llm_server.generation import Delta, Generation
 from llm_server.llm.base import Deltas
 from llm_server.llm.echo import echoing
@@ -69,9 +70,14 @@ class Writing(Attempt):
                 return reply.is_concluded
             except InvalidRequest as refused:
                 self.status = 400
-                if not self.first_token and can_move(self.backend, refused):
+                try:
+                    if not self.first_token and can_move(self.backend, refused):
+                        return False
+                    reply.generation = self._second_try(refused)
+                except Unsupported as lacking:
+                    if lacking is refused or not can_move(self.backend, lacking):
+                        raise
                     return False
-                reply.generation = self._second_try(refused)
             except BackendError:
                 if reply.is_complete or reply.end_at_length():  # it had nothing left to say
                     return True
@@ -79,14 +85,16 @@ class Writing(Attempt):
 
     def _stream(self, settings: Settings, waits: Interruptible, can_move: CanMove) -> None:
         reply, engine, mailbox = self._reply, self.engine, self._mailbox
-        wanted = reply.next_leg()
+        wanted = reply.next_leg(self.offer.context)
         generation = self._for_engine(wanted)
+        if lacking := generation.features() & self.offer.lacks:  # learned since it was queued
+            raise Unsupported(lacking)
         engine_stops = bool(generation.stop) and engine.stops_itself(generation)
         reply.expect_stops(from_engine=engine_stops)
         patience, silence = self.patience(settings, wanted.model), settings.silence_timeout
         if "tools" in generation.options:  # engines say nothing while they gather a call
             silence = max(silence, settings.first_token_timeout)
-        is_unseen = generation.uses_beams and "beams" not in engine.lacks
+        is_unseen = generation.uses_beams and "beams" not in self.offer.lacks
         stream = (
             echoing(engine, generation)
             if "echo" in generation.options

@@ -93,6 +93,23 @@ def test_a_key_is_rotated_and_erased_after_a_question(admin, server):
     assert [generate(server, key=it).status for it in (old, new)] == [401, 200]
 
 
+def test_text_without_a_key_is_erased_by_request_and_by_address(admin, server):
+    one, other = (generate(server, prompt="private", ip="10.7.7.7") for _ in range(2))
+    wait_logged(server, other)
+    admin.goto(f"{server.url}/admin/requests/{wait_logged(server, one)}")
+
+    press(admin, "Erase this request")
+    press(admin, "Erase")
+    assert [server.row_of(it)["prompt"] for it in (one, other)] == [None, "private"]
+
+    admin.goto(f"{server.url}/admin/requests")
+    admin.get_by_label("Its sender's IP").fill("10.7.7.7")
+    press(admin, "Erase")
+    expect(admin.get_by_role("alert")).to_contain_text("all that came from 10.7.7.7 without a key")
+    press(admin, "Erase")
+    assert server.row_of(other)["prompt"] is None
+
+
 def test_an_address_is_blocked_from_live_and_from_a_request(admin, server, hold):
     request_id = wait_logged(server, generate(server, ip="fd00:db8::5"))
     hold(when="slow")

@@ -9,7 +9,7 @@ from tests.support.engine import FLAVOURS, Engine, words
 from tests.support.sharing import serving
 
 PROMPT_ONLY = ("vllm-legacy", "oobabooga")
-CANNOT_CONTINUE = ("openai", "hosted")
+CANNOT_CONTINUE = ("transformers", "openai", "hosted")
 on_stand_ins = pytest.mark.xdist_group("dialect_engines")
 
 

@@ -15,6 +15,7 @@ from tests.support.sharing import serving
 STORY = "Once upon a time, in a small town by the sea, there lived"
 GREEDY = {"temperature": 0, "ignore_eos": True}
 CONTEXT = 2048
+STAND_INS = [name for name in FLAVOURS if name != "openai"]  # that one needs its mode set
 NUMERIC = [
     name
     for name, field in sampling.Samplers.model_json_schema()["properties"].items()
@@ -27,7 +28,7 @@ def engines(*names):
     return [pytest.param(it, marks=pytest.mark.xdist_group(groups[it])) for it in names]
 
 
-@pytest.fixture(scope="module", params=engines(*FLAVOURS, "real_llama", "real_vllm"))
+@pytest.fixture(scope="module", params=engines(*STAND_INS, "real_llama", "real_vllm"))
 def engine(request):
     if request.param in FLAVOURS:
         with Engine(request.param, context=CONTEXT) as stand_in:
@@ -39,7 +40,7 @@ def engine(request):
 @pytest.fixture(scope="module")
 def server(engine):
     """No mode is configured, so every test relies on its detection."""
-    hides_context = engine.flavour in ("openai", "hosted", "vllm-legacy")
+    hides_context = engine.flavour in ("transformers", "hosted", "vllm-legacy")
     entry = engine.entry(mode=None, context_size=CONTEXT if hides_context else None)
     with serving(entry, silence_timeout=120, first_token_timeout=600) as server:
         yield server
@@ -152,16 +153,13 @@ def test_a_grammar_reaches_each_engine_that_takes_one_and_a_real_one_obeys_it(en
         "sglang": {"ebnf": grammar},
         "tabbyapi": {"grammar_string": grammar},
         "koboldcpp": {"grammar": grammar},
-        "ollama": {},
-        "vllm-legacy": {},
-        "openai": {},
-        "hosted": {},
     }
 
     result = ask("kobold", STORY, grammar=grammar)
 
-    assert result.status == 200, result.error
-    if isinstance(engine, Engine):
+    if engine.flavour not in fields_by_mode:
+        assert (result.status, "grammar" in result.error) == (400, True)
+    elif isinstance(engine, Engine):
         sent = {name: it for name, it in engine.last.body.items() if "root ::=" in str(it)}
         assert sent == fields_by_mode[engine.flavour]
     else:

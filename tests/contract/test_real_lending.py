@@ -4,13 +4,13 @@ import pytest
 import requests
 
 from tests.support.clients import generate
-from tests.support.lending import Lender, nginx_before
+from tests.support.lending import CONSENTING, Lender, nginx_before
 from tests.support.server import Server
 
 
 @pytest.fixture(scope="module")
 def server():
-    with Server(cluster=[]) as server:
+    with Server(cluster=[], tiers=CONSENTING) as server:
         yield server.start("port")
 
 

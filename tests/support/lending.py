@@ -21,6 +21,8 @@ from tests.support.processes import ROOT, ProcessTree
 from tests.support.services import find_program, require
 from tests.support.waiting import background, wait_until
 
+CONSENTING = {"anonymous": {"lent": True}}  # tiers under which callers without a key use lenders
+
 
 class Lender(ProcessTree):
     """`llm-server lend`. `program` replaces `python -m llm_server`."""

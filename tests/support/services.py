@@ -35,6 +35,14 @@ def require(*names):
     return find_program(*names) or unavailable(f"{' or '.join(names)} is not installed.")
 
 
+def make_certificate(path):
+    """A self-signed one for loopback, with its key in the same file."""
+    request = f"req -x509 -newkey rsa:2048 -nodes -subj /CN=x -addext subjectAltName=IP:{HOST}"
+    command = [require("openssl"), *request.split(), "-out", path, "-keyout", path]
+    subprocess.run(command, check=True, capture_output=True)
+    return path
+
+
 class Redis:
     """Keeps nothing on disk, so it comes back empty, on the same port."""
 
@@ -87,9 +95,10 @@ class MariaDB:
 
     USER, PASSWORD = "llm", "test-password"
 
-    def __init__(self, folder):
+    def __init__(self, folder, *flags):
         self.port = free_port()
         self._folder = folder
+        self._flags = flags
         self._tree = None
 
     def start(self):
@@ -119,7 +128,7 @@ class MariaDB:
             "--skip-name-resolve",
             "--sql-mode=STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION",
         ]
-        self._tree = ProcessTree([daemon, *options], self._folder / "mariadb.log")
+        self._tree = ProcessTree([daemon, *options, *self._flags], self._folder / "mariadb.log")
         self._tree.wait_ready(self._answers, timeout=60)
         return self
 

@@ -91,14 +91,14 @@ def test_an_engine_that_ignores_max_tokens_is_cut_near_it(server, engine, monkey
 
 
 def test_a_billion_reported_tokens_do_not_lock_the_key(server, engine):
-    key = server.add_key(daily_tokens=1000)
+    key = server.add_key(daily_tokens=10**5)
     engine.reply(usage=(10**9, 10**9))
 
     results = [generate(server, "chat", key=key) for _ in range(2)]
 
     assert [it.status for it in results] == [200, 200]
     assert results[0].usage["completion_tokens"] == 5
-    assert results[0].usage["prompt_tokens"] < 50
+    assert results[0].usage["prompt_tokens"] == engine.context
     assert usage(server, key)["used"]["tokens_today"] == 2 * results[0].usage["total_tokens"]
 
 
@@ -114,7 +114,7 @@ def test_a_billion_tokens_reported_for_an_embedding_are_not_believed(make_server
 
     answer = server.post("/v1/embeddings", {"model": "test-model", "input": "Hello"}).json()
 
-    assert answer["usage"]["prompt_tokens"] < 50
+    assert answer["usage"]["prompt_tokens"] == engine.context
 
 
 def test_ten_tokens_to_a_chunk_with_no_count_are_estimated_from_the_text(server, engine):

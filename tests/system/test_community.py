@@ -254,7 +254,7 @@ def test_erasing_leaves_no_copy_and_keeps_the_totals(nodes, way):
 def test_a_block_ends_running_requests_and_holds_until_it_is_lifted(nodes):
     here, there = nodes.here, nodes.there
     covered, _ = held_stream(nodes, ip="10.0.2.7")
-    spared, gate = held_stream(nodes, ip="192.0.3.7")
+    spared, gate = held_stream(nodes, ip="10.0.3.7")
 
     here.cli("block", "add", "10.0.2.99/24", "--for", "12h")
 

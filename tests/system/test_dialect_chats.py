@@ -196,11 +196,12 @@ def test_a_stop_string_ends_the_reply(server, way):
 
 
 @pytest.mark.parametrize("way", [way for way in WAYS if "ollama" not in way])
-def test_cached_tokens_are_reported(server, monkeypatch, way):
+def test_cached_tokens_of_a_repeated_prompt_are_reported(server, monkeypatch, way):
     usage = {"prompt_tokens": 100, "completion_tokens": 4, "total_tokens": 104}
     usage["prompt_tokens_details"] = {"cached_tokens": 64}
     monkeypatch.setattr(Generation, "usage", lambda *_, **__: usage)
 
+    ask(server, way)
     shown = ask(server, way).whole["usage"]
 
     if dialect_of(way) == "anthropic":

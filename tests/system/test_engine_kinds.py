@@ -188,15 +188,6 @@ def test_a_hosted_api_gets_max_completion_tokens_once_it_has_asked(make_server, 
     assert engine.last.body["max_completion_tokens"] == 5
 
 
-def test_dozens_of_models_draw_a_warning_unless_one_is_picked(make_server, make_engine):
-    engines = [make_engine("hosted", quirks={"more_models": 40}) for _ in range(2)]
-    server = make_server(engines[0], engines[1].entry(model="vendor/model-3"))
-    wait_until(lambda: server.log().count("is up") == 2)
-
-    server.wait_for_log(f"{engines[0].url} publishes 41 models to everyone")
-    assert server.log().count("to everyone") == 1
-
-
 def wait_for_probes(engine, count):
     engine.reset()
     wait_until(lambda: len(calls_to(engine, "/models")) >= count, timeout=30)

@@ -33,7 +33,7 @@ WRONG = {"error": {"message": "That will not do.", "type": "invalid_request_erro
 def test_an_image_for_a_text_model_is_the_requests_fault(server, api):
     result = generate(server, api, PICTURE, model="blind")
 
-    assert (result.status, "image input is not supported" in result.error) == (400, True)
+    assert (result.status, "does not support images" in result.error) == (400, True)
     assert generate(server, api, model="blind").text == words(5)
 
 

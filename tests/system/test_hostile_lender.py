@@ -9,13 +9,14 @@ from websockets.exceptions import InvalidStatus
 from tests.support.clients import APIS, begin, generate, row_of, wait_until
 from tests.support.engine import Engine, words
 from tests.support.fleet import Admin
-from tests.support.lending import MockLender
+from tests.support.lending import CONSENTING, MockLender
 from tests.support.sharing import serving
 
 pytestmark = pytest.mark.xdist_group("hostile_lender")
 
 TOOLS = [{"type": "function", "function": {"name": "run", "parameters": {"type": "object"}}}]
 CALL = {"index": 0, "id": "x", "type": "function", "function": {"name": "run", "arguments": "{}"}}
+TIERS = CONSENTING | {"shy": {"lent": False}}
 END = {"end": None}
 
 
@@ -25,7 +26,7 @@ def site():
         Engine(context=1000) as own,
         Engine(model="embedder", kind="embedding") as embedder,
         Engine(model="ranker", kind="rerank") as ranker,
-        serving(own.entry(name="own"), embedder, ranker, tiers={"shy": {"lent": False}}) as server,
+        serving(own.entry(name="own"), embedder, ranker, tiers=TIERS) as server,
     ):
         yield SimpleNamespace(server=server, own=own, admin=Admin(server))
 
@@ -103,7 +104,7 @@ def test_a_lender_raises_the_context_to_twice_ours_at_most(server, lend):
 
 
 def test_a_lender_learns_nothing_of_the_member(site, server, lender):
-    key = new_key(site, name="Zelda")
+    key = new_key(site, name="Zelda", lent=True)
     who = {"key": key, "ip": "10.0.2.77", "headers": {"User-Agent": "Zelda"}, "user": "Zelda"}
 
     assert {generate(server, api, **who).text for api in APIS} == {"lent"}

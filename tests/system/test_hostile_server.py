@@ -2,15 +2,13 @@
 
 import secrets
 import ssl
-import subprocess
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support.engine import Engine, words
 from tests.support.lending import Lender, MockServer
-from tests.support.ports import HOST
-from tests.support.services import require
+from tests.support.services import make_certificate
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.xdist_group("hostile_server")
@@ -159,10 +157,7 @@ def test_a_server_cannot_pile_up_tunnels(home):
 
 
 def test_the_key_goes_only_to_a_server_whose_certificate_is_trusted(home, cleanup, tmp_path):
-    pem = tmp_path / "both.pem"
-    request = f"req -x509 -newkey rsa:2048 -nodes -subj /CN=x -addext subjectAltName=IP:{HOST}"
-    command = [require("openssl"), *request.split(), "-out", pem, "-keyout", pem]
-    subprocess.run(command, check=True, capture_output=True)
+    pem = make_certificate(tmp_path / "both.pem")
     (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(pem)
     cleanup.callback((server := MockServer(context)).close)
     wary, trusting = (

@@ -13,7 +13,7 @@ from tests.support import forking
 from tests.support.clients import APIS, STREAMING_APIS, begin, generate, row_of, wait_until
 from tests.support.engine import Engine, faults, words
 from tests.support.fleet import Admin, address
-from tests.support.lending import Home, Lender, MockLender, nginx_before
+from tests.support.lending import CONSENTING, Home, Lender, MockLender, nginx_before
 from tests.support.processes import ProcessTree, is_alive
 from tests.support.services import Redis
 from tests.support.sharing import serving
@@ -48,6 +48,7 @@ def cluster(tmp_path_factory):
             "database_path": folder / "shared.db",
             "silence_timeout": 60,  # so that it is never what saves a reply
             "preempt_after": 0,
+            "tiers": CONSENTING,
         }
         entry = own.entry(name="own", concurrent_gens=32)
         nodes = [stack.enter_context(serving(entry, **config)) for _ in range(2)]
@@ -353,7 +354,7 @@ def test_a_lender_that_cannot_be_reached_serves_every_node(cluster, lend, cleanu
 def test_a_server_with_only_lent_gpus_is_found_again_after_a_restart(
     make_server, engine, cleanup, tmp_path
 ):
-    server = make_server(cluster=[], wait="port")
+    server = make_server(cluster=[], wait="port", tiers=CONSENTING)
     unlisted = MockLender(server, server.add_key(lender=True), {"test-model": 1000})
     cleanup.callback(unlisted.close)
     assert "give it --models" in unlisted.wait_for("goodbye")["goodbye"]

@@ -30,7 +30,11 @@ def test_in_json_every_line_of_the_log_is_json(make_server, engine):
     server.stop()
 
     lines = server.log().splitlines()  # with the banner, which goes to stdout
-    entries = [json.loads(it) for it in lines if it and not it.startswith(("  ", "llm-server is"))]
+    entries = [
+        json.loads(it)
+        for it in lines
+        if it and not it.startswith(("  ", "llm-server is", "This machine"))
+    ]
     (entry,) = [entry for entry in entries if "request_id" in entry]
     facts = {"request_id": request_id(result), "ip": "10.0.2.7", "status": 200, "prompt_tokens": 7}
     assert entry.items() >= facts.items()

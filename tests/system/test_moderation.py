@@ -132,17 +132,20 @@ def test_only_a_key_that_is_exempt_goes_unchecked(blocking, moderation):
     assert generate(blocking, "chat", "forbidden", key=ordinary).status == 400
 
 
-def test_a_slow_broken_or_absent_service_lets_requests_through(make_server, engine, cleanup):
+@pytest.mark.parametrize(("action", "status"), [("steer", 200), ("block", 503)])
+def test_only_steering_serves_without_the_service(make_server, engine, cleanup, action, status):
     service = cleanup.enter_context(Moderation(delay=60))
-    config = service.config(openai_moderation_action="block", openai_moderation_timeout=1)
+    config = service.config(openai_moderation_action=action, openai_moderation_timeout=1)
     server = make_server(engine, **config)
 
-    def assert_served_with_a_warning(reason):
-        assert generate(server, "chat", "forbidden").text == words(5)
-        server.wait_for_log(f"Serving a request without moderation: {reason}")
+    def assert_warned(reason):
+        assert generate(server, "chat", "forbidden").status == status
+        server.wait_for_log(f"could not check a request: {reason}")
 
-    assert_served_with_a_warning("it is too slow")
+    assert_warned("it is too slow")
     service.delay, service.status = 0, 500
-    assert_served_with_a_warning("it answered with status 500")
+    assert_warned("it answered with status 500")
     service.stop()
-    assert_served_with_a_warning("asking it ended in ConnectionError")
+    assert_warned("asking it ended in ConnectionError")
+    assert bool(engine.generations) == (action == "steer")
+    assert ("moderation_unchecked_total 3" in server.get("/metrics").text) == (action == "steer")

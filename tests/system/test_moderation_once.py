@@ -1,7 +1,5 @@
 """The moderation service limits what we send it, so it is asked about each message once."""
 
-import re
-
 import pytest
 
 from tests.support.clients import generate
@@ -28,11 +26,6 @@ def chat(server, *texts):
     return generate(server, "chat", messages=[{"role": "user", "content": it} for it in texts])
 
 
-def unchecked(server):
-    found = re.search(r"_moderation_unchecked_total ([\d.]+)", server.get("/metrics").text)
-    return float(found[1]) if found else 0
-
-
 def test_a_growing_chat_sends_only_its_new_messages(server, moderation):
     moderation.requests.clear()
     turns = [f"Turn {number}" for number in range(7)]
@@ -50,20 +43,15 @@ def test_a_flagged_message_stays_flagged_while_the_service_fails(server, moderat
     assert "violence" in chat(server, "forbidden", "And more").error
 
 
-def test_an_unchecked_request_is_counted_and_checked_next_time(server, moderation, monkeypatch):
-    before = unchecked(server)
-
+def test_an_unchecked_request_is_checked_next_time(server, moderation, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(moderation, "status", 429)
-        assert chat(server, "forbidden fruit").status == 200
+        assert chat(server, "forbidden fruit").status == 503
 
-    assert unchecked(server) == before + 1
     assert "violence" in chat(server, "forbidden fruit").error
 
 
 def test_an_answer_that_leaves_messages_out_counts_as_unchecked(server, moderation, monkeypatch):
-    before = unchecked(server)
     monkeypatch.setattr("tests.support.engine.moderation._texts", lambda request: [])
 
-    assert chat(server, "Left out").status == 200
-    assert unchecked(server) == before + 1
+    assert chat(server, "Left out").status == 503

@@ -1,7 +1,6 @@
 """Behind real nginx, set up with the example in config/."""
 
 import re
-import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +12,7 @@ from tests.support.engine import Engine, words
 from tests.support.ports import HOST, free_port, is_listening
 from tests.support.processes import ROOT, ProcessTree
 from tests.support.server import Server
-from tests.support.services import require
+from tests.support.services import make_certificate, require
 
 pytestmark = pytest.mark.xdist_group("nginx")
 
@@ -146,11 +145,8 @@ def test_it_works_under_a_path_as_the_example_says(server, cleanup, tmp_path):
 def test_an_engine_behind_tls_is_used_only_if_its_certificate_is_trusted(
     make_server, engine, tmp_path, cleanup
 ):
-    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
-    request = f"req -x509 -newkey rsa:2048 -nodes -subj /CN=engine -addext subjectAltName=IP:{HOST}"
-    command = [require("openssl"), *request.split(), "-out", certificate, "-keyout", key]
-    subprocess.run(command, check=True, capture_output=True)
-    tls = f" ssl; ssl_certificate {certificate}; ssl_certificate_key {key}"
+    certificate = make_certificate(tmp_path / "both.pem")
+    tls = f" ssl; ssl_certificate {certificate}; ssl_certificate_key {certificate}"
     proxy = start_nginx(tmp_path, engine.port, tls)
     cleanup.callback(proxy.kill)
     backend = {"backend_url": proxy.url.replace("http:", "https:"), "concurrent_gens": 64}

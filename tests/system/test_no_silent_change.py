@@ -105,12 +105,6 @@ def test_a_prompt_can_be_scored(server, engines, prompt):
     assert result.body["choices"][0]["logprobs"] == {k: v[:2] for k, v in scores.items()}
 
 
-def test_an_engine_that_cannot_score_a_prompt_says_so(server):
-    result = generate(server, "completions", model="llamacpp", echo=True, logprobs=1)
-
-    assert (result.status, "cannot echo" in result.error) == (400, True)
-
-
 @pytest.mark.parametrize("api", COMPLETIONS)
 def test_our_own_echo_does_not_hide_the_engines_refusal(server, engines, api):
     engines["llamacpp"].fail(Status(400, message="That will not do."))

@@ -137,12 +137,12 @@ def test_an_image_goes_as_bare_base64(sent):
 @pytest.mark.parametrize(
     ("model", "fields", "reason"),
     [
-        ("plain", {"messages": with_image()}, "cannot see images"),
-        ("plain", {"tools": TOOLS}, "does not support tools"),
+        ("plain", {"messages": with_image()}, "does not support images"),
+        ("plain", {"tools": TOOLS}, "does not support tool calls"),
         ("able", {"messages": with_image("https://example.org/a.png")}, "data: URLs"),
         ("able", {"messages": with_image("data:image/png;base64,???")}, "illegal base64"),
         ("able", {"json_schema": {"type": "banana"}}, "invalid JSON schema"),
-        ("able", {"n": 2}, "one reply"),
+        ("able", {"n": 2}, "several replies"),
     ],
 )
 def test_what_it_cannot_do_is_refused_with_the_reason(server, engine, model, fields, reason):

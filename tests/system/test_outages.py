@@ -29,6 +29,13 @@ def hold_running_and_waiting(server, engine):
     return gate, running, waiting
 
 
+def served(server, count):
+    """The ids of that many rows. Requests that had run for a while have rows too."""
+    query = "SELECT request_id FROM prompts WHERE outcome = 'served' ORDER BY timestamp"
+    wait_until(lambda: len(server.sql(query)) >= count)
+    return [row["request_id"] for row in server.sql(query)]
+
+
 def test_a_killed_workers_slots_come_back_and_its_rows_arrive(make_server, engine):
     server = make_server(engine, concurrent_gens=1, simultaneous_requests_per_ip=2, lease_timeout=3)
     with locked(server):  # so that these rows are only in the journal
@@ -38,8 +45,29 @@ def test_a_killed_workers_slots_come_back_and_its_rows_arrive(make_server, engin
 
     assert generate(server, timeout=15).text == words(5)
 
-    assert [row["request_id"] for row in server.rows(4)][:3] == answered
+    assert served(server, 4)[:3] == answered
     server.wait_idle()
+
+
+def test_a_reply_that_is_killed_midway_gets_a_row_and_a_charge(make_server, engine):
+    server, gate = make_server(engine), engine.hold(after=7)
+    key = server.add_key()
+    running = begin(server, "chat-stream", "A secret", max_tokens=20, key=key)
+    gate.wait()
+
+    def noted():
+        files = (server.data_dir / "journal").glob("*.running")
+        return b"".join(path.read_bytes() for path in files)
+
+    wait_until(lambda: b'"response_tokens":7' in noted())
+    assert b"A secret" not in noted()
+    server.kill()
+    assert not running.finish().complete
+
+    [row] = server.start().rows(1)
+    assert (row["outcome"], row["response_tokens"], row["charged"]) == ("failed", 7, True)
+    assert row["error"].startswith("interrupted")
+    wait_until(lambda: server.get("/api/usage", key=key).json()["used"]["tokens_today"] > 7)
 
 
 def test_a_killed_node_loses_no_answered_request(make_server, engine, real_redis):
@@ -57,7 +85,7 @@ def test_a_killed_node_loses_no_answered_request(make_server, engine, real_redis
     assert generate(other, timeout=15).text == words(5)
     doomed.start()
 
-    assert [row["request_id"] for row in doomed.rows(20)] == answered
+    assert served(doomed, 20) == answered
     wait_until(lambda: not list((doomed.data_dir / "journal").iterdir()))
     other.wait_idle()
 

@@ -166,3 +166,13 @@ def test_the_last_reply_is_shortened_to_what_is_left(make_server, engine):
 
     assert result.finish_reason == "length"
     assert 400 < result.usage["total_tokens"] <= 500
+
+
+def test_a_prompt_far_over_our_estimate_does_not_overshoot_the_budget(make_server, engine):
+    server, prompt = make_server(paying(engine, overflow_daily_tokens=1500)), "a" * 1000
+    engine.reply("Yes", usage=(1000, 1))
+
+    statuses = [generate(server, "completions", prompt).status for _ in range(2)]
+
+    assert statuses == [200, 503]
+    assert server.sql("SELECT tokens FROM overflow_days") == [{"tokens": 1001}]

@@ -228,8 +228,8 @@ def test_a_request_waits_for_the_engine_that_has_its_feature(server, pools, pool
     assert (len(lesser.generations), len(able.generations)) == (1, 3)
 
 
-def test_if_no_engine_has_the_feature_any_may_try(server, pools):
-    assert generate(server, "chat", model="llama-alone", tools=TOOLS).shown == words(5)
+def test_if_no_engine_has_the_feature_it_is_refused(server, pools):
+    assert "tools" in generate(server, "chat", model="llama-alone", tools=TOOLS).error
 
 
 @pytest.mark.parametrize("feature", VLLM_REFUSALS)

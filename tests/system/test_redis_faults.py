@@ -1,6 +1,7 @@
 """Redis fails over, loses one key, or is in use by another release."""
 
 import contextlib
+import re
 import socket
 import socketserver
 import threading
@@ -10,6 +11,7 @@ import pytest
 from tests.support.clients import background, begin, generate, wait_until
 from tests.support.engine import words
 from tests.support.ports import HOST, free_port
+from tests.support.processes import ROOT
 from tests.support.services import Redis
 from tests.support.sharing import shared_server
 
@@ -127,3 +129,22 @@ def test_another_releases_redis_is_left_alone_until_it_has_stopped(
         redis.delete("llm:leases")
         wait_until(lambda: server.get("/health").ok)
         assert generate(server, key=key).text == words(5)
+
+
+def test_another_programs_keys_are_left_alone(make_server, engine, real_redis):
+    theirs = {"llm:cache:theirs": "1", "llm:theirs": "2", "other": "3"}
+    real_redis.client.mset(theirs)
+    server = make_server(engine, redis_url=real_redis.url)
+    generate(server)
+
+    real_redis.client.delete("llm:layout")  # which has the queue rebuilt
+    wait_until(lambda: real_redis.client.exists("llm:layout"))
+
+    assert real_redis.client.mget(theirs) == list(theirs.values())
+
+
+def test_every_key_that_a_script_names_counts_as_ours():
+    scripts = {it.name: it.read_text() for it in (ROOT / "llm_server/queue/lua").rglob("*.lua")}
+    ours = re.search(r"OUR_KEYS = \[\[(.*?)]]", scripts["inspect.lua"], re.DOTALL)[1].split()
+
+    assert set(re.findall(r"'llm:([a-z-]+:?)", "".join(scripts.values()))) == set(ours)

@@ -1,6 +1,7 @@
 """Rows on their way to SQL, and out of it again. The same on SQLite and MariaDB."""
 
 import json
+import re
 import time
 
 import pytest
@@ -143,7 +144,7 @@ def test_without_log_prompts_no_text_is_written_anywhere(make_server, engine, st
     generate(server, prompt="private mistake")
 
     rows = server.rows(len(APIS) + 1)
-    assert "private" not in str(rows) + server.log().replace("private Redis", "")
+    assert "private" not in str(rows) + re.sub("private (Redis|networks)", "", server.log())
     assert [row["response_tokens"] for row in rows] == [1] * len(APIS) + [0]
 
 

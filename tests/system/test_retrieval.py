@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.clients import generate
 from tests.support.engine import Engine, faults, tokenizer
-from tests.support.engine.retrieval import activated_score, cut, raw_score, vector
+from tests.support.engine.retrieval import activated_score, cut, vector
 from tests.support.recordings import FOLDER
 from tests.support.sharing import serving
 
@@ -26,7 +26,8 @@ MODELS = {
     "talker": ("llamacpp", "chat"),
 }
 EMBEDDERS = ["bge", "e5", "nomic:latest"]
-SCORES = {"jina": raw_score, "marco": activated_score}
+RERANKERS = ["jina", "marco"]
+TIERS = {"short": {"max_context": 20}}
 QUERY = "when does the ferry leave"
 DOCUMENTS = ["cats sleep", "the ferry does leave at noon", "the taxes"]
 LONG = " ".join(f"w{number}" for number in range(300))
@@ -40,7 +41,7 @@ def running():
             for name, (flavour, kind) in MODELS.items()
         }
         entries = [engine.entry(mode=None) for engine in engines.values()]
-        server = stack.enter_context(serving(*entries, max_batch_inputs=100))
+        server = stack.enter_context(serving(*entries, max_batch_inputs=100, tiers=TIERS))
         for name in MODELS:
             server.wait_for_log(f"is up: {name} ")
         yield server, engines
@@ -66,6 +67,11 @@ def embed(server, texts, model="bge", key=None, **fields):
 def rerank(server, documents=DOCUMENTS, model="jina", query=QUERY, **fields):
     body = {"model": model, "query": query, "documents": documents}
     return server.post("/v1/rerank", body | fields)
+
+
+def score(query, document):
+    """From 0 to 1, whether the engine gives that or a logit."""
+    return pytest.approx(activated_score(query, document))
 
 
 def vectors_of(response):
@@ -190,19 +196,18 @@ def test_with_truncation_only_the_long_text_loses_its_end(server, engines, model
     assert vectors == [vector(text, model) for text in (first, kept, last)]
 
 
-@pytest.mark.parametrize("model", SCORES)
+@pytest.mark.parametrize("model", RERANKERS)
 def test_every_document_gets_the_engines_score_and_the_best_is_first(server, model):
     reply = rerank(server, model=model).json()
 
     assert reply["results"] == [
-        {"index": index, "relevance_score": SCORES[model](QUERY, DOCUMENTS[index])}
-        for index in (1, 2, 0)
+        {"index": index, "relevance_score": score(QUERY, DOCUMENTS[index])} for index in (1, 2, 0)
     ]
     assert (reply["model"], reply["usage"]["total_tokens"]) == (model, 25)
     assert len(rerank(server, model=model, top_n=0).json()["results"]) == 3
 
 
-@pytest.mark.parametrize("model", SCORES)
+@pytest.mark.parametrize("model", RERANKERS)
 def test_the_best_are_chosen_across_slices(server, engines, model):
     documents = ["nothing"] * 70
     documents[5], documents[40], documents[69] = "ferry", "the ferry does leave", "the ferry"
@@ -215,22 +220,22 @@ def test_the_best_are_chosen_across_slices(server, engines, model):
     assert list(map(len, engines[model].batches)) == [32, 32, 6]
 
 
-@pytest.mark.parametrize("model", SCORES)
+@pytest.mark.parametrize("model", RERANKERS)
 def test_long_and_empty_documents_get_a_score_and_are_returned_whole(server, model):
     documents = ["", f"the ferry {LONG} does leave"]
 
     results = rerank(server, documents, model, return_documents=True).json()["results"]
 
     assert [(it["relevance_score"], it["document"]["text"]) for it in results] == [
-        (SCORES[model](QUERY, "the ferry"), documents[1]),
-        (SCORES[model](QUERY, ""), ""),
+        (score(QUERY, "the ferry"), documents[1]),
+        (score(QUERY, ""), ""),
     ]
 
 
 def test_a_long_query_loses_its_end_and_not_the_document(server, engines):
     results = rerank(server, ["w1 w2 w3"], query=LONG).json()["results"]
 
-    assert results == [{"index": 0, "relevance_score": 2.0}]
+    assert results == [{"index": 0, "relevance_score": score(LONG, "w1 w2 w3")}]
 
 
 def test_each_kind_has_its_own_default(server):
@@ -361,7 +366,7 @@ def test_a_reranks_row_has_its_texts_and_scores(server):
 
     assert (row["api"], row["model"], row["prompt_tokens"]) == ("rerank", "jina", 25)
     assert json.loads(row["prompt"]) == {"query": QUERY, "documents": DOCUMENTS}
-    assert json.loads(row["response"]) == [-1.0, 3.0, 0.0]
+    assert json.loads(row["response"]) == [score(QUERY, it) for it in DOCUMENTS]
 
 
 def test_what_real_clients_send_is_answered(make_server, make_engine):
@@ -390,10 +395,33 @@ def test_what_real_clients_send_is_answered(make_server, make_engine):
     assert list(map(unpacked, vectors("embeddings-token-ids"))) == [
         vector(tokenizer.decode([101, 2043, 102]), "bge")
     ]
-    assert replies.pop("rerank-v2")["results"] == [{"index": 0, "relevance_score": 0.0}]
+    assert replies.pop("rerank-v2")["results"] == [{"index": 0, "relevance_score": 0.5}]
     assert replies.pop("rerank-v1-objects")["results"] == [
-        {"index": 0, "relevance_score": 0.0, "document": {"text": answer}},
-        {"index": 1, "relevance_score": -1.0, "document": {"text": "Cats sleep a lot."}},
+        {"index": 0, "relevance_score": 0.5, "document": {"text": answer}},
+        {"index": 1, "relevance_score": score("", ""), "document": {"text": "Cats sleep a lot."}},
     ]
     assert replies.pop("ollama-embed")["embeddings"] == [vector(text, "bge") for text in both]
     assert replies == {"ollama-embeddings-legacy": {"embedding": vector(question, "bge")}}
+
+
+def test_a_tiers_context_holds_for_each_input(server, engines):
+    key, text = server.add_key(tier="short"), cut(LONG, 40)
+    body = {"model": "jina", "query": QUERY, "documents": [text]}
+
+    assert refusal_of(embed(server, [text], key=key)) == (400, "context_length_exceeded")
+    assert embed(server, [text], key=key, truncate=True).ok
+    assert server.post("/v1/rerank", body, key=key).ok
+
+    assert 15 <= tokenizer.count(*engines["bge"].batches[-1]) <= 20
+    assert 15 <= sum(map(tokenizer.count, [QUERY, cut_document(engines["jina"])])) <= 20
+
+
+def test_max_tokens_per_doc_holds(server, engines):
+    ranked = rerank(server, [LONG], max_tokens_per_doc=10, return_documents=True).json()
+
+    assert 8 <= tokenizer.count(cut_document(engines["jina"])) <= 10
+    assert ranked["results"][0]["document"]["text"] == LONG
+
+
+def cut_document(engine):
+    return engine.batches[-1][-1].removeprefix(QUERY).strip()

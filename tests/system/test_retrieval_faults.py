@@ -5,7 +5,7 @@ import pytest
 from tests.support.clients import background, begin, generate, wait_until
 from tests.support.engine import faults, words
 from tests.support.engine.flavours.base import Refusal
-from tests.support.engine.retrieval import activated_score, raw_score, vector
+from tests.support.engine.retrieval import activated_score, vector
 
 TEXTS = [f"text {number}" for number in range(70)]
 SLICES = [TEXTS[:32], TEXTS[32:64], TEXTS[64:]]
@@ -168,7 +168,7 @@ def test_a_batch_outlives_its_engine(serve, embedder):
 
 
 def test_a_rerank_fails_over_but_never_mixes_two_scales(serve, make_engine):
-    flavours = {"llamacpp": raw_score, "vllm": activated_score}
+    flavours = ("llamacpp", "vllm")
     engines = [make_engine(flavour, model="jina", kind="rerank") for flavour in flavours]
     server = serve(*engines)
     body = {"query": "text", "documents": TEXTS}
@@ -178,8 +178,7 @@ def test_a_rerank_fails_over_but_never_mixes_two_scales(serve, make_engine):
     results = server.post("/v1/rerank", body).json()["results"]
 
     assert sorted(len(engine.batches) for engine in engines) == [1, 3]
-    score = flavours[max(engines, key=lambda engine: len(engine.batches)).flavour]
-    assert [it["relevance_score"] for it in results] == [score("text", TEXTS[0])] * 70
+    assert [it["relevance_score"] for it in results] == [activated_score("text", TEXTS[0])] * 70
 
     engines[0].fail(faults.Status(500), when=TEXTS[40], times=1)
     assert server.post("/v1/rerank", body).status_code == 503

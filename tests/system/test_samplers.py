@@ -11,7 +11,7 @@ from tests.support.sharing import serving
 pytestmark = pytest.mark.xdist_group("samplers")
 
 LENGTHS = {"max_tokens", "max_new_tokens", "num_predict"}
-NOT_SAMPLERS = {"model", "prompt", "messages", "stream", "stream_options", *LENGTHS}
+NOT_SAMPLERS = {"model", "prompt", "messages", "stream", "stream_options", "cache_salt", *LENGTHS}
 
 
 @pytest.fixture(scope="module")

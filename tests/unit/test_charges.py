@@ -9,8 +9,7 @@ from llm_server.database.connection import DatabaseError
 from llm_server.database.usage import DAY, day_of
 from llm_server.generation import Delta, Generation
 from llm_server.queue.priority_queue import PriorityQueue
-from llm_server.text.charges import prompt_charge
-from llm_server.text.fitting import estimate_tokens
+from llm_server.text.fitting import most_tokens
 from llm_server.text.reply import Reply
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -23,16 +22,14 @@ def user(content):
 @pytest.mark.parametrize(
     ("generation", "bound"),
     [
-        (Generation(prompt="é" * 100), 200 + 256),
+        (Generation(prompt="é" * 100), 200 + 2),
         (Generation(messages=[user("a" * 50), user("b" * 50)]), 100 + 256 + 2 * 16),
         (Generation(messages=[user([{"type": "text", "text": "a"}, IMAGE])]), 1 + 256 + 16 + 4096),
     ],
     ids=["bytes", "messages", "images"],
 )
-def test_a_prompts_count_stands_up_to_its_bound(generation, bound):
-    assert prompt_charge(generation, bound) == bound
-    assert prompt_charge(generation, bound + 1) == estimate_tokens(generation)
-    assert prompt_charge(generation, 0) == estimate_tokens(generation)
+def test_a_prompt_is_bounded_by_its_bytes(generation, bound):
+    assert most_tokens(generation) == bound
 
 
 def charged(reported, *, n=1, chunks=4, text=" w"):

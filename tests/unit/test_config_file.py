@@ -225,6 +225,7 @@ def test_every_key_can_come_from_the_environment(monkeypatch, key):
 
 def test_every_key_under_mysql_can_come_from_the_environment(monkeypatch):
     values = {"host": "db", "port": 7, "username": "007", "password": "[a: #b]", "database": "no"}
+    values |= {"tls": "verified", "tls_ca": Path("/ca.pem")}
     for key in MySQLSettings.model_fields:
         monkeypatch.setenv(f"LLM_SERVER_MYSQL_{key.upper()}", str(values[key]))
 

@@ -26,9 +26,12 @@ def test_the_sample_is_valid_as_it_is_and_with_every_key_switched_on():
 @pytest.mark.parametrize(
     "page", ["capacity", "configuration", "database", "deploying", "engines", "keys", "scheduling"]
 )
-def test_the_examples_in_the_manual_are_valid(page):
+def test_the_examples_in_the_manual_are_valid(page, monkeypatch):
     text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
     examples = re.findall(r"(?ms)^```yaml\n(.*?)^```", text)
+
+    for name in re.findall(r"\${(\w+)}", text):
+        monkeypatch.setenv(name, "value")
 
     assert examples
     for example in examples:

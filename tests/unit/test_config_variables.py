@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from llm_server.config.loading import ConfigSource
+from llm_server.errors import SetupError
 
 
 @pytest.fixture(autouse=True)
@@ -47,11 +48,9 @@ def test_it_works_for_any_setting():
     assert settings.mysql.password == os.environ["KEY"]
 
 
-def test_one_that_is_not_set_stays_as_typed_with_a_warning(caplog):
-    (backend,) = load("backend_url: gpu\napi_key: ${UNSET}").cluster
-
-    assert backend.api_key == "${UNSET}"
-    assert "line 2: the variable UNSET is not set" in caplog.text
+def test_one_that_is_not_set_is_a_mistake():
+    with pytest.raises(SetupError, match="line 2: the variable UNSET is not set"):
+        load("backend_url: gpu\napi_key: ${UNSET}")
 
 
 def test_text_that_members_or_models_read_is_left_alone(caplog):

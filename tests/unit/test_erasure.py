@@ -6,7 +6,9 @@ import time
 
 import pytest
 
-from llm_server.accounts.erasing import erase_member
+from llm_server.accounts.erasing import erase
+from llm_server.config.loading import ConfigSource
+from llm_server.database.erasure import Subject
 from llm_server.database.keys import KeyChanges, issue_key
 from llm_server.database.migrations import migrate
 from llm_server.database.request_log import forget_old_addresses, insert_rows
@@ -43,8 +45,10 @@ def test_the_command_erases_many_rows_and_a_stopped_servers_journal(
     assert [path for path in files if b"confession" in path.read_bytes()] == []
 
 
-def test_a_journal_that_may_not_be_empty_is_warned_of(database, key_id):
-    assert "Erase again" in erase_member(database, key_id, lambda: False).warning
+def test_a_journal_that_may_not_be_empty_is_warned_of(storage, database, key_id):
+    settings = ConfigSource(flags=storage).load()
+
+    assert "Erase again" in erase(database, settings, Subject("key", key_id), lambda: False).warning
 
 
 def test_old_addresses_go_from_the_totals(database, sql, key_id):

@@ -1,7 +1,8 @@
 """The schema, and databases that were there before us. The same on SQLite and MariaDB."""
 
 import json
-import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -14,7 +15,6 @@ from llm_server.database.migrations import migrate
 from llm_server.database.tables import metadata
 from llm_server.errors import SetupError
 from llm_server.secrecy import digest
-from tests.support import forking
 from tests.support.clients import in_parallel
 
 
@@ -32,16 +32,25 @@ def test_the_migrations_make_the_tables_that_the_code_declares(database):
     assert set(names) == {*metadata.tables, "alembic_version"}
 
 
+MIGRATE = """
+import pathlib, sys
+from llm_server.config.loading import ConfigSource
+from llm_server.database.migrations import upgrade_database
+
+upgrade_database(ConfigSource(pathlib.Path(sys.argv[1])).load())
+"""
+
+
 def test_several_nodes_may_migrate_at_once(storage, database, sql, tmp_path):
     sql("CREATE TABLE token_auth (token VARCHAR(100) PRIMARY KEY, priority INT)")
     sql("INSERT INTO token_auth VALUES ('old', 1)")
     (config := tmp_path / "config.yml").write_text(json.dumps(storage))
-    command = [*forking.COMMAND, "token", "add", "--config", config]
+    command = [sys.executable, "-c", MIGRATE, config]
 
-    nodes = in_parallel(lambda _: forking.run(command, dict(os.environ), 100), range(4), 110)
+    nodes = in_parallel(lambda _: subprocess.run(command, capture_output=True), range(4), 110)
 
     assert [node.returncode for node in nodes] == [0] * 4, nodes
-    assert len(database.run(load_keys)) == 5
+    assert len(database.run(load_keys)) == 1
     assert database.run(differences) == []
 
 

@@ -21,7 +21,7 @@ class Novel(OpenAIBackend):
 
 def test_a_new_engine_is_detected_configurable_and_documented(monkeypatch, make_engine):
     monkeypatch.setitem(BACKENDS, "novel", Novel)
-    settings = BackendSettings(backend_url=make_engine("openai", model="novel-model").url)
+    settings = BackendSettings(backend_url=make_engine("hosted", model="novel-model").url)
 
     assert isinstance(connect(settings, Transport(settings, 5)), Novel)
     assert BackendSettings(backend_url=settings.backend_url, mode="Novel").mode == "novel"

@@ -1,7 +1,13 @@
 """Brings a database to today's schema. Any number of processes may try at once."""
 
+import contextlib
+import glob
 import hashlib
+import logging
+import shutil
+import sqlite3
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -9,6 +15,8 @@ import sqlalchemy as sa
 from llm_server.config.schema import Settings
 from llm_server.database.connection import Database, DatabaseError
 from llm_server.errors import SetupError
+
+log = logging.getLogger(__name__)
 
 _HERE = Path(__file__).parent
 _PATIENCE_SECONDS = 100
@@ -19,41 +27,103 @@ def latest_revision() -> str:
 
 
 def open_database(settings: Settings) -> Database:
+    """For a command. It sets up an empty database, but leaves an older one alone: the server that
+    is using that could no longer write to it."""
+    with _opened(settings) as database:
+        if not database.run(is_up_to_date) and database.run(_is_older):
+            raise SetupError(
+                f"The {database.name} is from an earlier release. Restart the server, which "
+                "migrates it, and then run this again."
+            )
+        database.run(migrate)
+    return database
+
+
+def upgrade_database(settings: Settings) -> str | None:
+    """For a server that starts. Returns the revision that it has migrated from, if any."""
+    with _opened(settings) as database, contextlib.closing(database):
+        return database.run(migrate)
+
+
+def upgrade_copies(settings: Settings) -> list[Path]:
+    """The copies of the SQLite file that were made before migrations."""
+    path = settings.sqlite_path
+    return sorted(path.parent.glob(f"{glob.escape(path.name)}.before-*"))
+
+
+@contextlib.contextmanager
+def _opened(settings: Settings) -> Iterator[Database]:
     database = Database(settings)
     try:
-        database.run(migrate)
+        yield database
     except DatabaseError as error:
         raise SetupError(f"Cannot open the {database.name}: {error.reason}") from None
-    return database
 
 
 def is_up_to_date(connection: sa.Connection) -> bool:
     return _revision(connection) == latest_revision()
 
 
-def migrate(connection: sa.Connection) -> None:
+def migrate(connection: sa.Connection) -> str | None:
+    """Returns the revision that it has migrated from, if any."""
     if is_up_to_date(connection):
-        return
-    if connection.dialect.name == "mysql":
-        name = str(connection.engine.url.database).encode()  # may be too long for a lock's name
-        lock = f"llm-server:{hashlib.md5(name, usedforsecurity=False).hexdigest()}"
-        if not connection.scalar(sa.select(sa.func.get_lock(lock, _PATIENCE_SECONDS))):
-            raise TimeoutError("another node is still migrating it")
-        try:
-            _upgrade(connection)
-            connection.exec_driver_sql("COMMIT")  # the next node must see the new revision
-        finally:
-            connection.execute(sa.select(sa.func.release_lock(lock)))
-    else:
+        return None
+    with _locked(connection):
+        earlier = _revision(connection) if _is_older(connection) else None
+        if connection.dialect.name == "sqlite" and _is_older(connection):
+            _keep_a_copy(Path(str(connection.engine.url.database)))
+        _upgrade(connection)
+    return earlier
+
+
+@contextlib.contextmanager
+def _locked(connection: sa.Connection) -> Iterator[None]:
+    if connection.dialect.name == "sqlite":
         _use_write_ahead_log(connection)
         connection.exec_driver_sql("BEGIN IMMEDIATE")  # one at a time, and all or nothing
-        _upgrade(connection)
+        yield
+        return
+    name = str(connection.engine.url.database).encode()  # may be too long for a lock's name
+    lock = f"llm-server:{hashlib.md5(name, usedforsecurity=False).hexdigest()}"
+    if not connection.scalar(sa.select(sa.func.get_lock(lock, _PATIENCE_SECONDS))):
+        raise TimeoutError("another node is still migrating it")
+    try:
+        yield
+        connection.exec_driver_sql("COMMIT")  # the next node must see the new revision
+    finally:
+        connection.execute(sa.select(sa.func.release_lock(lock)))
+
+
+def _is_older(connection: sa.Connection) -> bool:
+    """Whether it has an earlier revision, or keys or rows from before there were revisions."""
+    if revision := _revision(connection):
+        return revision < latest_revision()
+    tables = filter(sa.inspect(connection).has_table, ("token_auth", "prompts"))
+    return any(connection.scalar(sa.text(f"SELECT 1 FROM {it} LIMIT 1")) for it in tables)
+
+
+def _keep_a_copy(path: Path) -> None:
+    copy = path.with_name(f"{path.name}.before-{latest_revision()}")
+    size = sum(it.stat().st_size for it in (path, Path(f"{path}-wal")) if it.exists())
+    if shutil.disk_usage(path.parent).free < 2 * size:  # the migration needs room too
+        log.warning("Migrating the database without a copy: the disk has no room for one.")
+        return
+    copy.unlink(missing_ok=True)
+    copy.touch(0o600)
+    try:
+        with contextlib.closing(sqlite3.connect(path)) as source:
+            source.execute("VACUUM INTO ?", [str(copy)])
+    except sqlite3.Error as error:
+        copy.unlink()
+        raise SetupError(f"Cannot copy {path} before migrating it: {error}.") from None
+    log.info("Migrating the database. Its copy, %s, can be deleted once all is well.", copy)
 
 
 def _revision(connection: sa.Connection) -> str | None:
     if not sa.inspect(connection).has_table("alembic_version"):
         return None
-    return str(connection.scalar(sa.text("SELECT version_num FROM alembic_version")))
+    revision: str | None = connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
+    return revision
 
 
 def _use_write_ahead_log(connection: sa.Connection) -> None:

@@ -7,6 +7,14 @@
 local layout, pause = ARGV[1], tonumber(ARGV[2])
 local stored = call('GET', 'llm:layout')
 
+-- Another program may use the same prefix. A name that ends in a colon stands for all under it.
+local OUR_KEYS = [[
+  active: alerts backends clocks default endings endings: ends held: homes homes: inbox: lanes
+  layout leases line: loans minute: notes: owes: owned: pace paused pausing placed:
+  placements prompts: quota: ranks: running: sampled: share: shared: silent: slots: throttle:
+  tickets turn-of: turns: unwritten:
+]]
+
 local function total(command, prefix, names)
   local sum = 0
   for _, name in ipairs(names) do sum = sum + call(command, prefix .. name) end
@@ -34,7 +42,11 @@ for _, owner in ipairs(call('ZRANGEBYSCORE', 'llm:leases', now, '+inf')) do
 end
 if stored == layout and is_whole() then return 'whole' end
 
-for _, key in ipairs(call('KEYS', 'llm:*')) do call('DEL', key) end
+local is_ours = {}
+for name in string.gmatch(OUR_KEYS, '%S+') do is_ours[name] = true end
+for _, key in ipairs(call('KEYS', 'llm:*')) do
+  if is_ours[string.match(key, '^llm:([^:]*:?)')] then call('DEL', key) end
+end
 call('SET', 'llm:layout', layout)
 if ours or stored == layout then call('SET', 'llm:paused', now + pause) end
 return stored == layout and 'emptied' or 'whole'

@@ -9,16 +9,18 @@ from operator import itemgetter
 from flask import Response, request
 from pydantic import BaseModel, Field
 
+from llm_server.accounts import erasing
 from llm_server.accounts.caller import ANONYMOUS
 from llm_server.accounts.care import doubts_about
-from llm_server.accounts.erasing import erase_member
 from llm_server.accounts.tiers import in_force, known_tier
 from llm_server.database import browsing
 from llm_server.database.drains import set_drained
+from llm_server.database.erasure import Subject
 from llm_server.database.keys import (
     Key,
     KeyChanges,
     edit_key,
+    find_key,
     issue_key,
     load_keys,
     rotate_key,
@@ -84,6 +86,7 @@ def backends() -> list[Json]:
             "lender": backend.lender or None,
             "tokens_today": backend.taken_today if backend.trust == "paid" else None,
             "last_error": backend.last_error,
+            "notice": backend.notice,
             "slots": backend.slots,
             "processing": running.get(backend.id, 0),
             "tokens_per_second": round(backend.tokens_per_second, 1),
@@ -177,11 +180,17 @@ def rotate(key_id: str) -> Json:
     return {"token": secret, **one_key(key.id)}
 
 
-def erase(key_id: str) -> Json:
+def erase_key(reference: str) -> Json:
+    key_id = services().database.run(find_key, reference).id
+    return {"id": key_id, **erase(Subject("key", key_id))}
+
+
+def erase(subject: Subject) -> Json:
     flush = partial(services().switchboard.announce_change, FLUSH)
-    erased = erase_member(services().database, key_id, flush)
-    note(f"erased the rows of key {erased.key.id}")
-    return {"id": erased.key.id, "rows": erased.rows, "warning": erased.warning}
+    erased = erasing.erase(services().database, services().settings, subject, flush)
+    whose = "an address" if subject.kind == "address" else f"{subject.kind} {subject.name}"
+    note(f"erased the rows of {whose}")
+    return erased._asdict()
 
 
 def doubts(changes: KeyChanges, key_id: str = "") -> list[str]:

@@ -5,6 +5,7 @@ from typing import Literal
 from flask import Blueprint, Response, g, request
 from pydantic import BaseModel, ConfigDict
 
+from llm_server.accounts.erasing import subject_of
 from llm_server.database.invites import InviteWishes
 from llm_server.database.keys import KeyChanges
 from llm_server.errors import InvalidRequest
@@ -29,6 +30,11 @@ class KeyFilter(NoFilter):
     name: str | None = None
     tier: str | None = None
     state: Literal["active", "expired", "revoked"] | None = None
+
+
+class ErasureFields(NoFilter):
+    address: str | None = None
+    request: str | None = None
 
 
 class BackendChanges(BaseModel):
@@ -116,7 +122,13 @@ def rotate_key(key_id: str) -> Response:
 
 @blueprint.post("/tokens/<key_id>/erase")
 def erase_key(key_id: str) -> Response:
-    return json_response(actions.erase(key_id))
+    return json_response(actions.erase_key(key_id))
+
+
+@blueprint.post("/erase")
+def erase() -> Response:
+    wanted = validated(ErasureFields, _body())
+    return json_response(actions.erase(subject_of(wanted.address, wanted.request)))
 
 
 @blueprint.get("/invites")

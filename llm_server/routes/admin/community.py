@@ -10,7 +10,7 @@ from llm_server.accounts.care import danger_of_blocking, moment_of
 from llm_server.accounts.tiers import known_tier
 from llm_server.database import blocks as stored_blocks
 from llm_server.database import invites as stored_invites
-from llm_server.database.maintenance import load_maintenance, set_maintenance
+from llm_server.database.switches import load_maintenance, set_maintenance
 from llm_server.errors import NeedsConfirming
 from llm_server.generation import Json
 from llm_server.routes.admin.changes import announce, note

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, WithJsonSchema
+from pydantic import BaseModel, BeforeValidator, Field, WithJsonSchema
 
 from llm_server.config.schema import Settings
 from llm_server.errors import InvalidRequest
@@ -72,6 +72,13 @@ def needed(item: Mapping[str, object], name: str) -> str:
         kind = f" of type {str(item['type'])[:64]}" if "type" in item else ""
         raise InvalidRequest(f"An item{kind} needs the field {name}.", field=name)
     return value
+
+
+def refuse(fields: BaseModel, *names: str) -> None:
+    """For fields that would change the answer, and that no engine is given."""
+    if name := next((name for name in names if getattr(fields, name)), None):
+        message = f"This server does not support the field {name}. Leave it out."
+        raise InvalidRequest(message, code="unsupported_parameter", field=name)
 
 
 def at_most(limit: int, count: int, what: str, field: str) -> None:

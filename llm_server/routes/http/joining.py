@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 class JoinFields(BaseModel):
     code: str = Field(max_length=200)
     name: str = Field("", max_length=64, description="It gets a number if it is taken.")
+    lent: bool = Field(False, description="The member agrees that lenders may read their prompts.")
 
 
 def usable_invite(code: str) -> invites.Invite:
@@ -38,7 +39,7 @@ def join(fields: JoinFields) -> tuple[str, Key]:
     invite = usable_invite(fields.code)
     printable = "".join(it if it.isprintable() else " " for it in without_keys(fields.name))
     name = " ".join(printable.split()) or "member"
-    secret, key = services().database.run(invites.join, fields.code.strip(), name)
+    secret, key = services().database.run(invites.join, fields.code.strip(), name, fields.lent)
     services().switchboard.announce_change()
     log.info("Invite %s gave the key %s.", invite.id, key.id)
     return secret, key

@@ -1,11 +1,13 @@
 """Which model answers a request, and which are listed."""
 
+import re
 from typing import NamedTuple
 from wsgiref.types import WSGIEnvironment
 
 from flask import request
 
 from llm_server.accounts.caller import Caller
+from llm_server.accounts.routing import RoutingPolicy
 from llm_server.cluster.cluster import Cluster
 from llm_server.cluster.model import Model
 from llm_server.errors import Forbidden, InvalidRequest, NotFound, ServerError
@@ -16,6 +18,12 @@ from llm_server.routes.http.paths import model_in_url
 from llm_server.tasks import Task
 
 _WORK: dict[Kind, str] = {"chat": "write text", "embedding": "embed", "rerank": "rerank"}
+_STOCK_NAME = re.compile(
+    r"((openai|anthropic|google)/)?"
+    r"(gpt-(?!oss|j|neo)|chatgpt-|o\d\b|codex-|claude-|gemini-"
+    r"|text-(davinci|embedding)-|davinci|rerank-)",
+    re.IGNORECASE,
+)
 
 
 def model_for(
@@ -24,13 +32,21 @@ def model_for(
     """`is_lenient` takes an unknown name for the default, where that can do no harm."""
     if model := _in_url(environ, cluster, caller) or cluster.find(task.model):
         return model
-    if task.model and not is_lenient:
+    if task.model and not (is_lenient and _means_default(task, caller, cluster)):
         raise _unknown(caller, cluster)
     if task.kind != "chat":
         _check_default(task, caller, cluster)
     # A key with no model of this kind gets the usual default, and so is told that it may not.
     allowed = _allowed(caller, cluster) if caller.models else ()
     return cluster.default([it for it in allowed if it.kind == task.kind], task.kind)
+
+
+def _means_default(task: Task, caller: Caller, cluster: Cluster) -> bool:
+    """A misspelt name must not get another model. Many clients come with a vendor's name set."""
+    if _STOCK_NAME.match(task.model):
+        return True
+    usable = (it for it in _allowed(caller, cluster) if it.kind == task.kind)
+    return sum(bool(RoutingPolicy(caller).view(it).backends) for it in usable) <= 1
 
 
 def check_model(model: Model, task: Task, caller: Caller, cluster: Cluster) -> None:
@@ -60,7 +76,9 @@ def model_in_question(asked: str = "", *, must_be_known: bool = False) -> Seen:
         raise _unknown(caller, cluster)
     model = model_for(Generation(model=asked), caller, environ, cluster, is_lenient=True)
     _check_allowed(model, caller, cluster)
-    model = model.among(caller.trusts)
+    whole, model = model, RoutingPolicy(caller).view(model)
+    if whole.backends and not model.backends:
+        raise RoutingPolicy(caller).refusal(whole)
     if not (must_be_known or model.usable()):
         raise model.unavailable()
     return Seen(model.name, model, caller.within_context(model.context_size))
@@ -89,7 +107,7 @@ def listed_models() -> list[Seen]:
         raise cluster.unavailable()
     return [
         Seen(name, model, caller.within_context(model.context_size))
-        for model in (it.among(caller.trusts) for it in listed)
+        for model in map(RoutingPolicy(caller).view, listed)
         if model.usable()
         for name in (model.name, *model.settings.aliases)
     ]

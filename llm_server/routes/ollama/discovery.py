@@ -3,7 +3,7 @@
 import hashlib
 
 from llm_server.cluster.model import Model
-from llm_server.generation import Feature
+from llm_server.features import Feature
 from llm_server.routes.http.models import Seen
 from llm_server.routes.ollama.replies import OllamaModel, OllamaShown
 

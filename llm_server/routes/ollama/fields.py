@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from llm_server.config.schema import Settings
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Generation, Json
-from llm_server.routes.http.fields import GenerationFields, at_most, fill
+from llm_server.routes.http.fields import GenerationFields, at_most, fill, refuse
 from llm_server.sampling import FAIL_FAST
 from llm_server.text import wishes
 from llm_server.text.chats import Chat, Content, Image
@@ -94,8 +94,11 @@ class OllamaGenerateFields(OllamaFields):
     suffix: str = ""
     images: Images = None
     raw: bool = False
+    template: object = Field(None, description="Refused.")
+    context: object = Field(None, description="Refused.")
 
     def generation(self, settings: Settings) -> Generation:
+        refuse(self, "template", "context")
         generation = super().generation(settings)
         if self.raw or self.suffix:
             if self.images:

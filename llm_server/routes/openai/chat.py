@@ -9,7 +9,7 @@ from llm_server.errors import InvalidRequest
 from llm_server.events import Choice
 from llm_server.generation import Generation, Json
 from llm_server.routes.http.body import validated
-from llm_server.routes.http.fields import at_most
+from llm_server.routes.http.fields import at_most, refuse
 from llm_server.routes.openai.handler import MOST_LOGPROBS, OpenAIFields, OpenAIHandler
 from llm_server.routes.openai.messages import Message, for_engine
 from llm_server.sampling import FAIL_FAST, FEW, UNSAFE_TEMPLATE_ARGUMENTS, Whole
@@ -31,7 +31,11 @@ class ChatFields(OpenAIFields):
     add_generation_prompt: bool | None = None
     chat_template_kwargs: Annotated[dict[str, bool | int | float | str | None], FEW] | None = None
 
+    documents: object = Field(None, description="Refused.")
+    audio: object = Field(None, description="Refused.")
+
     def generation(self, settings: Settings) -> Generation:
+        refuse(self, "documents", "audio")
         at_most(settings.max_messages, len(self.messages), "messages", "messages")
         if self.functions and not self.tools:
             message = "The field functions is OpenAI's old form, which engines lack. Use tools."

@@ -10,11 +10,11 @@ from flask import Response
 from pydantic import BaseModel, Field
 
 from llm_server.config.schema import Settings
-from llm_server.errors import ServerError
+from llm_server.errors import InvalidRequest, ServerError
 from llm_server.events import Choice, Content, Failed, Finished, Logprobs, PartDelta
 from llm_server.generation import Generation, Json
 from llm_server.routes.http.context import error_body
-from llm_server.routes.http.fields import GenerationFields, at_most
+from llm_server.routes.http.fields import GenerationFields, at_most, refuse
 from llm_server.routes.http.sse import ServerSentEvents
 from llm_server.routes.openai.errors import openai_error
 from llm_server.routes.request_handler import RequestHandler
@@ -40,22 +40,37 @@ class OpenAIFields(GenerationFields):
     structured_outputs: Json | None = None
     json_schema: Json | None = named("json_schema", "guided_json")
     allowed_token_ids: Wholes | None = Field(None, max_length=1024)  # all that vLLM has room for
+    include_stop_str_in_output: bool = Field(False, description="Refused.")
 
     def generation(self, settings: Settings) -> Generation:
         at_most(settings.max_choices, self.n, "replies in n", "n")
         at_most(settings.max_choices, self.best_of, "replies in best_of", "best_of")
+        refuse(self, "include_stop_str_in_output")
         generation = super().generation(settings)
         generation.n, generation.trim = self.n, settings.openai_silent_trim
-        generation.options = self.given("structured_outputs", "json_schema", "allowed_token_ids")
+        generation.options = self.given("allowed_token_ids") | self._constraint(generation.samplers)
         if self.use_beam_search:  # vLLM's: as many beams as replies, or as `best_of`
             generation.samplers.setdefault("num_beams", max(self.n, self.best_of))
             generation.options["use_beam_search"] = True
-        if guided := self.given("guided_regex", "guided_choice"):  # vLLM's older names
-            forms = {name.removeprefix("guided_"): value for name, value in guided.items()}
-            generation.options.setdefault("structured_outputs", forms)
-        if self.response_format and self.response_format != {"type": "text"}:
-            generation.options["response_format"] = self.response_format
         return generation
+
+    def _constraint(self, samplers: Json) -> Json:
+        """The one form that the reply must have, under the name that most engines know."""
+        guided = self.given("guided_regex", "guided_choice")  # vLLM's older names
+        forms = {name.removeprefix("guided_"): value for name, value in guided.items()}
+        forms |= {name: it for name, it in (self.structured_outputs or {}).items() if it}
+        if forms.keys() == {"grammar"}:
+            samplers["grammar"] = forms.pop("grammar")
+        schema = forms.pop("json") if forms.keys() == {"json"} else None
+        found = {"structured_outputs": forms, "json_schema": self.json_schema or schema}
+        kind = (self.response_format or {}).get("type", "text")
+        if kind != "text" and not (kind == "json_object" and found["json_schema"]):
+            found["response_format"] = self.response_format
+        found = {name: it for name, it in found.items() if it}
+        if len(found) > 1:
+            message = f"A reply can have only one output format, not {' and '.join(found)}."
+            raise InvalidRequest(message, field="response_format")
+        return found
 
     def given(self, *names: str) -> Json:
         present = self.model_fields_set.intersection(names)

@@ -4,9 +4,11 @@ import contextlib
 
 from flask import Blueprint, Response
 
+from llm_server.accounts.caller import NO_TIER
 from llm_server.errors import Forbidden, ServerError
 from llm_server.generation import Json
 from llm_server.routes.http.body import validated
+from llm_server.routes.http.context import services
 from llm_server.routes.http.joining import JoinFields, join, usable_invite
 from llm_server.routes.pages.once import only_once
 from llm_server.routes.pages.rendering import page
@@ -18,7 +20,9 @@ blueprint = Blueprint("join", __name__)
 
 @blueprint.get("/join/<code>")
 def invitation(code: str) -> Response:
-    return page("join/form.html", invite=usable_invite(code), **what_is_logged())
+    invite = usable_invite(code)
+    tier = services().settings.tiers.get(invite.tier or "", NO_TIER)
+    return page("join/form.html", invite=invite, tier=tier, **what_is_logged())
 
 
 @blueprint.post("/join/<code>")
@@ -26,7 +30,9 @@ def accept(code: str) -> Response:
     form = read_form()
     with contextlib.suppress(Forbidden):  # this form's first click may have used it up
         usable_invite(code)
-    fields = validated(JoinFields, {"code": code, "name": form.get("name", "")})
+    fields = validated(
+        JoinFields, {"code": code, "name": form.get("name", ""), "lent": "lent" in form}
+    )
     return page("join/welcome.html", key=only_once(form, lambda: _key(fields)), **how_to_connect())
 
 

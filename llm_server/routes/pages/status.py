@@ -42,7 +42,13 @@ def how_to_connect() -> Json:
 
 def what_is_logged() -> Json:
     settings = services().settings
-    return {"logs_text": settings.log_prompts, "kept_days": settings.log_retention_days}
+    return {
+        "logs_text": settings.log_prompts,
+        "kept_days": settings.log_retention_days,
+        "has_lenders": any(key.state == "active" for key in services().directory.lenders),
+        "lent_tiers": [name for name, tier in settings.tiers.items() if tier.lent],
+        "has_overflow": any(it.overflow_after is not None for it in settings.cluster),
+    }
 
 
 def _changing() -> Json:

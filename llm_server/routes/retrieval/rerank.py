@@ -15,7 +15,7 @@ from llm_server.routes.openai.errors import openai_error
 from llm_server.routes.request_handler import BlockingHandler
 from llm_server.routes.retrieval.embeddings import BatchUsage, usage_of
 from llm_server.sampling import FAIL_FAST, Whole
-from llm_server.tasks import Rerank
+from llm_server.tasks import Input, Rerank
 
 
 class Document(TypedDict):
@@ -28,6 +28,7 @@ class RerankFields(BaseModel):
     model: str = Field("", max_length=512)
     top_n: Whole = Field(0, description="0 gives all.")
     return_documents: bool = False
+    max_tokens_per_doc: Annotated[Whole, Field(ge=1)] | None = None
 
 
 class Ranked(TypedDict):
@@ -52,7 +53,8 @@ class RerankHandler(BlockingHandler):
         at_most(self.settings.max_batch_inputs, len(fields.documents), "documents", "documents")
         self._texts = [it if isinstance(it, str) else it["text"] for it in fields.documents]
         # Engines refuse an empty document, and clients need a score for every one.
-        return Rerank([text or " " for text in self._texts], fields.model, query=fields.query)
+        documents: list[Input] = [text or " " for text in self._texts]
+        return Rerank(documents, fields.model, True, fields.query, fields.max_tokens_per_doc)
 
     def encode_reply(self, result: Finished) -> Json:
         scores, fields = [score for (score,) in result.rows], self._fields

@@ -21,7 +21,7 @@ LABELS = MappingProxyType(
     }
 )
 
-_OPTIONAL = (*LABELS, "priority", "tier")
+_OPTIONAL = (*LABELS, "priority", "tier", "lent")
 _TICKED = ("moderated", "admin", "no_log", "lender")
 
 

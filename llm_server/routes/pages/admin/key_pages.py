@@ -113,7 +113,7 @@ def erase_key(key_id: str) -> Response:
     if not is_confirmed():
         danger = f"The stored text, addresses and headers of {name} will be gone for good."
         return ask(f"{danger} Its usage totals stay.", "Erase", back=path)
-    erased = actions.erase(key_id)
+    erased = actions.erase_key(key_id)
     return go_to(path, f"Rows erased: {erased['rows']:,}. {erased['warning'] or ''}")
 
 

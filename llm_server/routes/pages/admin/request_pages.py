@@ -7,16 +7,17 @@ from typing import get_args
 from urllib.parse import urlencode
 
 import orjson
-from flask import Response
+from flask import Response, g
 
 from llm_server.accounts.addresses import parse_address
+from llm_server.accounts.erasing import subject_of
 from llm_server.database.browsing import Outcome
 from llm_server.database.transcripts import turns_of
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Json
 from llm_server.routes.admin import actions
 from llm_server.routes.http.context import services
-from llm_server.routes.pages.admin.answers import reworded
+from llm_server.routes.pages.admin.answers import ask, go_to, is_confirmed, reworded
 from llm_server.routes.pages.admin.entrance import blueprint
 from llm_server.routes.pages.rendering import page
 
@@ -69,6 +70,22 @@ def one_request(request_id: str) -> Response:
         headers=_parsed(row["headers"]),
         names=actions.key_names(),
     )
+
+
+@blueprint.post("/erase")
+def erase() -> Response:
+    subject = subject_of(g.form.get("address"), g.form.get("request"))
+    back = f"/requests/{subject.name}" if subject.kind == "request" else "/requests"
+    what = (
+        f"request {subject.name}"
+        if subject.kind == "request"
+        else f"all that came from {subject.name} without a key"
+    )
+    if not is_confirmed():
+        danger = f"The stored text, address and headers of {what} will be gone for good."
+        return ask(f"{danger} Usage totals stay.", "Erase", back=back)
+    erased = actions.erase(subject)
+    return go_to(back, f"Rows erased of {what}: {erased['rows']:,}. {erased['warning'] or ''}")
 
 
 def _parsed(stored: str | None) -> Json:

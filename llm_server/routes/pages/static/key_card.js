@@ -21,6 +21,7 @@ function facts({ key, used, remaining }) {
     "Requests at once": key.simultaneous ?? "the server's limit",
     Models: key.models.join(", ") || "all",
     Expires: key.expires_at === null ? "never" : when(key.expires_at),
+    ...(key.lent !== null && { "Lenders may read prompts": key.lent ? "you have agreed" : "no" }),
     ...(key.no_log && { "Prompts and replies": "not stored" }),
   };
 }

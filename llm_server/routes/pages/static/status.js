@@ -45,7 +45,7 @@ async function generate(signal) {
   const { stream } = setup();
   const messages = [{ role: "user", content: $("prompt").value }];
   const body = JSON.stringify({ messages, max_tokens: MAX_TOKENS, stream });
-  // In the URL, a model that has just gone is refused. In the body, the default would stand in.
+  // In the URL, a model that has just gone is refused. In the body, the only one left would answer.
   const model = (await pickedModel()).split("/").map(encodeURIComponent).join("/");
   const response = await call(`/api${model && `/${model}`}/v1/chat/completions`, { method: "POST", body, signal });
   if (!stream) return show(await response.json());

@@ -14,7 +14,8 @@ from tests.support.engine.flavours.vllm_legacy import VllmLegacy
 FLAVOURS = {
     "vllm": Vllm,
     "llamacpp": LlamaCpp,
-    "openai": Transformers,
+    "transformers": Transformers,
+    "openai": Transformers,  # in the general mode
     "vllm-legacy": VllmLegacy,
     "oobabooga": Oobabooga,
     "ollama": Ollama,

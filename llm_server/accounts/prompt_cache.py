@@ -1,0 +1,77 @@
+"""Keeps an engine's prefix cache from telling one caller about another's prompts.
+
+An engine that takes a salt keeps callers apart itself. Whatever the engine, a caller is shown no
+more cached tokens than their own earlier prompts explain. For that, Redis holds keyed hashes of
+each caller's recent prompts, with the tokens that the engine counted in them.
+"""
+
+import contextlib
+import hashlib
+from collections.abc import Iterable, Iterator
+
+import orjson
+
+from llm_server.accounts.caller import Caller
+from llm_server.accounts.directory import Directory
+from llm_server.generation import Generation
+from llm_server.queue.connection import QueueUnavailable
+from llm_server.queue.priority_queue import PriorityQueue
+
+_CLOSING_TOKENS = 16  # that a chat template may add after the last message
+_SHORTEST_TAIL = 32  # bytes
+
+
+class PromptCache:
+    def __init__(self, queue: PriorityQueue, directory: Directory) -> None:
+        self._queue = queue
+        self._directory = directory
+
+    def salt_of(self, caller: Caller) -> str:
+        """Nobody can guess it, and it is the same on every node."""
+        whose = f"{caller.client} {caller.user}".encode()
+        return hashlib.blake2b(whose, key=self._directory.secret, digest_size=16).hexdigest()
+
+    def repeated_tokens(self, generation: Generation, tokens: int) -> int:
+        """Remembers a prompt of that many tokens, and returns how many of them, at least, repeat
+        the start of a recent prompt with the same salt."""
+        if tokens <= _CLOSING_TOKENS:  # it is not worth a call to Redis
+            return 0
+        text, salt = _serialised(generation), generation.cache_salt
+        own = _checkpoints(len(text), tokens, is_text=not generation.has_media)
+        entries = [f"{end} {mark} {own[end]}" for end, mark in _hashes(text, own, salt)]
+        with contextlib.suppress(QueueUnavailable):
+            name = hashlib.blake2b(salt.encode(), digest_size=8).hexdigest()
+            earlier = [it.split() for it in self._queue.remember_prompt(name, entries)]
+            marks = dict(_hashes(text, {int(end) for end, _, _ in earlier}, salt))
+            return max((int(n) for end, mark, n in earlier if marks[int(end)] == mark), default=0)
+        return 0
+
+
+def _serialised(generation: Generation) -> bytes:
+    """A prompt that continues another begins with the other's bytes."""
+    options = generation.options
+    head = orjson.dumps([generation.model, *map(options.get, ("tools", "chat_template_kwargs"))])
+    if items := generation.messages or generation.batch:
+        return head + orjson.dumps(items)[:-1]
+    return head + (generation.memory + generation.prompt).encode()
+
+
+def _checkpoints(size: int, tokens: int, is_text: bool) -> dict[int, int]:
+    """The least number of tokens before each of some offsets. No token is shorter than a byte.
+
+    An estimate would not do: a caller could skew it, and then read off how good a guess was.
+    """
+    checkpoints, tail = {size: tokens}, _SHORTEST_TAIL
+    while is_text and tail < min(size, tokens - _CLOSING_TOKENS):
+        checkpoints[size - tail] = tokens - _CLOSING_TOKENS - tail
+        tail *= 2
+    return checkpoints
+
+
+def _hashes(text: bytes, ends: Iterable[int], salt: str) -> Iterator[tuple[int, str]]:
+    """The hash of the text up to each offset, in one pass."""
+    running, start = hashlib.blake2b(key=salt.encode(), digest_size=8), 0
+    for end in sorted(ends):
+        running.update(memoryview(text)[start:end])
+        start = end
+        yield end, running.hexdigest()
