@@ -56,9 +56,7 @@ def erase(
 
 
 def _leave_no_copy(database: Database | DatabaseThread) -> bool:
-    for step in (erasure.fill_free_pages, erasure.remove_filler):
-        while database.run(step):
-            time.sleep(_PAUSE_SECONDS)
+    database.run(erasure.rewrite_once)  # in case the disk had no room for that at the upgrade
     database.run(erasure.rebuild_address_indexes)
     deadline = time.monotonic() + _READERS_SECONDS
     while not database.run(erasure.empty_write_ahead_log):

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import sqlalchemy as sa
 
 from llm_server.database.connection import LOCK_WAIT_SECONDS, upsert
-from llm_server.database.tables import erasures, prompts, switches, usage_detail, visitors
+from llm_server.database.tables import erasures, prompts, usage_detail, visitors
 from llm_server.database.usage import blur_usage
 from llm_server.generation import Json
 from llm_server.secrecy import digest
@@ -25,7 +25,6 @@ _ERASED = MappingProxyType(
 )
 _STEP_ROWS = 2000
 _STEP_SECONDS = 0.1
-_FILLER_PAGES = 2000
 
 
 class Subject(NamedTuple):
@@ -101,23 +100,14 @@ def rebuild_address_indexes(connection: sa.Connection) -> None:
         connection.exec_driver_sql(f"REINDEX {name}")
 
 
-def fill_free_pages(connection: sa.Connection) -> bool:
-    """Takes up some free pages with zeros: a program without `secure_delete` may have left text in
-    them. Returns whether there were any."""
-    free, size = (
-        connection.exec_driver_sql(f"PRAGMA {name}").scalar_one()
-        for name in ("freelist_count", "page_size")
-    )
-    if free:
-        zeros = sa.func.zeroblob(min(free, _FILLER_PAGES) * size)
-        connection.execute(switches.insert().values(name=f"zeros:{time.time_ns()}", value=zeros))
-    return bool(free)
-
-
-def remove_filler(connection: sa.Connection) -> bool:
-    """Frees some of those pages again. Returns whether there were any."""
-    one = sa.select(switches.c.name).where(switches.c.name.startswith("zeros:")).limit(1)
-    return bool(connection.execute(switches.delete().where(switches.c.name.in_(one))).rowcount)
+def rewrite_once(connection: sa.Connection) -> None:
+    """Earlier releases ran without `secure_delete`, and left old text all over the file."""
+    if connection.dialect.name == "sqlite" and not connection.scalar(
+        sa.text("PRAGMA user_version")
+    ):
+        connection.exec_driver_sql("VACUUM")
+        connection.exec_driver_sql("PRAGMA user_version = 1")
+        empty_write_ahead_log(connection)
 
 
 def empty_write_ahead_log(connection: sa.Connection) -> bool:

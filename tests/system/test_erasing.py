@@ -1,6 +1,7 @@
 """Erased text leaves the disk, while the server goes on."""
 
 import contextlib
+import json
 import os
 import sqlite3
 import threading
@@ -24,34 +25,32 @@ def files_with(server, text):
     return [path.name for path in server.data_dir.rglob("*") if holds(path)]
 
 
-def fill(server, key_id):
-    """240 MB, a tenth of it hers. An earlier release pruned some, and left their text."""
-    with contextlib.closing(sqlite3.connect(server.database_path, timeout=30)) as database:
+def fill(path, key_id):
+    """Adds 240 MB, a tenth of it hers, as a release did that left pruned text in the file."""
+    rows = (
+        (f"old{it}", 1e9 + it, "10.1.1.1", "other", os.urandom(5000).hex())
+        if it % 10
+        else (f"old{it}", 1e9 + it, "10.7.7.7", key_id, "A confession. " * (it % 1400))
+        for it in range(24_000)
+    )
+    with contextlib.closing(sqlite3.connect(path)) as database:
         database.execute("PRAGMA secure_delete = OFF")
-        for start in range(0, 24_000, 2000):
-            rows = [
-                (f"old{it}", 1e9 + it, *whose, text)
-                for it in range(start, start + 2000)
-                for whose, text in [
-                    (("10.7.7.7", key_id), "A confession. " * (it % 1400))
-                    if it % 10 == 0
-                    else (("10.1.1.1", "other"), os.urandom(5000).hex())
-                ]
-            ]
-            with database:
-                database.executemany(INSERT, rows)
         with database:
+            database.executemany(INSERT, rows)
             database.execute("DELETE FROM prompts WHERE timestamp < 1e9 + 1000")
+            database.execute("UPDATE alembic_version SET version_num = '0003'")
+        database.execute("PRAGMA user_version = 0")
 
 
 def test_a_large_file_is_erased_under_traffic(make_server, engine):
-    server = make_server(engine, workers=2)
-    admin = Admin(server)
-    ann = admin.call("POST", "/tokens", {"name": "ann"})
+    server = make_server(engine, workers=2, start=False)
+    admin, ann = Admin(server), server.add_key(name="ann")
+    keys = json.loads(server.cli("token", "list", "--format", "json").stdout)
+    fill(server.database_path, next(it["id"] for it in keys if it["name"] == "ann"))
+    server.start()
     code = admin.call("POST", "/invites", {"uses": 1000})["code"]
-    fill(server, ann["id"])
     assert server.database_path.stat().st_size > 220e6
-    row_of(server, generate(server, prompt="A confession.", key=ann["token"]))
+    row_of(server, generate(server, prompt="A confession.", key=ann))
     done = threading.Event()
 
     def chat():

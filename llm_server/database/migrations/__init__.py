@@ -14,6 +14,7 @@ import sqlalchemy as sa
 
 from llm_server.config.schema import Settings
 from llm_server.database.connection import Database, DatabaseError
+from llm_server.database.erasure import rewrite_once
 from llm_server.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -35,14 +36,23 @@ def open_database(settings: Settings) -> Database:
                 f"The {database.name} is from an earlier release. Restart the server, which "
                 "migrates it, and then run this again."
             )
-        database.run(migrate)
+        _migrate_and_rewrite(database)
     return database
 
 
 def upgrade_database(settings: Settings) -> str | None:
     """For a server that starts. Returns the revision that it has migrated from, if any."""
     with _opened(settings) as database, contextlib.closing(database):
-        return database.run(migrate)
+        return _migrate_and_rewrite(database)
+
+
+def _migrate_and_rewrite(database: Database) -> str | None:
+    if database.run(is_up_to_date):
+        return None
+    earlier = database.run(migrate)
+    with contextlib.suppress(DatabaseError):  # the first erasure tries again
+        database.run(rewrite_once)
+    return earlier
 
 
 def upgrade_copies(settings: Settings) -> list[Path]:
