@@ -24,10 +24,10 @@ from benchmarks.harness.gateways import Gateway, backend, launch_lender, launch_
 from benchmarks.harness.jobs import Api, Job
 from benchmarks.harness.processes import wait_until
 from benchmarks.standin.script import MODEL, Script
-from llm_server import descriptors
 from llm_server.config.schema import Settings
 from llm_server.database.keys import KeyChanges, issue_key
 from llm_server.database.migrations import open_database
+from llm_server.util import fd_limits
 
 KIB, MIB = 1 << 10, 1 << 20
 BLOCKED = "10.0.113.9"
@@ -254,7 +254,7 @@ async def most_connections(scene: Scene) -> None:
     """Websockets that have had an answer to compress, with as many headers as are let in."""
     ordinary = "".join(FILLER.splitlines(keepends=True)[:5])
     frame = b"\x81\x82" + bytes(4) + b"{}"
-    for opened in range(1, int(descriptors.for_clients() * 0.9) + 1):
+    for opened in range(1, int(fd_limits.for_clients() * 0.9) + 1):
         more = HANDSHAKE + (FILLER if opened <= 600 else ordinary)
         await scene.send(scene.head(Api.WEBSOCKET.path, 0, more=more))
         if not opened % 500:

@@ -16,7 +16,7 @@ from llm_server.routes.dialects import DIALECTS
 from llm_server.routes.http.callers import Addresses, addresses
 from llm_server.routes.http.context import error_response
 from llm_server.routes.http.paths import PrefixedRoutes
-from llm_server.routes.http.receiving import hang_up_if_unread, release_holding
+from llm_server.routes.http.receiving import hang_up_if_unread, release_reservation
 from llm_server.routes.pages import add_pages
 from llm_server.routes.pages.rendering import error_page, wants_page
 from llm_server.services import Services
@@ -57,12 +57,12 @@ def create_app(services: Services, dialects: Sequence[Dialect] = DIALECTS) -> Fl
     @app.before_request
     def refuse_blocked_addresses() -> None:
         settings = services.settings
-        has_blocks = settings.blocked_addresses or services.directory.blocks
+        has_blocks = settings.blocked_addresses or services.access.blocks
         if has_blocks and request.endpoint not in generating:
             addresses().refuse_if_blocked(addresses().caller(request.environ, settings), settings)
 
     app.after_request(hang_up_if_unread)
-    app.teardown_request(release_holding)
+    app.teardown_request(release_reservation)
     app.register_error_handler(ServerError, error_response)
     app.register_error_handler(HTTPException, _routing_error)
     app.register_error_handler(Exception, _unexpected_error)

@@ -8,7 +8,7 @@ import time
 import orjson
 
 from llm_server.config.schema import Settings
-from llm_server.secrecy import without_keys
+from llm_server.util.redaction import without_keys
 
 _CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), 127, 0x85, 0x2028, 0x2029)}
 

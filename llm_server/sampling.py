@@ -12,9 +12,7 @@ from llm_server.generation import Json
 
 INT32 = 2**31 - 1
 INT64 = 2**63 - 1
-# Through these, some vLLM releases would let a client replace the template or stall the engine.
-UNSAFE_TEMPLATE_ARGUMENTS = ("chat_template", "tokenize")
-_MOST_ITEMS = 5000
+_MAX_ITEMS = 5000
 # Or a long list of wrong items would be answered with as long a list of errors.
 FAIL_FAST: Any = Field(fail_fast=True)
 
@@ -36,8 +34,8 @@ def _whole(value: object) -> int:
 
 def _few(value: Any) -> Any:
     """Checked first: each item costs microseconds, in which every stream of the process waits."""
-    if isinstance(value, list | dict) and len(value) > _MOST_ITEMS:
-        raise ValueError(f"should have at most {_MOST_ITEMS} items")
+    if isinstance(value, list | dict) and len(value) > _MAX_ITEMS:
+        raise ValueError(f"should have at most {_MAX_ITEMS} items")
     return value
 
 
@@ -45,7 +43,7 @@ def _strings(value: object) -> object:
     """SillyTavern sends a list either as it is or as JSON inside a string."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError):
-            if len(value) < 100 * _MOST_ITEMS and isinstance(decoded := orjson.loads(value), list):
+            if len(value) < 100 * _MAX_ITEMS and isinstance(decoded := orjson.loads(value), list):
                 return decoded
         return [value] if value else []
     return value
@@ -53,7 +51,7 @@ def _strings(value: object) -> object:
 
 def _token_ids(value: object) -> object:
     if isinstance(value, str):
-        return [part for part in _few(value.split(",", _MOST_ITEMS)) if part.strip()]
+        return [part for part in _few(value.split(",", _MAX_ITEMS)) if part.strip()]
     return value
 
 

@@ -5,48 +5,53 @@ import platform
 import time
 
 import gevent
+from gevent.lock import Semaphore
 
-from llm_server.accounts.connections import Connections
-from llm_server.accounts.directory import Directory
-from llm_server.accounts.ledger import Ledger
+from llm_server.accounts.access_cache import AccessCache
 from llm_server.accounts.prompt_cache import PromptCache
 from llm_server.accounts.quotas import Quotas
 from llm_server.accounts.users import Users
+from llm_server.background.alerts import Alerts
+from llm_server.background.health import HealthChecker
+from llm_server.background.heartbeat import Heartbeat
+from llm_server.background.load_watch import LEARNING_SECONDS, LoadWatch
+from llm_server.background.log_writer import LogWriter
+from llm_server.background.periodic import PeriodicTask
+from llm_server.background.progress import report_progress
+from llm_server.background.stats import Stats
 from llm_server.cluster.cluster import Cluster
-from llm_server.cluster.memory import Memory
+from llm_server.cluster.model_cache import ModelCache
 from llm_server.cluster.tokenizer import Tokenizer
-from llm_server.config.live import LiveConfig
+from llm_server.config.live import SETTLE_SECONDS, LiveConfig
 from llm_server.config.schema import Settings
 from llm_server.database.connection import DatabaseThread
 from llm_server.database.journal import Journal
-from llm_server.deadlines import give_up_after, wait_until
-from llm_server.duties.alerts import Alerts
-from llm_server.duties.config_follower import ConfigFollower
-from llm_server.duties.health import HealthChecker
-from llm_server.duties.heartbeat import Heartbeat
-from llm_server.duties.load_watch import LoadWatch
-from llm_server.duties.log_writer import LogWriter
-from llm_server.duties.loop import DutyLoop
-from llm_server.duties.stats import Stats
-from llm_server.duties.table import Crew
-from llm_server.folders import scratch_folder
 from llm_server.generation import Json
-from llm_server.lending.roster import Roster
+from llm_server.lending.registry import LenderRegistry
+from llm_server.logs import configure_logging
 from llm_server.metrics import Metrics
-from llm_server.queue.connection import QueueUnavailable
+from llm_server.queue.connection import QueueUnavailable, RedisClient
+from llm_server.queue.messaging import Messaging
 from llm_server.queue.priority_queue import PriorityQueue
-from llm_server.secrecy import digest
+from llm_server.queue.rpc import CHANGED, FLUSH, LOANS, ClusterRpc
+from llm_server.queue.shared_store import SharedStore
+from llm_server.resources.byte_budget import ByteBudget
+from llm_server.resources.connections import ClientConnections
+from llm_server.util import fd_limits
+from llm_server.util.deadlines import give_up_after, wait_until
+from llm_server.util.folders import scratch_folder
+from llm_server.util.redaction import digest
+from llm_server.workers.context import WorkerContext
 from llm_server.workers.dispatcher import Dispatcher
 from llm_server.workers.jobs import Jobs
 from llm_server.workers.moderator import Moderator
 from llm_server.workers.overflow import Overflow
 from llm_server.workers.preparation import Preparer
 from llm_server.workers.recorder import Recorder
-from llm_server.workers.switchboard import CHANGED, FLUSH, LOANS, Switchboard
-from llm_server.workers.workshop import Workshop
+from llm_server.workers.rejections import WINDOW_SECONDS
 
 _RECOVERY_SECONDS = 3
-_LAST_WORDS_SECONDS = 1.5
+_CLEANUP_SECONDS = 1.5
 
 
 class Services:
@@ -55,64 +60,83 @@ class Services:
     def __init__(self, config: LiveConfig, redis_url: str, started: float | None = None) -> None:
         settings = config.settings
         self.config = config
-        self.queue = PriorityQueue.with_lease(redis_url, settings.lease_timeout)
-        self.cluster = Cluster(settings, Memory.of(settings.data_dir))
+        redis = RedisClient(redis_url)
+        self.queue = PriorityQueue(redis, settings.lease_timeout)
+        self.store, self._messaging = SharedStore(redis), Messaging(redis)
+        self.rpc = ClusterRpc(self._messaging, self._answer)
+        self.cluster = Cluster(settings, ModelCache.of(settings.data_dir))
         self.tokenizer = Tokenizer()
         self.metrics = Metrics(scratch_folder(settings.data_dir))
         self.journal = Journal(settings.data_dir / "journal")
         self.recorder = Recorder(config, self.journal, self.metrics)
         # Pages get a thread of their own, so that a slow report delays no change to a key.
-        self.database = DatabaseThread(settings)
-        lookups = DatabaseThread(settings)
-        self.directory = Directory(lookups, self.cluster)
-
-        self.roster = Roster(self.queue, self.cluster, self.directory)
+        self.database, lookups = DatabaseThread(settings), DatabaseThread(settings)
+        self.access = AccessCache(lookups, self.cluster)
+        self.lenders = LenderRegistry(self.store, self._messaging, self.cluster, self.access)
         self.users = Users()
-        self.ledger = Ledger(config)
-        self.connections = Connections(config)
-
-        self.quotas = quotas = Quotas(self.queue, lookups)
-        self._dispatcher = Dispatcher(self.queue, quotas)
-        self._heartbeat = Heartbeat(self._dispatcher, quotas, self.cluster)
-        self._log_writer = LogWriter(config, self.journal, quotas)
-        self._health = HealthChecker(self.cluster, self.queue)
-        self.cluster.on_change = self._dispatcher.beat_wanted.set
-
-        self.jobs = Jobs(
-            Workshop(
-                config=config,
-                cluster=self.cluster,
-                preparer=Preparer(self.tokenizer, Moderator(self.metrics.count_unchecked)),
-                dispatcher=self._dispatcher,
-                quotas=quotas,
-                recorder=self.recorder,
-                metrics=self.metrics,
-                overflow=Overflow(lookups),
-                prompt_cache=PromptCache(self.queue, self.directory),
-            )
-        )
-        self.directory.on_change = lambda: self.jobs.end_those_of(self.directory.why_barred)
-        self.switchboard = Switchboard(self.queue, self._answer)
-        self.stats = Stats(
-            self.cluster, self._dispatcher, self.jobs, self.directory, started or time.time()
-        )
-        self._config_follower = ConfigFollower(config, self.cluster)
-        crew = Crew(
-            alerts=Alerts(self.cluster, self._dispatcher, self.directory, self.recorder),
-            config=self._config_follower,
-            connections=self.connections,
-            directory=self.directory,
-            dispatcher=self._dispatcher,
-            health=self._health,
-            heartbeat=self._heartbeat,
-            jobs=self.jobs,
-            load_watch=LoadWatch(self._dispatcher),
-            log_writer=self._log_writer,
+        self.byte_budget = ByteBudget(config)
+        self.connections = ClientConnections(config)
+        self.quotas = Quotas(self.queue, lookups)
+        self._dispatcher = dispatcher = Dispatcher(self.queue, self.quotas)
+        context = WorkerContext(
+            config=config,
+            cluster=self.cluster,
+            preparer=Preparer(self.tokenizer, Moderator(self.metrics.count_unchecked)),
+            dispatcher=dispatcher,
+            quotas=self.quotas,
             recorder=self.recorder,
-            roster=self.roster,
-            switchboard=self.switchboard,
+            metrics=self.metrics,
+            overflow=Overflow(lookups),
+            prompt_cache=PromptCache(self.store, self.access),
+            descriptors=Semaphore(fd_limits.for_attempts()),
         )
-        self._duties = DutyLoop(crew, node=digest(f"{platform.node()} {settings.data_dir}"))
+        self.jobs = Jobs(context)
+        self.stats = Stats(self.cluster, dispatcher, self.jobs, self.access, started or time.time())
+        self._alerts = Alerts(context, self.store, self.access)
+        self._heartbeat = Heartbeat(dispatcher, self.quotas, self.cluster)
+        self._log_writer = LogWriter(config, self.journal, self.quotas)
+        self._health = HealthChecker(self.cluster, self.store)
+        self._greenlets: list[gevent.Greenlet[..., None]] = []
+        self.cluster.on_change = dispatcher.beat_wanted.set
+        self.access.on_change = lambda: self.jobs.end_those_of(self.access.why_barred)
+
+    def _background_tasks(self) -> list[PeriodicTask]:
+        dispatcher, log_writer, task = self._dispatcher, self._log_writer, PeriodicTask
+        node = digest(f"{platform.node()} {self.settings.data_dir}")
+        return [
+            task("heartbeat", self._heartbeat.wait_and_beat, 0),
+            task("inbox", lambda: dispatcher.listen(self._messaging, self.rpc.receive), 0),
+            task("relay", self.lenders.relay.listen, 0),
+            task("loans", self.lenders.follow, 1),
+            task("tick", self.jobs.tick, 0.1),
+            task("health", self._health.probe_due, 0.1),
+            task("schedule", lambda: dispatcher.schedule(self.settings.preempt_after), 0.2),
+            task("load", LoadWatch(dispatcher).watch, LEARNING_SECONDS),
+            task("log", log_writer.flush, 0.25),
+            task("running", self.jobs.note_progress, 1),
+            task("config", self._follow_config, 0.5),
+            task("keys", self.access.refresh, 2),  # This finds the edits that nobody announced.
+            task("connections", self.connections.make_room, 0.25),
+            task("refusals", self.recorder.sum_up_refusals, WINDOW_SECONDS),
+            task("progress", lambda: report_progress(dispatcher), 0.5),
+            task("alerts", lambda: self._alerts.watch(log_writer.is_stuck), 1),
+            task("webhook", self._alerts.send, 1),
+            task("addresses", log_writer.forget_old_addresses, 3600, "cluster"),
+            task("recovery", log_writer.recover, 5, node),
+            task("pruning", log_writer.prune, 10, node),
+        ]
+
+    def _is_our_turn(self, task: PeriodicTask) -> bool:
+        """There is no leader: whoever asks first in each period runs it. Without Redis, all do."""
+        with contextlib.suppress(QueueUnavailable):
+            if self._dispatcher.connected.is_set():
+                return not self.store.throttle(f"task:{task.name}:{task.group}", 1, int(task.every))
+        return True
+
+    def _follow_config(self, settle: float = SETTLE_SECONDS) -> None:
+        if self.config.refresh(settle):
+            configure_logging(self.settings)
+            self.cluster.configure(self.settings)
 
     @property
     def settings(self) -> Settings:
@@ -120,9 +144,9 @@ class Services:
 
     def _answer(self, question: Json) -> list[Json]:
         if question == CHANGED:
-            return [{}] if self.directory.refresh() else []
+            return [{}] if self.access.refresh() else []
         if question == LOANS:
-            self.roster.follow()
+            self.lenders.follow()
             return [{}]
         if question == FLUSH:
             return [{}] if self._log_writer.empty_journal() else []
@@ -130,30 +154,31 @@ class Services:
 
     def start(self) -> None:
         """Returns once this process knows its keys and backends, and so can take requests."""
-        self._config_follower.follow(settle=0)  # the master's settings may be a moment old
+        self._follow_config(settle=0)  # the master's settings may be a moment old
         first_probes = self._health.probe_due()
         self._heartbeat.beat()  # first, so that no change goes unannounced and unread
-        self.directory.refresh()
+        self.access.refresh()
         # Quotas are seeded from SQL, so it should first have what a crash left behind.
         gevent.spawn(self._log_writer.recover).join(_RECOVERY_SECONDS)
         gevent.joinall(first_probes)
-        self.roster.follow()
+        self.lenders.follow()
         self._heartbeat.beat()  # the cluster's default model, and our backends' slots
-        self._duties.start()
+        tasks = self._background_tasks()
+        self._greenlets = [gevent.spawn(task.repeat, self._is_our_turn) for task in tasks]
 
     def drain(self, grace: float) -> None:
         """Refuse new and waiting requests, and give running ones `grace` seconds to finish."""
         self.jobs.close(lambda job: not job.attempts)
-        wait_until(lambda: not (self.jobs or self.roster.relay.tunnels), grace)
+        wait_until(lambda: not (self.jobs or self.lenders.relay.tunnels), grace)
         self.jobs.close(lambda job: True)
-        wait_until(lambda: not self.jobs, _LAST_WORDS_SECONDS)
+        wait_until(lambda: not self.jobs, _CLEANUP_SECONDS)
 
     def stop(self) -> None:
         """What cannot be written or told in time is recovered from the journal and the lease."""
         self.recorder.sum_up_refusals()
-        with give_up_after(_LAST_WORDS_SECONDS):
+        with give_up_after(_CLEANUP_SECONDS):
             self._log_writer.flush()
             self._log_writer.flush()  # the first may only have finished an older file
-        self._duties.stop()
+        gevent.killall(self._greenlets)
         with give_up_after(0.5), contextlib.suppress(QueueUnavailable):
             self.queue.leave()

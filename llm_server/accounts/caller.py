@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from llm_server.config.schema import TierSettings
 from llm_server.database.keys import KEYLESS_PRIORITY, Key
 from llm_server.database.usage import ADDRESS_MARK
-from llm_server.secrecy import digest
+from llm_server.util.redaction import digest
 
 ANONYMOUS = "anonymous"  # the tier of callers without a key
 NO_TIER = TierSettings()

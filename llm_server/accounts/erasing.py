@@ -1,6 +1,5 @@
 """The steps of an erasure, in the order that leaves nothing behind."""
 
-import re
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 from llm_server.accounts.addresses import parse_address
 from llm_server.config.schema import Settings
 from llm_server.database import erasure
+from llm_server.database.browsing import request_id_in
 from llm_server.database.connection import Database, DatabaseThread
 from llm_server.database.erasure import Subject
 from llm_server.database.migrations import upgrade_copies
@@ -17,6 +17,7 @@ _PAUSE_SECONDS = 0.1  # a writer that waits for SQLite's lock looks at least thi
 _READERS_SECONDS = 30
 _STILL_IN_SQLITE = "A reader kept old text in SQLite's log file. Erase again when it has ended."
 _STILL_IN_A_JOURNAL = "Not every process has confirmed that its journal is empty. Erase again."
+_NO_SUCH_REQUEST = "No row has that id. If that request is still running, its text is not kept."
 
 
 class Erased(NamedTuple):
@@ -28,8 +29,8 @@ def subject_of(address: str | None, request_id: str | None) -> Subject:
     """Takes one of the two, as an admin has typed it."""
     if bool(address) == bool(request_id):
         raise InvalidRequest("Name either an address or a request.")
-    if request_id:  # also as a reply has it, after `chatcmpl-` or the like
-        return Subject("request", re.split("[-_]", request_id.strip().lower())[-1])
+    if request_id:
+        return Subject("request", request_id_in(request_id))
     if not (found := parse_address((address or "").strip())):
         raise InvalidRequest("That is no single address, such as 203.0.113.7.", field="address")
     return Subject("address", *found[1:])
@@ -46,6 +47,8 @@ def erase(
     while times := database.run(erasure.erase_rows, subject, until):
         rows, until = rows + len(times), times[-1]
         time.sleep(_PAUSE_SECONDS)
+    if subject.kind == "request" and not database.run(erasure.has_rows, subject):
+        return Erased(0, _NO_SUCH_REQUEST)
     database.run(erasure.erase_from_totals, subject)
     if not settings.mysql:
         for copy in upgrade_copies(settings) if rows else ():

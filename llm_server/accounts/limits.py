@@ -6,10 +6,10 @@ from llm_server.accounts.caller import NO_TIER, Caller
 from llm_server.config.schema import Settings
 from llm_server.database.usage import DAY
 from llm_server.errors import Forbidden, ServerError, TooManyRequests, Unavailable
-from llm_server.queue.priority_queue import Verdict
+from llm_server.queue.priority_queue import AdmitResult
 from llm_server.queue.ticket import UNLIMITED, Limits
 
-_LONGEST_GUESS_SECONDS = 30
+_MAX_GUESS_SECONDS = 30
 
 
 def holder_of(caller: Caller) -> str:
@@ -47,7 +47,7 @@ def too_many_at_once(
 
 
 def refusal(
-    verdict: Verdict,
+    result: AdmitResult,
     limits: Limits,
     next_end: float,
     next_place: float,
@@ -56,22 +56,22 @@ def refusal(
     """`next_end` and `next_place` are the seconds until one of the caller's requests should end,
     and until the queue should move."""
     who = "Your address" if caller and not caller.key else "This key"
-    match verdict.name:
+    match result.name:
         case "held":
             return too_many_at_once(limits.held, next_end, caller)
         case "per_minute":
             return TooManyRequests(
                 f"{who}'s limit is {limits.per_minute} requests a minute. "
-                f"It renews in {verdict.detail} s.",
+                f"It renews in {result.detail} s.",
                 limit=limits.per_minute,
-                retry_after=verdict.detail,
+                retry_after=result.detail,
             )
         case "set_aside":
             return TooManyRequests(
                 f"{who} has {limits.daily_tokens} tokens a day, and the rest of them is reserved "
                 "for its requests in progress. Let one finish, or ask for shorter replies.",
                 limit=limits.daily_tokens,
-                retry_after=min(next_end, _LONGEST_GUESS_SECONDS),
+                retry_after=min(next_end, _MAX_GUESS_SECONDS),
             )
         case "daily_tokens":
             return TooManyRequests(

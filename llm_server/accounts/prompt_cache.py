@@ -11,25 +11,26 @@ from collections.abc import Iterable, Iterator
 
 import orjson
 
+from llm_server.accounts.access_cache import AccessCache
 from llm_server.accounts.caller import Caller
-from llm_server.accounts.directory import Directory
 from llm_server.generation import Generation
+from llm_server.messages import media_in
 from llm_server.queue.connection import QueueUnavailable
-from llm_server.queue.priority_queue import PriorityQueue
+from llm_server.queue.shared_store import SharedStore
 
 _CLOSING_TOKENS = 16  # that a chat template may add after the last message
-_SHORTEST_TAIL = 32  # bytes
+_MIN_TAIL = 32  # bytes
 
 
 class PromptCache:
-    def __init__(self, queue: PriorityQueue, directory: Directory) -> None:
-        self._queue = queue
-        self._directory = directory
+    def __init__(self, store: SharedStore, access: AccessCache) -> None:
+        self._store = store
+        self._access = access
 
     def salt_of(self, caller: Caller) -> str:
         """Nobody can guess it, and it is the same on every node."""
         whose = f"{caller.client} {caller.user}".encode()
-        return hashlib.blake2b(whose, key=self._directory.secret, digest_size=16).hexdigest()
+        return hashlib.blake2b(whose, key=self._access.secret, digest_size=16).hexdigest()
 
     def repeated_tokens(self, generation: Generation, tokens: int) -> int:
         """Remembers a prompt of that many tokens, and returns how many of them, at least, repeat
@@ -37,11 +38,11 @@ class PromptCache:
         if tokens <= _CLOSING_TOKENS:  # it is not worth a call to Redis
             return 0
         text, salt = _serialised(generation), generation.cache_salt
-        own = _checkpoints(len(text), tokens, is_text=not generation.has_media)
+        own = _checkpoints(len(text), tokens, is_text=not media_in(generation.messages or ()))
         entries = [f"{end} {mark} {own[end]}" for end, mark in _hashes(text, own, salt)]
         with contextlib.suppress(QueueUnavailable):
             name = hashlib.blake2b(salt.encode(), digest_size=8).hexdigest()
-            earlier = [it.split() for it in self._queue.remember_prompt(name, entries)]
+            earlier = [it.split() for it in self._store.remember_prompt(name, entries)]
             marks = dict(_hashes(text, {int(end) for end, _, _ in earlier}, salt))
             return max((int(n) for end, mark, n in earlier if marks[int(end)] == mark), default=0)
         return 0
@@ -50,7 +51,9 @@ class PromptCache:
 def _serialised(generation: Generation) -> bytes:
     """A prompt that continues another begins with the other's bytes."""
     options = generation.options
-    head = orjson.dumps([generation.model, *map(options.get, ("tools", "chat_template_kwargs"))])
+    head = orjson.dumps(
+        [generation.model, options.thinking, options.offered_tools, options.template_arguments]
+    )
     if items := generation.messages or generation.batch:
         return head + orjson.dumps(items)[:-1]
     return head + (generation.memory + generation.prompt).encode()
@@ -61,7 +64,7 @@ def _checkpoints(size: int, tokens: int, is_text: bool) -> dict[int, int]:
 
     An estimate would not do: a caller could skew it, and then read off how good a guess was.
     """
-    checkpoints, tail = {size: tokens}, _SHORTEST_TAIL
+    checkpoints, tail = {size: tokens}, _MIN_TAIL
     while is_text and tail < min(size, tokens - _CLOSING_TOKENS):
         checkpoints[size - tail] = tokens - _CLOSING_TOKENS - tail
         tail *= 2

@@ -10,10 +10,10 @@ from gevent.lock import Semaphore
 from llm_server.database.connection import DatabaseError, DatabaseThread
 from llm_server.database.request_log import account_of
 from llm_server.database.usage import DAY, Totals, day_of, key_totals, last_minute
-from llm_server.deadlines import give_up_after
 from llm_server.generation import Json
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.priority_queue import PriorityQueue, Use
+from llm_server.util.deadlines import give_up_after
 
 _SEEDING_SECONDS = 2
 _RESEED_SECONDS = 10
@@ -51,25 +51,14 @@ class Quotas:
         self._unwritten.setdefault(request_id, _Charge(key_id, tokens, time.monotonic(), True))
 
     def use_of(self, key_id: str) -> Use:
-        """As the limits see it, so with what has not reached SQL. Raises DatabaseError."""
+        """Includes what has not reached SQL, unless Redis is away. Raises DatabaseError."""
         with contextlib.suppress(QueueUnavailable):
             if not (use := self._queue.use_of(key_id, day_of(time.time()))):
                 self.seed(key_id)
                 use = self._queue.use_of(key_id, day_of(time.time()))
             if use:
                 return use
-        return self._use_without_redis(key_id)
-
-    def _use_without_redis(self, key_id: str) -> Use:
-        """It lacks only what other processes have not written yet."""
-        stored = self._database.run(key_totals, [key_id]).get(key_id, Totals())
-        midnight = time.monotonic() - time.time() % DAY
-        own = [it for it in self._unwritten.values() if it.key_id == key_id]
-        done = [it.tokens * (it.at >= midnight) for it in own if not it.is_set_aside]
-        running = [it.tokens * (it.at >= midnight) for it in own if it.is_set_aside]
-        return Use(
-            stored.uses + len(done), stored.tokens_today + sum(done), len(running), sum(running)
-        )
+        return Use(*self._database.run(key_totals, [key_id]).get(key_id, Totals()))
 
     def written(self, rows: Iterable[Json], totals: dict[str, Totals], day: str) -> None:
         """These rows are in SQL, and `totals`, which were read on `day`, include them."""

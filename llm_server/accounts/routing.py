@@ -37,8 +37,10 @@ class RoutingPolicy(NamedTuple):
         """The model with only the backends that may see the request."""
         return model if model.trusts <= {"own"} else model.where(self.allows)
 
-    def refusal(self, model: Model) -> Forbidden:
-        """For a model that has backends, none of which may see the request."""
+    def require(self, model: Model) -> Model:
+        """Returns the view, or raises if the model has backends and none may see the request."""
+        if (view := self.view(model)).backends or not model.backends:
+            return view
         if "lent" not in model.trusts:
             why = "your prompts may not go to a paid API"
         elif not self._is_safe_to_lend:
@@ -46,11 +48,11 @@ class RoutingPolicy(NamedTuple):
         else:
             why = "lenders may not read your prompts. If you agree that they do, tell the admin"
         message = f"The model {model.name} runs on none of this server's own backends, and {why}."
-        return Forbidden(message, code="model_not_allowed")
+        raise Forbidden(message, code="model_not_allowed")
 
     @property
     def _is_safe_to_lend(self) -> bool:
         """A forged tool call would run on a member's machine, and a forged vector would spoil an
         index."""
         task = self.task
-        return task is None or (isinstance(task, Generation) and "tools" not in task.options)
+        return task is None or (isinstance(task, Generation) and not task.options.offered_tools)

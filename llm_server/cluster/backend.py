@@ -1,51 +1,28 @@
 """One configured engine: what it offers, and whether this process can reach it."""
 
-import contextlib
 import logging
 import math
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import islice
 
-import gevent
-
-from llm_server.cluster.memory import Known
-from llm_server.cluster.offers import Offer, Trust, offers_of, spellings
-from llm_server.cluster.standing import News, Standing
+from llm_server.cluster.backend_stats import BackendStats, Changes
+from llm_server.cluster.capabilities import Capabilities, Trust, capabilities_by_name, spellings
+from llm_server.cluster.model_cache import CachedModel
 from llm_server.config.schema import BackendSettings
-from llm_server.descriptors import for_questions
-from llm_server.errors import MALFORMED, BackendError, InvalidRequest
+from llm_server.errors import BackendError, InvalidRequest
 from llm_server.features import Feature
 from llm_server.llm.base import DEFAULT_SLOTS, EngineInfo, LLMBackend
 from llm_server.llm.detection import BACKENDS, connect
-from llm_server.wire.failures import Unreachable
+from llm_server.util.fd_limits import for_questions
+from llm_server.wire.failures import ConnectError, read_timeout
 from llm_server.wire.transport import Transport
 
 log = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 4
-_MOST_NAMED = 12
+_MAX_NAMED = 12
 _FAILURES_IN_A_ROW = 2
-
-
-class NoAnswer(BackendError):
-    pass
-
-
-@contextlib.contextmanager
-def answered_within(seconds: float) -> Iterator[None]:
-    """Turns an engine's slowness, or an answer of the wrong shape, into a BackendError."""
-    try:
-        with gevent.Timeout(seconds, _Overdue):
-            yield
-    except _Overdue:
-        raise NoAnswer(f"did not answer within {seconds:g} s") from None
-    except MALFORMED:
-        raise BackendError("sent an answer of the wrong shape") from None
-
-
-class _Overdue(BaseException):
-    """Not an Exception, so that no library on the way takes it for its own."""
 
 
 class Backend:
@@ -54,7 +31,7 @@ class Backend:
         self.label = label  # what the public sees instead of the URL
         self.settings = settings
         self.transport = Transport(settings, connect_timeout)
-        self.transport.most_idle = for_questions()
+        self.transport.max_idle = for_questions()
         self.trust: Trust = "own" if settings.overflow_after is None else "paid"
         self.lender = self.lender_id = ""  # the name and the id of a lent backend's key
         self.notice: str | None = None  # why it serves nobody although it is up
@@ -62,18 +39,20 @@ class Backend:
         self.engine: LLMBackend | None = None
         self.problem: str | None = "has not been checked yet"
         self.last_error: str | None = None
-        self.resting = False
+        self.is_circuit_open = False
         self.drained = False
         self.probed_at = -math.inf  # when the last probe that has ended began
         self.probe_failure: BackendError | None = None  # of that probe
         self.lost_at = -math.inf  # when it went down, after being up
         self.tokenizer_stalled = False
-        self.standing = Standing()
-        self.news = News()
-        self.offers: dict[str, Offer] = {}  # by public name; kept while the engine is down
+        self.stats = BackendStats()
+        self.changes = Changes()
+        self.capabilities: dict[
+            str, Capabilities
+        ] = {}  # by public name; kept while the engine is down
         self.info = EngineInfo({})
         self._refused: frozenset[Feature] = frozenset()
-        self._make_offers()
+        self._update_capabilities()
 
     @property
     def known_slots(self) -> int | None:
@@ -82,15 +61,15 @@ class Backend:
     @property
     def slots(self) -> int:
         usual = self.engine.default_slots if self.engine else DEFAULT_SLOTS
-        return self.known_slots or self.standing.learned_slots or usual
+        return self.known_slots or self.stats.learned_slots or usual
 
     @property
     def models(self) -> list[str]:
-        return list(self.offers)
+        return list(self.capabilities)
 
     @property
     def tokens_per_second(self) -> float:
-        return self.standing.tokens_per_second
+        return self.stats.tokens_per_second
 
     @property
     def swaps_models(self) -> bool:
@@ -104,7 +83,7 @@ class Backend:
         return (
             None
             if loaded is None
-            else [k for k, it in self.offers.items() if it.engine_model in loaded]
+            else [k for k, it in self.capabilities.items() if it.engine_model in loaded]
         )
 
     @property
@@ -123,7 +102,7 @@ class Backend:
     @property
     def is_failing(self) -> bool:
         """It passes its health checks, but has failed its latest requests."""
-        return self.standing.failures >= _FAILURES_IN_A_ROW
+        return self.stats.failures >= _FAILURES_IN_A_ROW
 
     @property
     def state(self) -> str:
@@ -131,31 +110,33 @@ class Backend:
             return "down"
         if self.drained:
             return "drained"
-        return "resting" if self.resting else "up"
+        return "resting" if self.is_circuit_open else "up"
 
     def may_have_to_load(self, model: str) -> bool:
         if (loaded := self.loaded) is None:
             return self.swaps_models
-        has_moved_on = self.swaps_models and self.standing.current_model != model
+        has_moved_on = self.swaps_models and self.stats.current_model != model
         return model not in loaded or has_moved_on
 
-    def remember(self, models: Mapping[str, Known]) -> None:
+    def remember(self, models: Mapping[str, CachedModel]) -> None:
         """What it served when last seen, by whichever process."""
         context = self.settings.context_size
-        seen = {k: Offer(k, context or it.context, kind=it.kind) for k, it in models.items()}
-        self.offers = {name: seen.get(name, it) for name, it in self.offers.items()} or seen
+        seen = {k: Capabilities(k, context or it.context, kind=it.kind) for k, it in models.items()}
+        self.capabilities = {
+            name: seen.get(name, it) for name, it in self.capabilities.items()
+        } or seen
 
-    def adopt(self, standing: Standing) -> None:
-        if standing.tokenizer_stalled_at > self.standing.tokenizer_stalled_at:
+    def adopt(self, stats: BackendStats) -> None:
+        if stats.tokenizer_stalled_at > self.stats.tokenizer_stalled_at:
             self.tokenizer_stalled = True
-        self.standing, self.resting = standing, standing.is_resting
-        if not (self.offers or self.engine):
-            self.remember(dict.fromkeys(standing.models, Known()))
+        self.stats, self.is_circuit_open = stats, stats.is_circuit_open
+        if not (self.capabilities or self.engine):
+            self.remember(dict.fromkeys(stats.models, CachedModel()))
 
     def probe(self) -> None:
         began = time.monotonic()
         try:
-            with answered_within(_PROBE_SECONDS):
+            with read_timeout(_PROBE_SECONDS):
                 # After an outage another kind of engine may be listening there.
                 engine = self.engine if not self.problem else None
                 engine = engine or connect(self.settings, self.transport)
@@ -164,7 +145,7 @@ class Backend:
         except (BackendError, InvalidRequest) as error:
             failure = error if isinstance(error, BackendError) else _refused_probe(error)
             # A busy engine, or a proxy before it, may miss one. One that limits us is still there.
-            is_sure = self.probe_failure or isinstance(error, Unreachable)
+            is_sure = self.probe_failure or isinstance(error, ConnectError)
             if self.problem or (is_sure and failure.status != 429):
                 self._mark_down(failure)
             self.probe_failure = failure.with_traceback(None)
@@ -182,17 +163,19 @@ class Backend:
         if error.status == 404 and (advice := self._advice_on_model()):
             error.detail = f"{error.detail.rstrip('.')}. {advice}"
         log.warning("%s %s.", self._name, error.in_full())
-        if isinstance(error, Unreachable):
+        if isinstance(error, ConnectError):
             self._mark_down(error)
         else:
-            self.resting = True  # until the cluster's word on it comes back
+            self.is_circuit_open = True  # until the cluster's word on it comes back
         self.last_error = error.in_full()
 
-    def note_lack(self, features: Iterable[Feature]) -> None:
-        if len(self.offers) > 1 and self.info.lacks:  # its models differ, and its probes tell how
+    def note_unsupported(self, features: Iterable[Feature]) -> None:
+        if (
+            len(self.capabilities) > 1 and self.info.unsupported
+        ):  # its models differ, and its probes tell how
             return
         self._refused |= {*features}
-        self._make_offers()
+        self._update_capabilities()
 
     def set_notice(self, notice: str | None) -> None:
         if notice and notice != self.notice:
@@ -204,7 +187,7 @@ class Backend:
             log.warning(
                 "%s does not answer token counts. Others are asked, until it does.", self._name
             )
-            self.tokenizer_stalled = self.news.tokenizer_stalled = True
+            self.tokenizer_stalled = self.changes.tokenizer_stalled = True
 
     def _check_models(self, info: EngineInfo) -> None:
         settings = self.settings
@@ -218,18 +201,18 @@ class Backend:
                 "lists several models, so serve_as needs `model` to name one", listed
             )
 
-    def _make_offers(self) -> None:
-        lacks = self._refused | (self.engine.lacks if self.engine else frozenset())
-        self.offers = offers_of(self.settings, self.info, lacks)
+    def _update_capabilities(self) -> None:
+        unsupported = self._refused | (self.engine.unsupported if self.engine else frozenset())
+        self.capabilities = capabilities_by_name(self.settings, self.info, unsupported)
 
     def _mark_up(self, engine: LLMBackend, info: EngineInfo) -> None:
         was_down = self.problem is not None
         if self.engine is None:  # it was only starting
             self.last_error = None
         elif was_down:
-            self.news.has_returned, self._refused = True, frozenset()
+            self.changes.has_returned, self._refused = True, frozenset()
         self.engine, self.info, self.problem, self.probe_failure = engine, info, None, None
-        self._make_offers()
+        self._update_capabilities()
         if was_down:
             served = _some(self.models) or "no model"
             log.info(
@@ -241,7 +224,7 @@ class Backend:
             advice = (
                 f"lists {len(info.contexts)} models, and publishes none until `model` names one"
             )
-            self.set_notice(None if self.offers else advice)
+            self.set_notice(None if self.capabilities else advice)
 
     def _advice_on_model(self) -> str:
         model, listed = self.settings.model, self.info.contexts
@@ -269,7 +252,7 @@ def _lists(info: EngineInfo, model: str) -> bool:
 
 
 def _some(models: Collection[str]) -> str:
-    return ", ".join(islice(models, _MOST_NAMED)) + (", ..." if len(models) > _MOST_NAMED else "")
+    return ", ".join(islice(models, _MAX_NAMED)) + (", ..." if len(models) > _MAX_NAMED else "")
 
 
 def _refused_probe(error: InvalidRequest) -> BackendError:

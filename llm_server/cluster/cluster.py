@@ -7,30 +7,33 @@ from typing import get_args
 import gevent
 
 from llm_server.cluster.backend import Backend
-from llm_server.cluster.memory import Known, Memory, Remembered
+from llm_server.cluster.backend_stats import BackendStats
+from llm_server.cluster.capabilities import spellings
 from llm_server.cluster.model import RECHECK_SECONDS, Model, why_not
-from llm_server.cluster.names import bare, doubts_about_config
-from llm_server.cluster.offers import spellings
-from llm_server.cluster.standing import Standing
+from llm_server.cluster.model_cache import CachedModel, CachedModels, ModelCache
+from llm_server.cluster.names import bare, warnings_about_config
 from llm_server.config.schema import BackendSettings, ModelSettings, Settings
 from llm_server.errors import NotFound, ServerError, Unavailable
 from llm_server.generation import Kind
+from llm_server.wire.pacing import Pacer
 
 log = logging.getLogger(__name__)
 
 
 class Cluster:
-    def __init__(self, settings: Settings, memory: Memory | None = None) -> None:
-        self._memory = memory or Memory()
-        self.defaults = dict(self._memory.content.defaults)  # by kind, where the config names none
+    def __init__(self, settings: Settings, memory: ModelCache | None = None) -> None:
+        self._cache = memory or ModelCache()
+        self.defaults = dict(self._cache.content.defaults)  # by kind, where the config names none
         self.backends: dict[str, Backend] = {}
         self._configured: dict[str, Backend] = {}
         self._lent: Mapping[str, Backend] = {}
         self.models: dict[str, Model] = {}
+        self.lendable: set[str] = set()  # the models that lenders' keys name, here or away
         self.on_change: Callable[[], None] = lambda: None
         self._by_name: dict[str, Model] = {}
         self._drained: Collection[str] = ()
         self._seen: object = None
+        self._pacer = Pacer()
         self._warned: set[str] = set()
         self.configure(settings)
 
@@ -46,16 +49,17 @@ class Cluster:
             backend = earlier = self._configured.get(entry.id) or unlisted.pop(entry.address, None)
             if backend is None or _connection(backend.settings) != _connection(entry):
                 backend = Backend(entry, label, settings.connect_timeout)
-                backend.remember(self._memory.content.offers.get(entry.id, {}))
+                backend.remember(self._cache.content.capabilities.get(entry.id, {}))
             found.append((backend, earlier, entry, label))
         if self.backends:  # or a replaced backend's queue would be refused before the new one is up
             gevent.joinall([gevent.spawn(it.probe) for it, *_ in found if it.engine is None])
         # Nothing below waits, so no request sees the change half made.
         for backend, earlier, entry, label in found:
             if earlier and earlier.id != entry.id:  # what it is running must still count
-                backend.news.former_id = earlier.news.former_id or earlier.id
+                backend.changes.former_id = earlier.changes.former_id or earlier.id
             backend.id, backend.settings, backend.label = entry.id, entry, label
             backend.transport.connect_timeout = settings.connect_timeout
+            backend.transport.pacer = self._pacer
         self.settings, self._configured = settings, {backend.id: backend for backend, *_ in found}
         self._seen = None
         self.set_lent(self._lent)
@@ -70,10 +74,10 @@ class Cluster:
             backend.drained = backend.id in backend_ids
         self.update()
 
-    def adopt(self, standings: Mapping[str, Standing]) -> None:
-        for backend_id, standing in standings.items():
+    def adopt(self, backend_stats: Mapping[str, BackendStats]) -> None:
+        for backend_id, stats in backend_stats.items():
             if backend := self.backends.get(backend_id):
-                backend.adopt(standing)
+                backend.adopt(stats)
         self.update()
 
     def adopt_default(self, name: str) -> None:
@@ -85,7 +89,9 @@ class Cluster:
     def update(self) -> None:
         """Call after a backend's state may have changed."""
         backends = self.backends.values()
-        seen = [(it, it.is_checked, it.is_working, it.known_slots, it.offers) for it in backends]
+        seen = [
+            (it, it.is_checked, it.is_working, it.known_slots, it.capabilities) for it in backends
+        ]
         if seen == self._seen:
             return
         self._seen = seen
@@ -100,7 +106,7 @@ class Cluster:
             name: Model(
                 name,
                 next(filter(None, map(configured.get, spellings(name))), ModelSettings()),
-                tuple(backend for backend in backends if name in backend.offers),
+                tuple(backend for backend in backends if name in backend.capabilities),
             )
             for name in (*served, *away, *unseen)
         }
@@ -131,28 +137,32 @@ class Cluster:
             served = [model for model in self.of_kind(kind) if self._may_lead(model)]
             if served and not self._can_be_default(self.defaults.get(kind, ""), kind):
                 self.defaults[kind] = _first_choice(served).name
-        offers = {
+        capabilities = {
             backend.id: {
-                k: Known(context=it.context, kind=it.kind) for k, it in backend.offers.items()
+                k: CachedModel(context=it.context, kind=it.kind)
+                for k, it in backend.capabilities.items()
             }
             for backend in backends
         }
         named = [(it.name, *it.settings.aliases) for it in self.of_kind("embedding")]
-        embedders = sorted(set(self._memory.content.embedders).union(*named))
-        self._memory.keep(
-            Remembered(
-                defaults=self.defaults, offers=offers, embedders=embedders, served=self.served
+        embedders = sorted(set(self._cache.content.embedders).union(*named))
+        self._cache.keep(
+            CachedModels(
+                defaults=self.defaults,
+                capabilities=capabilities,
+                embedders=embedders,
+                served=self.served,
             )
         )
 
     def has_embedded_as(self, name: str) -> bool:
-        return any(it in self._memory.content.embedders for it in spellings(name))
+        return any(it in self._cache.content.embedders for it in spellings(name))
 
     def _warn_of_unserved_names(self) -> None:
-        for name, doubt in doubts_about_config(self.settings, self.served).items():
+        for name, warning in warnings_about_config(self.settings, self.served).items():
             if name not in self._warned:
                 self._warned.add(name)
-                log.warning("%s", doubt)
+                log.warning("%s", warning)
 
     @property
     def served(self) -> list[str]:

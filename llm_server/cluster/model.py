@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from llm_server.cluster.backend import Backend
-from llm_server.cluster.offers import Needs, Offer, Trust
+from llm_server.cluster.capabilities import Capabilities, Requirements, Trust
 from llm_server.config.schema import ModelSettings
 from llm_server.errors import Unavailable
 from llm_server.features import Feature, Unsupported
@@ -22,23 +22,23 @@ class Model:
     settings: ModelSettings
     backends: tuple[Backend, ...]
 
-    def usable(self, accepts: Callable[[Backend], bool] | None = None) -> list[Backend]:
-        """Resting backends are used only when no other can be, so that a request which makes every
-        engine fail cannot close the model to everyone else."""
-        working = [it for it in self.backends if it.is_working]
-        if accepts:
-            working = list(filter(accepts, working))
-        return [it for it in working if not it.resting] or working
+    def usable(self) -> list[Backend]:
+        return [backend for backend in self.backends if backend.is_working]
 
     @property
     def state(self) -> str:
         if not (usable := self.usable()):
             return "offline"
-        return "failing" if all(it.is_failing or it.resting for it in usable) else "online"
+        return "failing" if all(it.is_failing or it.is_circuit_open for it in usable) else "online"
 
     @property
     def slots(self) -> int:
-        return sum(backend.slots for backend in self.regular.usable() or self.usable())
+        return sum(backend.slots for backend in self.shown_backends())
+
+    def shown_backends(self) -> list[Backend]:
+        """Returns those whose slots and speed the public figures count."""
+        usable = self.regular.usable() or self.usable()
+        return [backend for backend in usable if not backend.is_circuit_open] or usable
 
     @cached_property
     def trusts(self) -> frozenset[Trust]:
@@ -64,24 +64,29 @@ class Model:
 
     @cached_property
     def kind(self) -> Kind:
-        offers = [self.offer_of(backend) for backend in self.backends]
-        told = self.settings.kind or next((offer.kind for offer in offers if offer.kind), None)
+        capabilities = [self.capabilities_of(backend) for backend in self.backends]
+        told = self.settings.kind or next(
+            (capabilities.kind for capabilities in capabilities if capabilities.kind), None
+        )
         return told or kind_by_name(
-            " ".join([self.name, *(offer.engine_model for offer in offers)])
+            " ".join([self.name, *(capabilities.engine_model for capabilities in capabilities)])
         )
 
-    def offer_of(self, backend: Backend) -> Offer:
-        return backend.offers.get(self.name) or Offer(self.name)
+    def capabilities_of(self, backend: Backend) -> Capabilities:
+        return backend.capabilities.get(self.name) or Capabilities(self.name)
 
     def able(self, features: frozenset[Feature]) -> Sequence[Backend]:
         """The backends that have the features, up or not."""
-        return [it for it in self.backends if self.offer_of(it).has(features)]
+        return [it for it in self.backends if self.capabilities_of(it).has(features)]
 
     def check(self, features: frozenset[Feature]) -> None:
         """Refuses a request that no backend could honour. A paid API only helps with what the
         others can do, or anyone could reach it at once."""
         if (regular := self.regular).backends and not regular.able(features):
-            fewest = min((features & self.offer_of(it).lacks for it in regular.backends), key=len)
+            fewest = min(
+                (features & self.capabilities_of(it).unsupported for it in regular.backends),
+                key=len,
+            )
             raise Unsupported(fewest)
 
     def contexts(
@@ -89,13 +94,17 @@ class Model:
     ) -> list[int]:
         able = self.regular.able(features)
         counted = [it for it in able if it.is_working or (even_down and not it.drained)] or able
-        return [size for it in counted if (size := self.offer_of(it).context)]
+        return [size for it in counted if (size := self.capabilities_of(it).context)]
 
-    def suited(self, needs: Needs) -> list[Backend]:
-        return [it for it in self.able(needs.features) if self.offer_of(it).holds(needs.context)]
+    def suited(self, requirements: Requirements) -> list[Backend]:
+        return [
+            it
+            for it in self.able(requirements.features)
+            if self.capabilities_of(it).holds(requirements.context)
+        ]
 
-    def unavailable(self, needs: Needs | None = None) -> Unavailable:
-        suited = tuple(self.suited(needs)) if needs else self.backends
+    def unavailable(self, requirements: Requirements | None = None) -> Unavailable:
+        suited = tuple(self.suited(requirements)) if requirements else self.backends
         what = "" if suited == self.backends else " for a request of this size or kind"
         return Unavailable(
             f"The model {self.name} is not available{what}: {why_not(suited)}.",

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from llm_server.cluster.offers import spellings
+from llm_server.cluster.capabilities import spellings
 from llm_server.config.schema import Settings
 
 
@@ -20,7 +20,7 @@ def unserved(names: Iterable[str], served: Collection[str], settings: Settings) 
     return [name for name in dict.fromkeys(names) if served and bare(name) not in known]
 
 
-def doubts_about_config(settings: Settings, served: Collection[str]) -> dict[str, str]:
+def warnings_about_config(settings: Settings, served: Collection[str]) -> dict[str, str]:
     """By the name that is in doubt."""
     of_tiers = (name for tier in settings.tiers.values() for name in tier.models)
     names = filter(None, (settings.default_model, *settings.models, *of_tiers))

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from llm_server.llm.base import Load
 
-MOST_SLOTS = 1024
+MAX_SLOTS = 1024
 
 _CONVINCING = 4  # waiting requests, summed over samples in a row; one sample gives at most half
 _CROWDED = 0.7  # of its slots; headroom may keep the rest idle
-_FIRST_PAUSE, _LONGEST_PAUSE = 10, 300  # seconds before a known ceiling is tried again
+_FIRST_PAUSE, _MAX_PAUSE = 10, 300  # seconds before a known ceiling is tried again
 _TRY_SECONDS = 2
 _SAME_STREAK_SECONDS = 5
 
@@ -41,7 +41,7 @@ def learn_slots(slots: int, load: Load, is_awaited: bool, notes: Notes, now: flo
     if notes.ceiling:
         return _try_ceiling(slots, load, is_awaited, notes, now)
     is_crowded = is_awaited and load.running >= _CROWDED * slots
-    return min(math.ceil(1.5 * slots), MOST_SLOTS) if is_crowded else slots
+    return min(math.ceil(1.5 * slots), MAX_SLOTS) if is_crowded else slots
 
 
 def _try_ceiling(slots: int, load: Load, is_awaited: bool, notes: Notes, now: float) -> int:
@@ -52,7 +52,7 @@ def _try_ceiling(slots: int, load: Load, is_awaited: bool, notes: Notes, now: fl
         notes.next_try = now if load.running >= slots else now + _TRY_SECONDS
     if is_awaited and load.running >= slots and now >= notes.next_try:
         notes.next_try = now + _TRY_SECONDS
-        return min(slots + max(slots // 8, 1), MOST_SLOTS)
+        return min(slots + max(slots // 8, 1), MAX_SLOTS)
     if slots > notes.ceiling and now >= notes.next_try:
         return _settle(notes.ceiling, notes, now)
     return slots
@@ -71,7 +71,7 @@ def _fewer(slots: int, load: Load, notes: Notes, now: float) -> int:
 
 def _settle(ceiling: int, notes: Notes, now: float) -> int:
     notes.ceiling, notes.evidence, notes.most_running = ceiling, 0, 0
-    notes.pause = min(max(2 * notes.pause, _FIRST_PAUSE), _LONGEST_PAUSE)
+    notes.pause = min(max(2 * notes.pause, _FIRST_PAUSE), _MAX_PAUSE)
     notes.next_try = now + notes.pause
     return notes.ceiling
 

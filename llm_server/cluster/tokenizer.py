@@ -11,19 +11,19 @@ from typing import TypeVar
 from cachetools import LRUCache
 from gevent.lock import Semaphore
 
-from llm_server.cluster.backend import Backend, NoAnswer, answered_within
+from llm_server.cluster.backend import Backend
 from llm_server.cluster.model import RECHECK_SECONDS, Model
-from llm_server.descriptors import for_questions
 from llm_server.errors import BackendError, ServerError, Unavailable
 from llm_server.generation import Generation
 from llm_server.llm.base import LLMBackend
 from llm_server.text.fitting import estimate_tokens
 from llm_server.text.prompts import flattened, without_media
-from llm_server.wire.failures import NoChatTemplate
+from llm_server.util.fd_limits import for_questions
+from llm_server.wire.failures import NoChatTemplate, ReadTimeout, read_timeout
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 _CACHE_TOKENS = 1_000_000
 _ENTRY_OVERHEAD_TOKENS = 64
 
@@ -75,12 +75,12 @@ class Tokenizer:
 
 def retry_stalled(backend: Backend) -> None:
     """The trial of a tokenizer that hung is ours, so that no member waits for it."""
-    offer = next(iter(backend.offers.values()), None)
-    if backend.tokenizer_stalled and backend.engine and offer:
+    capabilities = next(iter(backend.capabilities.values()), None)
+    if backend.tokenizer_stalled and backend.engine and capabilities:
         try:
-            with answered_within(_PATIENCE_SECONDS):
-                backend.engine.tokenize(offer.engine_model, "Hi")
-        except NoAnswer:
+            with read_timeout(_TIMEOUT_SECONDS):
+                backend.engine.tokenize(capabilities.engine_model, "Hi")
+        except ReadTimeout:
             return
         except (BackendError, ServerError):
             pass  # a quick failure costs nobody anything
@@ -92,20 +92,20 @@ def _ask(model: Model, question: Callable[[LLMBackend, str], T | None]) -> T | N
     anywhere = model.usable()
     if not (model := model.own).usable() and anywhere:
         return None
-    backends = model.usable(lambda backend: not backend.tokenizer_stalled)
+    backends = [backend for backend in model.usable() if not backend.tokenizer_stalled]
     error = None
     if not backends:
         error = _failed("does not answer") if model.usable() else model.unavailable()
     backends = [it for it in backends if not _would_load(it, model)]
-    for backend in random.sample(backends, len(backends)):
+    for backend in sorted(backends, key=lambda backend: (backend.is_circuit_open, random.random())):
         assert backend.engine, "a usable backend has been probed"
         try:
-            with answered_within(_PATIENCE_SECONDS):
-                answer = question(backend.engine, model.offer_of(backend).engine_model)
+            with read_timeout(_TIMEOUT_SECONDS):
+                answer = question(backend.engine, model.capabilities_of(backend).engine_model)
             if answer is not None:
                 return answer
         except BackendError as failure:
-            if isinstance(failure, NoAnswer):
+            if isinstance(failure, ReadTimeout):
                 backend.note_stalled_tokenizer()
             error = _failed(str(failure))
     if error:
@@ -115,7 +115,7 @@ def _ask(model: Model, question: Callable[[LLMBackend, str], T | None]) -> T | N
 
 def _would_load(backend: Backend, model: Model) -> bool:
     """An engine that tells what it has loaded takes care of this itself."""
-    is_at_hand = backend.info.loaded is not None or backend.standing.current_model == model.name
+    is_at_hand = backend.info.loaded is not None or backend.stats.current_model == model.name
     return backend.swaps_models and not is_at_hand
 
 

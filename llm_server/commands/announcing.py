@@ -30,19 +30,22 @@ def _is_serving(settings: Settings) -> bool:
 def _announce(redis_url: str, flush: bool, *, is_heard: bool) -> str | None:
     """`is_heard` if some process is known to be there, whatever Redis says."""
     # Imported only now: `serve` must not import redis before gevent has patched the sockets.
-    from llm_server.queue.connection import QueueUnavailable
-    from llm_server.queue.priority_queue import PriorityQueue
-    from llm_server.workers.switchboard import CHANGED, FLUSH, OBEYING_SECONDS
+    from llm_server.queue.connection import QueueUnavailable, RedisClient
+    from llm_server.queue.messaging import Messaging
+    from llm_server.queue.rpc import CHANGED, CONFIRM_SECONDS, FLUSH
 
-    queue, deadline = PriorityQueue.for_command(redis_url), time.monotonic() + OBEYING_SECONDS
+    messaging = Messaging(RedisClient(redis_url, is_command=True))
+    deadline = time.monotonic() + CONFIRM_SECONDS
     try:
-        question = {"question": FLUSH if flush else CHANGED, "from": queue.owner, "number": 0}
-        while not (awaited := queue.post(question)) and is_heard:  # Redis has just come back empty
+        question = {"question": FLUSH if flush else CHANGED, "from": messaging.owner, "number": 0}
+        while (
+            not (awaited := messaging.post(question)) and is_heard
+        ):  # Redis has just come back empty
             if time.monotonic() > deadline:
                 return "the change is stored, but no process confirmed it"
             time.sleep(0.05)
         while awaited and time.monotonic() < deadline:
-            awaited -= bool((message := queue.receive()) and message["answer"])
+            awaited -= bool((message := messaging.receive()) and message["answer"])
     except QueueUnavailable:
         return "the change is stored, but Redis does not answer"
     return (

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from llm_server.accounts.care import danger_of_blocking
+from llm_server.accounts.admin_warnings import danger_of_blocking
 from llm_server.commands.common import (
     changing,
     config_option,

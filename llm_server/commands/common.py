@@ -11,7 +11,6 @@ import click
 import orjson
 from pydantic import BaseModel, ValidationError
 
-from llm_server.accounts.care import moment_of
 from llm_server.commands.announcing import announce_change
 from llm_server.config.loading import ConfigSource
 from llm_server.config.schema import Settings
@@ -19,7 +18,8 @@ from llm_server.database.connection import Database
 from llm_server.database.migrations import open_database
 from llm_server.errors import SetupError
 from llm_server.generation import Json
-from llm_server.text.tables import as_csv
+from llm_server.text.csv_export import as_csv
+from llm_server.util.durations import moment_of
 
 Fields = TypeVar("Fields", bound=BaseModel)
 

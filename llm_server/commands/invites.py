@@ -15,7 +15,7 @@ from llm_server.commands.common import (
     settings_of,
     show,
 )
-from llm_server.database.invites import InviteWishes, add_invite, load_invites, revoke_invite
+from llm_server.database.invites import InviteFields, add_invite, load_invites, revoke_invite
 
 _COLUMNS = ("id", "state", "tier", "uses", "max_uses", "expires_at")
 
@@ -40,10 +40,10 @@ def add(config: Path | None, tier: str | None, uses: str, expires: str) -> None:
     """Print a new code, and its link on stderr. They cannot be shown again."""
     settings = settings_of(config)
     known_tier(tier, settings)
-    wishes = checked(
-        InviteWishes, {"tier": tier, "uses": uses, "expires_at": moment("--expires", expires)}
+    fields = checked(
+        InviteFields, {"tier": tier, "uses": uses, "expires_at": moment("--expires", expires)}
     )
-    code, made = database_of(config).run(add_invite, wishes)
+    code, made = database_of(config).run(add_invite, fields)
     click.echo(code)
     click.echo(f"{settings.public_url or settings.local_url}/join/{code}", err=True)
     advice = "" if settings.public_url else " Set public_url for a link that works elsewhere."

@@ -13,7 +13,7 @@ from llm_server.errors import SetupError
 from llm_server.runtime.handover import outcome_since
 from llm_server.runtime.lock import published_pid, running_server
 
-_PATIENCE_SECONDS = 150
+_TIMEOUT_SECONDS = 150
 
 
 @click.command()
@@ -31,7 +31,7 @@ def reload(config: Path | None) -> None:
     except OSError as error:
         raise SetupError(f"Cannot signal the server's process {pid}: {error.strerror}.") from None
     while (outcome := outcome_since(folder, asked_at)) is None:
-        if not running_server(folder) or time.time() > asked_at + _PATIENCE_SECONDS:
+        if not running_server(folder) or time.time() > asked_at + _TIMEOUT_SECONDS:
             raise SetupError("The server has not answered. See its log.")
         time.sleep(0.05)
     if problem := outcome.problem:

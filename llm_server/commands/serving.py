@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from llm_server.cluster.memory import Memory
-from llm_server.cluster.names import doubts_about_config
+from llm_server.cluster.model_cache import ModelCache
+from llm_server.cluster.names import warnings_about_config
 from llm_server.commands.common import config_option
 from llm_server.config import reference
 from llm_server.config.loading import ConfigSource
@@ -46,9 +46,9 @@ def check(config: Path | None, show: bool) -> None:
     settings = source.load()
     if show:
         click.echo(reference.as_read(settings))
-    served = Memory.of(settings.data_dir).content.served
-    for doubt in doubts_about_config(settings, served).values():
-        click.echo(f"Warning: {doubt} That is as the server last saw them.", err=True)
+    served = ModelCache.of(settings.data_dir).content.served
+    for warning in warnings_about_config(settings, served).values():
+        click.echo(f"Warning: {warning} That is as the server last saw them.", err=True)
     exists = source.path and source.path.exists()
     click.echo(f"{source.path} {'is valid' if exists else 'does not exist: the defaults apply'}.")
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from llm_server.accounts.care import doubts_about
+from llm_server.accounts.admin_warnings import warnings_about
 from llm_server.accounts.tiers import in_force, known_tier
-from llm_server.cluster.memory import Memory
+from llm_server.cluster.model_cache import ModelCache
 from llm_server.commands.common import (
     changing,
     checked,
@@ -168,9 +168,9 @@ def _changes(options: Json, settings: Settings) -> KeyChanges:
 
 
 def _warn_of(changes: KeyChanges, others: Collection[Key], settings: Settings) -> None:
-    served = Memory.of(settings.data_dir).content.served
-    for doubt in doubts_about(changes, others, served, settings):
-        click.echo(f"Warning: {doubt}", err=True)
+    served = ModelCache.of(settings.data_dir).content.served
+    for warning in warnings_about(changes, others, served, settings):
+        click.echo(f"Warning: {warning}", err=True)
 
 
 def _row(key: Key, totals: Totals) -> Json:

@@ -4,11 +4,11 @@ Every scalar stays a string for the schema to interpret. YAML's own guesses woul
 0123 into 83 and the alias `no` into false.
 """
 
-import json
 import re
 from dataclasses import dataclass, field
 
 import yaml
+from yaml.reader import Reader, ReaderError
 
 from llm_server.generation import Json
 
@@ -35,16 +35,18 @@ class Document:
 
 
 def read_document(content: bytes) -> Document:
-    text = _decode(content)
-    document = Document(text.splitlines())
+    document = Document()
     try:
-        roots = [root for root in yaml.compose_all(text, _LOADER) if not _is_null(root)]
+        document.text = Reader(content).buffer.lstrip("\ufeff").rstrip("\0").splitlines()
+        roots = [root for root in yaml.compose_all(content, _LOADER) if not _is_null(root)]
         for root in roots[1:]:
             document.mistakes.append((root.start_mark.line, "a second document starts at `---`"))
         if roots and isinstance(values := _plain(roots[0], (), document), dict):
             document.values = values
         elif roots:
             document.mistakes.append((roots[0].start_mark.line + 1, "expected `key: value` lines"))
+    except ReaderError:
+        document.mistakes.append((0, "this is not UTF-8 or UTF-16 text; save it as UTF-8"))
     except yaml.MarkedYAMLError as error:
         document.mistakes.append(_syntax_mistake(error, document.text))
     except (yaml.YAMLError, RecursionError):
@@ -56,13 +58,6 @@ def read_value(text: str) -> object:
     """One value in YAML's flow style, such as a list given in the environment."""
     document = read_document(f"value: {text}".encode())
     return text if document.mistakes else document.values.get("value")
-
-
-def _decode(content: bytes) -> str:
-    try:
-        return content.decode(json.detect_encoding(content))  # UTF-8, -16 or -32, BOM or not
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")  # Notepad's "ANSI"
 
 
 def _is_null(node: yaml.Node) -> bool:

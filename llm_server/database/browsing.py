@@ -20,8 +20,8 @@ from llm_server.database.usage import HOUR
 from llm_server.errors import NotFound
 from llm_server.generation import Json
 
-MOST_SEARCHED = 20_000
-MOST_TIMED = 10_000
+MAX_SEARCHED = 20_000
+MAX_TIMED = 10_000
 SEARCH_SECONDS = 1.0  # meanwhile this process's other queries wait
 
 Outcome = Literal["served", "refused", "failed", "cancelled"]
@@ -31,6 +31,7 @@ _LISTED = (
     *("prompt_tokens", "response_tokens", "queue_time", "first_token_time", "gen_time"),
 )
 _SIFTED = ("id", "timestamp", "ip", "token")
+_REQUEST_ID_LENGTH = 28
 _SIFTED_AT_ONCE = 2000
 _TEXTS_AT_ONCE = 20
 _PREVIEWED_END = 20_000  # characters
@@ -59,6 +60,12 @@ class LogFilter(BaseModel):
     name: str | None = None  # of a key; if none has it, a part of their names
     id: str | None = None  # also as a reply has it, after `chatcmpl-` or the like
     words: str | None = Field(None, max_length=200)  # all of them, in the prompt or the reply
+
+
+def request_id_in(text: str) -> str:
+    """Takes an id as a reply has it: after a prefix, and for an output item before its number."""
+    prefix, _, rest = text.strip().lower().replace("-", "_").rpartition("_")
+    return rest[:_REQUEST_ID_LENGTH] if prefix in ("msg", "fc", "rs") else rest
 
 
 def list_requests(connection: sa.Connection, wanted: LogFilter) -> Json:
@@ -110,7 +117,7 @@ def _by_index(connection: sa.Connection, wanted: LogFilter) -> tuple[Sequence[_R
     equal = wanted.model_dump(include={"token", "ip", "model", "outcome"}, exclude_none=True)
     leader, horizon = next(iter(equal), None), None
     if wanted.id:
-        conditions.append(_row.request_id == re.split("[-_]", wanted.id)[-1])
+        conditions.append(_row.request_id == request_id_in(wanted.id))
         leader = None
     elif len(equal) > 1:
         # Follow the index of the rarest value, which reaches furthest back for the same work.
@@ -198,7 +205,7 @@ def _period(wanted: LogFilter) -> list[sa.ColumnElement[bool]]:
 def _reach(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> float | None:
     """The time of the last row that one call may search. None if there are fewer."""
     query = sa.select(_row.timestamp).where(*conditions).order_by(_row.timestamp.desc())
-    last: float | None = connection.scalar(query.offset(MOST_SEARCHED - 1).limit(1))
+    last: float | None = connection.scalar(query.offset(MAX_SEARCHED - 1).limit(1))
     return last
 
 
@@ -213,7 +220,7 @@ def timings(connection: sa.Connection, since: float, until: float = 1e12) -> Jso
     """Percentiles, in seconds, over the latest requests that were served in that time."""
     query = sa.select(_row.queue_time, _row.first_token_time)
     query = query.where(_row.outcome == "served", _row.timestamp.between(since, until))
-    rows = connection.execute(query.order_by(_row.timestamp.desc()).limit(MOST_TIMED)).all()
+    rows = connection.execute(query.order_by(_row.timestamp.desc()).limit(MAX_TIMED)).all()
     return {
         "requests": len(rows),
         "wait": _percentiles([row[0] for row in rows]),
@@ -237,7 +244,7 @@ class RecentCaller(NamedTuple):
 
 def recent_callers(connection: sa.Connection) -> set[RecentCaller]:
     query = sa.select(_row.token, _row.ip, _row.headers).where(_row.outcome == "served")
-    rows = connection.execute(query.order_by(_row.timestamp.desc()).limit(MOST_TIMED))
+    rows = connection.execute(query.order_by(_row.timestamp.desc()).limit(MAX_TIMED))
     origins = ((row, re.search(r'"origin":"([^"]+)"', row.headers or "")) for row in rows)
     return {RecentCaller(row.token, row.ip, found and found[1]) for row, found in origins}
 

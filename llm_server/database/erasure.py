@@ -15,7 +15,7 @@ from llm_server.database.connection import LOCK_WAIT_SECONDS, upsert
 from llm_server.database.tables import erasures, prompts, usage_detail, visitors
 from llm_server.database.usage import blur_usage
 from llm_server.generation import Json
-from llm_server.secrecy import digest
+from llm_server.util.redaction import digest
 
 _ERASED = MappingProxyType(
     dict.fromkeys(
@@ -68,6 +68,10 @@ def erase_rows(connection: sa.Connection, subject: Subject, until: float) -> lis
         if time.monotonic() > deadline:
             break
     return times
+
+
+def has_rows(connection: sa.Connection, subject: Subject) -> bool:
+    return bool(connection.scalar(sa.select(sa.exists().where(subject.rows))))
 
 
 def erase_from_totals(connection: sa.Connection, subject: Subject) -> None:

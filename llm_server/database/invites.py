@@ -15,7 +15,7 @@ from llm_server.database.reports import NO_KEY, NO_KEY_NAME
 from llm_server.database.tables import invites, switches, token_auth
 from llm_server.errors import Forbidden, NotFound
 from llm_server.generation import Json
-from llm_server.secrecy import digest, new_invite_code
+from llm_server.util.redaction import digest, new_invite_code
 
 _ID_LENGTH = 12
 _WHY_NOT = {"revoked": "has been revoked", "expired": "has expired", "spent": "has been used up"}
@@ -55,7 +55,7 @@ class Invite:
             )
 
 
-class InviteWishes(BaseModel):
+class InviteFields(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     tier: str | None = Field(None, max_length=64)
@@ -63,10 +63,10 @@ class InviteWishes(BaseModel):
     expires_at: datetime | None = Field(default_factory=lambda: datetime.now(UTC) + timedelta(7))
 
 
-def add_invite(connection: sa.Connection, wishes: InviteWishes) -> tuple[str, Invite]:
+def add_invite(connection: sa.Connection, fields: InviteFields) -> tuple[str, Invite]:
     """Returns the code, which can never be read again, and its record."""
-    code, end = new_invite_code(), wishes.expires_at
-    row = {"tier": wishes.tier, "max_uses": wishes.uses, "uses": 0, "revoked": False}
+    code, end = new_invite_code(), fields.expires_at
+    row = {"tier": fields.tier, "max_uses": fields.uses, "uses": 0, "revoked": False}
     times = {"created_at": time.time(), "expires_at": end and seconds_of(end)}
     connection.execute(invites.insert().values(digest=digest(code), **row, **times))
     return code, invite_of(connection, code)

@@ -19,7 +19,7 @@ from pathlib import Path
 import orjson
 
 from llm_server.generation import Json
-from llm_server.secrecy import IN_BOTH_PREFIXES, without_issued_keys
+from llm_server.util.redaction import IN_BOTH_PREFIXES, without_issued_keys
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from llm_server.config.schema import ungrouped
 from llm_server.database.tables import admin_sessions, retired_keys, token_auth
 from llm_server.errors import NotFound
 from llm_server.generation import Json
-from llm_server.secrecy import digest, new_key
+from llm_server.util.redaction import digest, new_key
 
 DEFAULT_PRIORITY = 100
 KEYLESS_PRIORITY = 9999

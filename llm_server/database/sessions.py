@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from llm_server.database.keys import Key, end_sessions_of, load_keys, may_administer
 from llm_server.database.tables import admin_sessions
-from llm_server.secrecy import digest
+from llm_server.util.redaction import digest
 
 SESSION_SECONDS = 7 * 24 * 3600
 

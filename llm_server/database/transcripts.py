@@ -7,7 +7,7 @@ from typing import NamedTuple
 import orjson
 
 from llm_server.errors import MALFORMED
-from llm_server.generation import message_text
+from llm_server.messages import message_text
 
 CUT = "cut"  # the role that stands where text is missing
 

@@ -6,23 +6,22 @@ from collections.abc import Generator, Mapping
 from pydantic import BaseModel
 
 from llm_server.cluster.backend import Backend
-from llm_server.cluster.offers import Offer
+from llm_server.cluster.capabilities import Capabilities
 from llm_server.config.schema import BackendSettings
 from llm_server.database.usage import LENT_MARK
 from llm_server.errors import BackendError
-from llm_server.features import FEATURES, Feature
+from llm_server.features import FEATURES
 from llm_server.generation import Json
 from llm_server.lending.engine import LentEngine
-from llm_server.lending.protocol import MOST_SLOTS, Loan
+from llm_server.lending.protocol import MAX_SLOTS, NEVER_LENT, Loan
 from llm_server.lending.relay import Relay
 from llm_server.llm.base import EngineInfo
 from llm_server.llm.detection import BACKENDS
 
 _PROBLEMS = {"down": "has lost its engine", "leaving": "is leaving"}
-_NEVER_LENT: frozenset[Feature] = frozenset({"audio", "video"})  # a lender lets only images through
 
 
-class Entry(BaseModel):
+class LoanEntry(BaseModel):
     """What every process knows of a loan, through Redis."""
 
     key_id: str
@@ -43,10 +42,10 @@ class _Settings(BackendSettings):
 
 
 class LentBackend(Backend):
-    def __init__(self, entry: Entry, relay: Relay) -> None:
+    def __init__(self, entry: LoanEntry, relay: Relay) -> None:
         self.entry = entry
         self._relay = relay
-        self._allowed: Mapping[str, Offer] = {}
+        self._allowed: Mapping[str, Capabilities] = {}
         settings = _Settings.model_validate({"backend_url": "lent", "name": entry.backend_id})
         super().__init__(settings, f"lent-{entry.key_id[:6]}-{entry.loan.instance[:4]}", 1)
         self.trust, self.lender_id = "lent", entry.key_id
@@ -54,14 +53,14 @@ class LentBackend(Backend):
     @property
     def slots(self) -> int:
         usual = BACKENDS.get(self.entry.loan.mode, BACKENDS["openai"]).default_slots
-        return min(self.known_slots or self.standing.learned_slots or usual, MOST_SLOTS)
+        return min(self.known_slots or self.stats.learned_slots or usual, MAX_SLOTS)
 
-    def follow(self, entry: Entry, allowed: Mapping[str, Offer], lender: str) -> None:
+    def follow(self, entry: LoanEntry, allowed: Mapping[str, Capabilities], lender: str) -> None:
         """`allowed` is what it may serve of its loan, and `lender` its key's name."""
         self.entry, self._allowed, self.lender = entry, allowed, lender
         loan = entry.loan
         if problem := _PROBLEMS.get(loan.state) if entry.is_connected else "has disconnected":
-            self._make_offers()
+            self._update_capabilities()
             self._mark_down(BackendError(problem))
         else:
             kind, engine = BACKENDS.get(loan.mode, BACKENDS["openai"]), self.engine
@@ -75,11 +74,12 @@ class LentBackend(Backend):
         """Its lender does that, and `follow` brings the result."""
         self.probed_at = time.monotonic()
 
-    def _make_offers(self) -> None:
+    def _update_capabilities(self) -> None:
         supported = BACKENDS.get(self.entry.loan.mode, BACKENDS["openai"]).supports
-        lacks = self._refused | (FEATURES.keys() - supported) | _NEVER_LENT
-        self.offers = {
-            name: offer._replace(lacks=offer.lacks | lacks) for name, offer in self._allowed.items()
+        unsupported = self._refused | (FEATURES.keys() - supported) | NEVER_LENT
+        self.capabilities = {
+            name: capabilities._replace(unsupported=capabilities.unsupported | unsupported)
+            for name, capabilities in self._allowed.items()
         }
 
     def _call(self, request: bytes) -> Generator[Json, None, None]:

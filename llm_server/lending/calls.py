@@ -4,19 +4,19 @@ import contextlib
 
 import gevent
 
-from llm_server.deadlines import wait_until
 from llm_server.errors import MALFORMED, BackendError, InvalidRequest
 from llm_server.features import Unsupported
 from llm_server.lending.link import Link
 from llm_server.lending.own_engine import OwnEngine
-from llm_server.lending.protocol import MOST_SLOTS, Ending
-from llm_server.lending.vetting import vetted
+from llm_server.lending.protocol import MAX_SLOTS, CallError
+from llm_server.lending.validation import validated_generation
+from llm_server.util.deadlines import wait_until
 
 _LINGERING_SECONDS = 1  # for which a reply that has ended or been cancelled may keep its slot
-_NO_ROOM = Ending(reason="has no room")
+_NO_ROOM = CallError(reason="has no room")
 
 
-class Calls:
+class CallRunner:
     def __init__(self, own: OwnEngine) -> None:
         self.requests = self.tokens = 0  # served so far
         self._own = own
@@ -42,7 +42,7 @@ class Calls:
 
     @property
     def _slots(self) -> int:
-        return self._own.loan.slots or MOST_SLOTS
+        return self._own.loan.slots or MAX_SLOTS
 
     def _serve(self, link: Link, name: str, asked: object) -> None:
         wait_until(lambda: self._running < self._slots, _LINGERING_SECONDS)
@@ -53,9 +53,9 @@ class Calls:
         try:
             self._generate(link, name, asked)
         except (BackendError, InvalidRequest) as error:
-            ending = Ending.of(error)
+            ending = CallError.of(error)
         except MALFORMED:
-            ending = Ending(reason="sent an event of the wrong shape")
+            ending = CallError(reason="sent an event of the wrong shape")
         finally:
             self._running -= 1
         return _end(link, name, ending)
@@ -63,9 +63,9 @@ class Calls:
     def _generate(self, link: Link, name: str, asked: object) -> None:
         if not (engine := self._own.engine):
             raise BackendError("has not been found yet")
-        generation, chunks, reported = vetted(asked, self._own.names), 0, 0
-        if lacking := generation.features() & engine.lacks:
-            raise Unsupported(lacking)
+        generation, chunks, reported = validated_generation(asked, self._own.names), 0, 0
+        if missing := generation.features() & engine.unsupported:
+            raise Unsupported(missing)
         try:
             with contextlib.closing(engine.generate(generation)) as deltas:
                 for delta in deltas:
@@ -77,5 +77,5 @@ class Calls:
             self.tokens += reported or chunks
 
 
-def _end(link: Link, name: str, ending: Ending | None) -> None:
+def _end(link: Link, name: str, ending: CallError | None) -> None:
     link.send({"call": name, "end": ending and ending.model_dump()})

@@ -12,19 +12,20 @@ from urllib.parse import SplitResult, quote
 import gevent
 import orjson
 
-from llm_server.deadlines import wait_until
 from llm_server.errors import MALFORMED, BackendError, SetupError
 from llm_server.generation import Json
-from llm_server.lending.calls import Calls
-from llm_server.lending.link import Link, Refused
+from llm_server.lending.calls import CallRunner
+from llm_server.lending.link import Link
 from llm_server.lending.own_engine import OwnEngine
 from llm_server.lending.protocol import OFFER_SECONDS, ROUTE
+from llm_server.util.deadlines import wait_until
+from llm_server.wire.websocket import HandshakeRefused
 
-_SHORTEST_PAUSE_SECONDS = 0.1
-_LONGEST_PAUSE_SECONDS = 15
+_MIN_PAUSE_SECONDS = 0.1
+_MAX_PAUSE_SECONDS = 15
 _LAST_CALLS_SECONDS = 1  # for those that were on their way when the server heard that we leave
 _REPORT_SECONDS = 10
-_MOST_TUNNELS = 4  # each reload leaves one behind, until its last reply
+_MAX_TUNNELS = 4  # each reload leaves one behind, until its last reply
 
 
 @dataclass(eq=False)
@@ -42,7 +43,7 @@ class Lender:
         self._url = server._replace(path=quote(server.path.rstrip("/"), "/%") + ROUTE)
         self._key = key
         self._own = own
-        self._calls = Calls(own)
+        self._calls = CallRunner(own)
         self._say = say
         self._said: dict[str, str] = {}
         self._tunnels: list[_Tunnel] = []
@@ -57,8 +58,8 @@ class Lender:
             pause = 0.0
             while not self.is_leaving:
                 has_served = self._lend_through_one_tunnel(duties)
-                pause = 0 if has_served else min(2 * pause + 0.5, _LONGEST_PAUSE_SECONDS)
-                wait_until(lambda: self.is_leaving, pause or _SHORTEST_PAUSE_SECONDS)
+                pause = 0 if has_served else min(2 * pause + 0.5, _MAX_PAUSE_SECONDS)
+                wait_until(lambda: self.is_leaving, pause or _MIN_PAUSE_SECONDS)
             self._leave()
         finally:
             gevent.killall(duties)
@@ -79,7 +80,7 @@ class Lender:
     def _connect(self) -> _Tunnel | None:
         try:
             tunnel = _Tunnel(Link(self._url, self._key))
-        except Refused as refused:
+        except HandshakeRefused as refused:
             self._take_refusal(refused)
         except BackendError as error:
             self._tell("server", f"The server {error.in_full()}. Trying again.")
@@ -88,21 +89,19 @@ class Lender:
                 self._tell("server", "Connected. Waiting for the server to take a model.")
             self._has_connected = True
             self._tunnels.append(tunnel)
-            for old in self._tunnels[:-_MOST_TUNNELS]:
+            for old in self._tunnels[:-_MAX_TUNNELS]:
                 old.link.close()
             return tunnel
         return None
 
-    def _take_refusal(self, refused: Refused) -> None:
+    def _take_refusal(self, refused: HandshakeRefused) -> None:
         """Where it has worked before, a proxy's refusal may only mean that the server is away."""
-        status = refused.status
+        status, own_words = refused.status or 0, None
+        with contextlib.suppress(*MALFORMED):
+            own_words = str(orjson.loads(refused.body)["error"]["message"])
         hint = "Is that its address" + (", and does it pass websockets?" if status == 200 else "?")
-        reason = refused.reason or f"It answers with status {status}. {hint}"
-        if (
-            status < 500
-            and status not in (408, 429)
-            and (refused.reason or not self._has_connected)
-        ):
+        reason = own_words or f"It answers with status {status}. {hint}"
+        if status < 500 and status not in (408, 429) and (own_words or not self._has_connected):
             raise SetupError(f"The server has refused the loan: {_printable(reason)}")
         self._tell("server", f"The server is not ready: {reason} Trying again.")
 

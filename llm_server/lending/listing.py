@@ -5,14 +5,13 @@ import time
 from typing import Protocol
 
 from llm_server.generation import Json
-from llm_server.lending.backend import Entry
+from llm_server.lending.backend import LoanEntry
 from llm_server.lending.protocol import OFFER_SECONDS, Loan
-from llm_server.lending.roster import Roster
+from llm_server.lending.registry import LenderRegistry
 from llm_server.queue.connection import QueueUnavailable
-from llm_server.queue.priority_queue import PriorityQueue
+from llm_server.queue.shared_store import MAX_LOANS_PER_KEY
 
 _LASTING_SECONDS = 3 * OFFER_SECONDS  # for which an entry outlives a process that has died
-_MOST_FOR_A_KEY = 16  # as in lend.lua
 
 
 class Host(Protocol):
@@ -29,28 +28,25 @@ class Host(Protocol):
         """Have every process read the roster."""
 
 
-class Over(Exception):
+class LoanEnded(Exception):
     """With a reason, the lender is not to come back."""
 
 
 class Listing:
-    def __init__(
-        self, key_id: str, tunnel: str, roster: Roster, queue: PriorityQueue, host: Host
-    ) -> None:
+    def __init__(self, key_id: str, tunnel: str, lenders: LenderRegistry, host: Host) -> None:
         self.accepted: list[str] = []
         self.ended_at: float | None = None  # when it was withdrawn, or another tunnel took over
         self._key_id = key_id
         self._tunnel = tunnel
-        self._roster = roster
-        self._queue = queue
+        self._lenders = lenders
         self._host = host
-        self._entered: Entry | None = None
+        self._entered: LoanEntry | None = None
         self._renewed_at = 0.0
 
     @property
     def answer(self) -> Json:
         """What the lender is told of its offer."""
-        backend = self._entered and self._roster.backends.get(self._entered.backend_id)
+        backend = self._entered and self._lenders.backends.get(self._entered.backend_id)
         notice = {"notice": backend.notice} if backend and backend.notice else {}
         return {"accepted": self.accepted, **notice}
 
@@ -67,16 +63,20 @@ class Listing:
         if (entry := self._entered) and not self.ended_at:
             with contextlib.suppress(QueueUnavailable):
                 text = "" if for_good else entry.model_dump_json()
-                self._queue.lend(entry.backend_id, self._tunnel, text, 0, False)
+                self._lenders.store.lend(entry.backend_id, self._tunnel, text, 0, False)
                 self._host.announce()
         self.ended_at = self.ended_at or time.monotonic()
 
     def _enter(self, loan: Loan) -> None:
-        entry = Entry(key_id=self._key_id, holder=self._queue.owner, tunnel=self._tunnel, loan=loan)
+        entry = LoanEntry(
+            key_id=self._key_id, holder=self._lenders.relay.owner, tunnel=self._tunnel, loan=loan
+        )
         accepted, text, is_first = self._judged(loan), entry.model_dump_json(), not self._entered
-        if not self._queue.lend(entry.backend_id, self._tunnel, text, _LASTING_SECONDS, is_first):
+        if not self._lenders.store.lend(
+            entry.backend_id, self._tunnel, text, _LASTING_SECONDS, is_first
+        ):
             if is_first:
-                raise Over(f"One key may lend {_MOST_FOR_A_KEY} engines at once.")
+                raise LoanEnded(f"One key may lend {MAX_LOANS_PER_KEY} engines at once.")
             self.ended_at = time.monotonic()
             return
         is_news, self._entered = entry != self._entered, entry
@@ -85,11 +85,15 @@ class Listing:
         self.accepted = accepted
 
     def _judged(self, loan: Loan) -> list[str]:
-        if not (key := self._roster.lending_key(self._key_id)):
-            raise Over("This key may no longer lend.")
-        accepted = list(self._roster.allowed(key, loan))
+        if not (key := self._lenders.lending_key(self._key_id)):
+            raise LoanEnded("This key may no longer lend.")
+        accepted = list(self._lenders.allowed(key, loan))
         if loan.models and not accepted and (key.models or self._host.knows_every_model()):
-            if not (may := ", ".join(self._roster.lendable(key))):
-                raise Over("This key names no model to lend. Ask the admin to give it --models.")
-            raise Over(f"This key may lend only {may}. --serve-as gives your model another name.")
+            if not (may := ", ".join(self._lenders.lendable(key))):
+                raise LoanEnded(
+                    "This key names no model to lend. Ask the admin to give it --models."
+                )
+            raise LoanEnded(
+                f"This key may lend only {may}. --serve-as gives your model another name."
+            )
         return accepted if loan.state == "up" else []

@@ -6,14 +6,14 @@ from itertools import islice
 
 import gevent
 
-from llm_server.cluster.offers import offers_of, spellings
+from llm_server.cluster.capabilities import capabilities_by_name, spellings
 from llm_server.config.schema import BackendSettings
 from llm_server.errors import MALFORMED, BackendError, InvalidRequest, SetupError
-from llm_server.lending.protocol import MOST_MODELS, MOST_SLOTS, LentModel, Loan
+from llm_server.lending.protocol import MAX_MODELS, MAX_SLOTS, LentModel, Loan
 from llm_server.llm.base import EngineInfo, LLMBackend
 from llm_server.llm.detection import connect
 from llm_server.llm.kinds import kind_by_name
-from llm_server.wire.failures import Unreachable
+from llm_server.wire.failures import ConnectError
 from llm_server.wire.transport import Transport
 
 _CONNECT_SECONDS = 5
@@ -42,7 +42,7 @@ class OwnEngine:
             self._offer(engine, info)
         except (BackendError, InvalidRequest, *MALFORMED) as error:
             # A busy engine may miss one.
-            if self.problem or self._has_missed_one or isinstance(error, Unreachable):
+            if self.problem or self._has_missed_one or isinstance(error, ConnectError):
                 self.problem = _in_words(error)
                 self.loan = self.loan.model_copy(update={"state": "down"})
             self._has_missed_one = True
@@ -52,24 +52,26 @@ class OwnEngine:
     def _offer(self, engine: LLMBackend, info: EngineInfo) -> None:
         settings = self._settings
         self._check_choice(info)
-        offers = {
+        capabilities = {
             name: offer
-            for name, offer in islice(offers_of(settings, info, frozenset()).items(), MOST_MODELS)
+            for name, offer in islice(
+                capabilities_by_name(settings, info, frozenset()).items(), MAX_MODELS
+            )
             if (offer.kind or kind_by_name(offer.engine_model)) == "chat"
             and (settings.model or offer.engine_model not in info.remote)  # the lender would pay
         }
-        if not offers:
+        if not capabilities:
             raise BackendError("has no model of its own that chats")
         slots = settings.concurrent_gens or info.slots
-        self.names = {name: offer.engine_model for name, offer in offers.items()}
+        self.names = {name: offer.engine_model for name, offer in capabilities.items()}
         self.loan = Loan(
             instance=self.loan.instance,
             mode=engine.mode,
             models={
-                k: LentModel(context=it.context, lacks=sorted(it.lacks & _TOLD_FEATURES))
-                for k, it in offers.items()
+                k: LentModel(context=it.context, lacks=sorted(it.unsupported & _TOLD_FEATURES))
+                for k, it in capabilities.items()
             },
-            slots=min(slots, MOST_SLOTS) if slots else None,
+            slots=min(slots, MAX_SLOTS) if slots else None,
             swaps_models=info.swaps_models,
             loaded=None
             if info.loaded is None

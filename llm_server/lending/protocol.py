@@ -3,7 +3,7 @@
     from the lender                        from the server
     {"offer": Loan}, every two seconds     {"accepted": [names], "notice": why it is idle}
     {"call": id, "delta": Delta}           {"call": id, "generation": Generation}
-    {"call": id, "end": Ending or null}    {"call": id, "cancel": true}
+    {"call": id, "end": CallError or null}    {"call": id, "cancel": true}
                                            {"move": true}: open a new tunnel, and keep this one
                                            {"goodbye": reason}: do not come back
 
@@ -20,19 +20,20 @@ from llm_server.features import Feature, Unsupported
 from llm_server.wire.failures import (
     EngineRefusal,
     NoChatTemplate,
-    Overfull,
     ReplyTooLong,
+    SharedContextFull,
 )
 
 ROUTE = "/v1/lend"
 OFFER_SECONDS = 2
 SILENCE_SECONDS = 8  # after which either end takes the other for gone
-MOST_SLOTS = 64
-MOST_MODELS = 32
-LARGEST_REQUEST = 8 << 20  # Redis cuts off a subscriber that falls much further behind
-LARGEST_ANSWER = 1 << 20
+MAX_SLOTS = 64
+MAX_MODELS = 32
+MAX_REQUEST_BYTES = 8 << 20  # Redis cuts off a subscriber that falls much further behind
+MAX_ANSWER_BYTES = 1 << 20
 
-_LONGEST_REASON = 300
+NEVER_LENT: frozenset[Feature] = frozenset({"audio", "video"})
+_MAX_REASON = 300
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 
@@ -46,24 +47,24 @@ class Loan(BaseModel):
     instance: str = Field(pattern="^[0-9a-f]{8}$")  # the same for every tunnel to one engine
     state: Literal["up", "down", "leaving"] = "up"
     mode: str = Field("openai", max_length=32)
-    models: dict[Name, LentModel] = Field({}, max_length=MOST_MODELS)
-    slots: Annotated[int, Field(ge=1, le=MOST_SLOTS)] | None = None  # else they are learned
+    models: dict[Name, LentModel] = Field({}, max_length=MAX_MODELS)
+    slots: Annotated[int, Field(ge=1, le=MAX_SLOTS)] | None = None  # else they are learned
     swaps_models: bool = False
-    loaded: Annotated[list[Name], Field(max_length=MOST_MODELS)] | None = None
+    loaded: Annotated[list[Name], Field(max_length=MAX_MODELS)] | None = None
 
 
-class Ending(BaseModel):
+class CallError(BaseModel):
     """Why a call has no whole reply."""
 
     kind: str = Field("failed", max_length=32)
-    reason: str = Field("", max_length=_LONGEST_REASON)
+    reason: str = Field("", max_length=_MAX_REASON)
     feature: Feature | None = None
 
     @classmethod
-    def of(cls, error: Exception) -> "Ending":
+    def of(cls, error: Exception) -> "CallError":
         kind = next((name for name, it in _KINDS.items() if isinstance(error, it)), "failed")
         feature = error.features[0] if isinstance(error, Unsupported) else None
-        return cls(kind=kind, reason=str(error)[:_LONGEST_REASON], feature=feature)
+        return cls(kind=kind, reason=str(error)[:_MAX_REASON], feature=feature)
 
     def error(self) -> Exception:
         if self.kind == "no_template":
@@ -72,7 +73,7 @@ class Ending(BaseModel):
             return Unsupported([self.feature])
         if self.kind in ("reply_too_long", "too_long", "refused"):
             return (EngineRefusal if self.kind == "refused" else _KINDS[self.kind])(self.reason)
-        failure = Overfull if self.kind == "overfull" else BackendError
+        failure = SharedContextFull if self.kind == "overfull" else BackendError
         return failure("is lent, and its engine failed", self.reason, 500)
 
 
@@ -81,5 +82,5 @@ _KINDS: dict[str, type[Exception]] = {  # the more special first
     "reply_too_long": ReplyTooLong,
     "too_long": ContextTooLong,
     "refused": InvalidRequest,
-    "overfull": Overfull,
+    "overfull": SharedContextFull,
 }

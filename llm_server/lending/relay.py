@@ -21,8 +21,8 @@ from llm_server.errors import BackendError
 from llm_server.generation import Json
 from llm_server.lending.protocol import SILENCE_SECONDS
 from llm_server.queue.connection import QueueUnavailable
-from llm_server.queue.priority_queue import PriorityQueue
-from llm_server.wire.failures import Unreachable
+from llm_server.queue.messaging import Messaging
+from llm_server.wire.failures import ConnectError
 
 _RETRY_SECONDS = 0.5
 _QUIET_SECONDS = 0.5
@@ -40,10 +40,10 @@ class _Call:
 
 
 class Relay:
-    def __init__(self, queue: PriorityQueue) -> None:
-        self.owner = queue.owner
+    def __init__(self, messaging: Messaging) -> None:
+        self.owner = messaging.owner
         self.tunnels: dict[str, Callable[[Json], None]] = {}  # those held here, by id
-        self._queue = queue
+        self._messaging = messaging
         self._calls: dict[str, _Call] = {}
 
     def call(self, holder: str, tunnel: str, request: bytes) -> Generator[Json, None, None]:
@@ -59,7 +59,7 @@ class Relay:
                 answer = call.answers.get()
                 if "gone" in answer or answer["number"] != number:
                     raise (
-                        BackendError("lost its tunnel") if number else Unreachable("has no tunnel")
+                        BackendError("lost its tunnel") if number else ConnectError("has no tunnel")
                     )
                 is_over = "end" in answer
                 yield answer
@@ -81,12 +81,12 @@ class Relay:
             self._receive(message)
             return True
         with contextlib.suppress(QueueUnavailable):
-            return self._queue.publish(owner, orjson.dumps(message))
+            return self._messaging.publish(owner, message)
         return False
 
     def listen(self) -> None:
         try:
-            if message := self._queue.published():
+            if message := self._messaging.next_published():
                 self._receive(message)
         except QueueUnavailable:
             for call in self._relayed():

@@ -14,11 +14,10 @@ from gevent.queue import Queue
 
 from llm_server.errors import MALFORMED
 from llm_server.generation import Json
-from llm_server.lending.listing import Host, Listing, Over
+from llm_server.lending.listing import Host, Listing, LoanEnded
 from llm_server.lending.protocol import OFFER_SECONDS, SILENCE_SECONDS, Loan
+from llm_server.lending.registry import LenderRegistry
 from llm_server.lending.relay import ALIVE, GONE
-from llm_server.lending.roster import Roster
-from llm_server.queue.priority_queue import PriorityQueue
 
 log = logging.getLogger(__name__)
 
@@ -40,28 +39,28 @@ class _Call:
 
 class Tunnel:
     def __init__(
-        self, websocket: Websocket, key_id: str, roster: Roster, queue: PriorityQueue, host: Host
+        self, websocket: Websocket, key_id: str, lenders: LenderRegistry, host: Host
     ) -> None:
         self._websocket = websocket
         self._key_id = key_id
-        self._roster = roster
+        self._lenders = lenders
         self._host = host
         self._id = secrets.token_hex(8)
         self._calls: dict[str, _Call] = {}
         self._outbox: Queue[Json] = Queue()
         self._loan: Loan | None = None  # the latest
-        self._listing = Listing(key_id, self._id, roster, queue, host)
+        self._listing = Listing(key_id, self._id, lenders, host)
         self._moving_since: float | None = None
         self._dismissal: str | None = None
 
     def run(self) -> None:
-        relay = self._roster.relay
+        relay = self._lenders.relay
         relay.tunnels[self._id] = self._deliver
         helpers = [gevent.spawn(self._quietly, it) for it in (self._read, self._write)]
         goodbye = None
         try:
             self._keep(lambda: any(helper.dead for helper in helpers))
-        except Over as over:
+        except LoanEnded as over:
             goodbye = str(over)
         finally:
             del relay.tunnels[self._id]
@@ -82,7 +81,9 @@ class Tunnel:
             self._outbox.put({"call": message["call"], "generation": message["generation"]})
         elif "ask" in message:
             word = ALIVE if message["call"] in self._calls else GONE
-            gevent.spawn(self._roster.relay.send, message["from"], word | {"call": message["call"]})
+            gevent.spawn(
+                self._lenders.relay.send, message["from"], word | {"call": message["call"]}
+            )
         else:
             self._cancel(message["call"])
 
@@ -113,7 +114,7 @@ class Tunnel:
         kind = "delta" if "delta" in frame else "end"
         answer = {"call": name, "number": call.answers, kind: frame[kind]}
         call.answers += 1
-        if not self._roster.relay.send(call.caller, answer):
+        if not self._lenders.relay.send(call.caller, answer):
             self._cancel(name)
         elif kind == "end":
             self._calls.pop(name, None)
@@ -126,11 +127,11 @@ class Tunnel:
         listing = self._listing
         while not is_broken():
             if reason := self._dismissal or self._host.why_barred():
-                raise Over(reason)
+                raise LoanEnded(reason)
             self._move_if_leaving()
             ended_for = time.monotonic() - listing.ended_at if listing.ended_at else 0
             if ended_for > _LAST_CALLS_SECONDS and not self._calls:
-                raise Over(
+                raise LoanEnded(
                     "" if self._moving_since else "Another lender has taken over this engine."
                 )
             if self._loan:

@@ -1,15 +1,20 @@
 """What the rest of the server needs from an engine."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from types import MappingProxyType
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
+from llm_server.errors import InvalidRequest
+from llm_server.events import Part, Text
 from llm_server.features import FEATURES, Feature
 from llm_server.generation import Delta, Generation, Json, Kind
-from llm_server.llm.refusals import Refusals
+from llm_server.llm.error_patterns import ErrorPatterns
 from llm_server.sampling import Rules
 from llm_server.tasks import Embedding, Outputs, Rerank
+from llm_server.text.prompts import continued
 from llm_server.wire.endpoint import Endpoint
 from llm_server.wire.failures import EngineRefusal
 
@@ -48,7 +53,7 @@ class EngineSettings(Endpoint, Protocol):
 class EngineInfo:
     contexts: dict[str, int | None]  # each model's context size, where the engine tells
     slots: int | None = None  # where the engine tells; else they are learned
-    lacks: dict[str, frozenset[Feature]] = field(default_factory=dict)  # beyond its mode's
+    unsupported: dict[str, frozenset[Feature]] = field(default_factory=dict)  # beyond its mode's
     kinds: dict[str, Kind] = field(default_factory=dict)  # of the models where that is known
     swaps_models: bool = False
     loaded: tuple[str, ...] | None = None  # where it loads models on demand, and tells
@@ -68,6 +73,18 @@ class Load:
     cached_tokens: float = 0
 
 
+class Workaround(NamedTuple):
+    """Another form of a request, for an engine that has refused the usual one."""
+
+    words: str  # a regular expression that matches the refusal
+    change: Callable[[Json], Json]  # returns the body in the other form
+    is_lasting: bool = True  # if it works, the model's later requests get it at once
+
+
+def without(*names: str) -> Callable[[Json], Json]:
+    return lambda body: {name: value for name, value in body.items() if name not in names}
+
+
 class LLMBackend(ABC):
     """One engine. Methods raise BackendError when it is at fault, InvalidRequest when it is not."""
 
@@ -76,15 +93,17 @@ class LLMBackend(ABC):
     default_slots: ClassVar[int] = DEFAULT_SLOTS  # from which learning starts
     supports: ClassVar[frozenset[Feature]] = frozenset()  # it is sent no request that needs more
     owned_by: ClassVar[str | None] = None  # in its model list, if not its mode; "" if nothing tells
-    refusals: ClassVar[Refusals] = Refusals()
+    error_patterns: ClassVar[ErrorPatterns] = ErrorPatterns()
     names_stop: ClassVar[bool] = False  # whether it says at which stop string it ended
+    workarounds: ClassVar[Mapping[str, Workaround]] = MappingProxyType({})
 
     def __init__(self, settings: EngineSettings, transport: "Transport") -> None:
         self.settings = settings
         self.transport = transport
+        self._learned: dict[str, frozenset[str]] = {}  # the workarounds of each model
 
     @property
-    def lacks(self) -> frozenset[Feature]:
+    def unsupported(self) -> frozenset[Feature]:
         return frozenset(FEATURES) - self.supports
 
     def recognises(self, listed: list[Json] | None) -> bool:
@@ -119,14 +138,52 @@ class LLMBackend(ABC):
         tokens = self.tokenize(generation.model, "\n".join(generation.texts()))
         return None if tokens is None else len(tokens)
 
-    def enforces(self, stop: tuple[str, ...]) -> bool:
-        """Whether these are passed on, so that the engine ends by itself and reports its usage."""
+    def stops_itself(self, generation: Generation) -> bool:
+        """Whether it is given the stop strings, so that it ends by itself and reports its usage."""
         return False
 
-    def stops_itself(self, generation: Generation) -> bool:
-        """The same for one request, since some engines are not given them in a chat."""
-        return self.enforces(generation.stop)
+    def resume(self, generation: Generation, parts: list[Part]) -> Generation | None:
+        """Returns the request that goes on after these parts, or None if this engine cannot."""
+        if not parts:
+            return generation
+        if not generation.is_resumable:
+            return None
+        texts = [part.text for part in parts if isinstance(part, Text)]
+        can_prefill = generation.messages is None or "prefill" in self.supports
+        return (
+            continued(generation, "".join(texts))
+            if can_prefill and len(texts) == len(parts)
+            else None
+        )
 
-    def can_continue(self, generation: Generation) -> bool:
-        """Whether the engine can take over a reply that another began."""
-        return generation.messages is None or "prefill" in self.supports
+    def request_body(self, generation: Generation) -> Json:
+        """Translates a request. Only an engine that has workarounds needs this."""
+        raise NotImplementedError
+
+    def adapted_body(self, generation: Generation) -> Json:
+        body = self.request_body(generation)
+        if in_force := self.workarounds_in_force(generation):
+            for name, workaround in self.workarounds.items():
+                body = workaround.change(body) if name in in_force else body
+        return body
+
+    def workarounds_in_force(self, generation: Generation) -> frozenset[str]:
+        return generation.workarounds | self._learned.get(generation.model, frozenset())
+
+    def workaround_for(self, generation: Generation, refusal: InvalidRequest) -> str | None:
+        """Names an untried workaround that answers this refusal and changes this request."""
+        for name, workaround in self.workarounds.items():
+            if name not in generation.workarounds and re.search(workaround.words, str(refusal)):
+                body = self.request_body(generation)
+                if workaround.change(body) != body:
+                    return name
+        return None
+
+    def remember_workarounds(self, generation: Generation) -> None:
+        """Is called at a first token, which shows that the request's workarounds have worked."""
+        if lasting := {
+            name for name in generation.workarounds if self.workarounds[name].is_lasting
+        }:
+            self._learned[generation.model] = (
+                self._learned.get(generation.model, frozenset()) | lasting
+            )

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from llm_server.deadlines import give_up_after
 from llm_server.generation import UNSTATED, Delta, Json
 from llm_server.llm.base import Deltas
+from llm_server.util.deadlines import give_up_after
 from llm_server.wire.failures import status_in
 from llm_server.wire.framing import DONE, LULL, sse_stream
-from llm_server.wire.pacing import current_pace
+from llm_server.wire.pacing import Pace
 
 _EXTRA_FIELDS = ("tool_calls", "reasoning", "reasoning_content", "refusal")
 _THINKING = ("thinking", "reasoning")
@@ -16,12 +16,12 @@ _LAST_BYTES_SECONDS = 0.05
 
 
 def read_chunks(
-    chunks: Iterator[bytes], choices: int, failure: Callable[[int, object], Exception]
+    chunks: Iterator[bytes], choices: int, failure: Callable[[int, object], Exception], pace: Pace
 ) -> Deltas:
     unfinished: dict[int, bool] = {}
-    for event in _joined(sse_stream(chunks)):
+    for event in _joined(sse_stream(chunks), pace):
         if event.__class__ is Delta:
-            unfinished[0] = True
+            unfinished[0] = pace.is_flowing = True
             yield event
             continue
         if event is DONE:
@@ -40,7 +40,7 @@ def read_chunks(
                 if choices == 1:  # some count their chunks here
                     delta.index = 0
                 if delta.text or delta.extra or delta.finish_reason:
-                    unfinished[delta.index] = not delta.finish_reason
+                    unfinished[delta.index] = pace.is_flowing = not delta.finish_reason
                 yield delta
         elif event.get("error") or event.get("object") == "error":
             raise failure(status_in(event), event)
@@ -48,13 +48,12 @@ def read_chunks(
             yield Delta("", usage=usage)
 
 
-def _joined(events: Iterator[Any]) -> Iterator[Any]:
+def _joined(events: Iterator[Any], pace: Pace) -> Iterator[Any]:
     """As far as the pace allows, plain text that arrived together goes on as one Delta."""
-    pace = current_pace()
-    room, texts, usage = pace.most_joined, [], None
+    room, texts, usage = pace.max_joined, [], None
     for event in events:
         is_lull = event is LULL
-        if not is_lull and room and pace.is_gathering and (text := _only_text(event)):
+        if not is_lull and room and pace.is_batching and (text := _only_text(event)):
             texts.append(text)
             room, usage = room - 1, event.get("usage")
             continue

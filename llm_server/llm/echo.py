@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from llm_server.generation import ECHO_ONLY, Delta, Generation, Json
+from llm_server.generation import Delta, Generation, Json
 from llm_server.llm.base import Deltas, LLMBackend
 from llm_server.text.stop_strings import StopFilter
 
@@ -17,18 +17,19 @@ def echoing(engine: LLMBackend, generation: Generation) -> Deltas:
         for _ in range(generation.n)
     ]
     is_text = all(isinstance(prompt, str) for prompt in prompts)
-    if is_text and "logprobs" not in options:  # ours to do: some engines ignore it in silence
-        options = {name: value for name, value in options.items() if name != "echo"}
+    if is_text and options.logprobs is None:  # ours to do: some engines ignore it in silence
+        options = replace(options, echo=False)
         prompts = [prompt[generation.pinned :] for prompt in prompts]  # without the admin's text
-    if ECHO_ONLY not in options:
+    if not options.echo_only:
         deltas = engine.generate(replace(generation, options=options))
-        yield from deltas if "echo" in options else _after(prompts, deltas, generation.stop)
+        yield from deltas if options.echo else _after(prompts, deltas, generation.stop)
         return
     # The engine makes one token, which is then taken off.
     echoes = [
         Delta("", index, logprobs={}, finish_reason="length") for index in range(len(prompts))
     ]
-    asked = options if is_text else {"logprobs": 0} | options  # only they tell the token's text
+    # Only logprobs tell the text of a prompt that was given as token ids.
+    asked = options if is_text else replace(options, logprobs=options.logprobs or 0)
     with closing(engine.generate(replace(generation, options=asked))) as deltas:
         for delta in deltas:
             _gather(echoes[delta.index], delta)
@@ -36,7 +37,7 @@ def echoing(engine: LLMBackend, generation: Generation) -> Deltas:
     for echo, prompt in zip(echoes, prompts, strict=True):
         scores = {name: values[:-1] for name, values in (echo.logprobs or {}).items()}
         echo.text = prompt if isinstance(prompt, str) else "".join(scores.get("tokens", ()))
-        echo.logprobs = scores if "logprobs" in options else None
+        echo.logprobs = None if options.logprobs is None else scores
         yield echo
 
 

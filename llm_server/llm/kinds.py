@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from llm_server.errors import MALFORMED, BackendError, InvalidRequest
 from llm_server.generation import Json, Kind
-from llm_server.wire.failures import Unanswered, Unreachable
+from llm_server.wire.failures import ConnectError, RemoteDisconnected
 
 if TYPE_CHECKING:
     from llm_server.wire.transport import Transport
@@ -20,7 +20,7 @@ def kind_by_name(model: str) -> Kind:
 def may_pass(error: Exception) -> bool:
     """Whether the same question could get an answer later."""
     is_busy = isinstance(error, BackendError) and error.status in (408, 429, 502, 503, 504)
-    return is_busy or isinstance(error, Unanswered | Unreachable)
+    return is_busy or isinstance(error, RemoteDisconnected | ConnectError)
 
 
 def kind_by_trial(transport: "Transport", model: str, if_both: Kind) -> Kind | None:

@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from llm_server.generation import Generation, Json
-from llm_server.llm.base import EngineInfo
+from llm_server.llm.base import EngineInfo, without
 from llm_server.llm.openai import OpenAIBackend
 from llm_server.sampling import ANY, COUNT, FRACTION, INT32, Rule, Rules
 from llm_server.text.prompts import flattened
@@ -54,7 +54,6 @@ class KoboldCppBackend(OpenAIBackend):
         {"tools", "forced_tool", "images", "schema", "grammar", "logprobs", "prefill"}
     )
     max_stop_strings = math.inf
-    options = OpenAIBackend.options - {"echo", "suffix"}
 
     def probe(self) -> EngineInfo:
         names = [model["id"] for model in self.list_models()]
@@ -69,7 +68,7 @@ class KoboldCppBackend(OpenAIBackend):
     def count_prompt(self, generation: Generation) -> int | None:
         if generation.messages is not None:
             answer = self._count(
-                {"messages": generation.messages, "tools": generation.options.get("tools", [])}
+                {"messages": generation.messages, "tools": generation.options.offered_tools}
             )
             if answer and answer["value"] > 1:  # older releases take this for an empty prompt
                 return int(answer["value"])
@@ -81,7 +80,9 @@ class KoboldCppBackend(OpenAIBackend):
         return self.transport.call_if_there("/api/extra/tokencount", body)
 
     def request_body(self, generation: Generation) -> Json:
-        body = super().request_body(generation)
-        if generation.options.get("continue_final_message"):
+        body = without("continue_final_message", "add_generation_prompt")(
+            super().request_body(generation)
+        )
+        if generation.options.prefill:
             body["continue_assistant_turn"] = True
         return body

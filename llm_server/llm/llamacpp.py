@@ -10,12 +10,12 @@ from urllib.parse import urlencode
 from llm_server.errors import BackendError
 from llm_server.features import Feature
 from llm_server.generation import Generation, Json, Kind
+from llm_server.generation_options import JsonOutput
 from llm_server.llm.base import Deltas, EngineInfo, EngineSettings
 from llm_server.llm.chunks import completion_logprobs
+from llm_server.llm.error_patterns import ErrorPatterns
 from llm_server.llm.listing import is_llama_swap
-from llm_server.llm.ollama_messages import offered_tools
-from llm_server.llm.openai import OpenAIBackend, schema_of
-from llm_server.llm.refusals import Refusals
+from llm_server.llm.openai import OpenAIBackend
 from llm_server.sampling import ANY, COUNT, FRACTION, INT32, Rule, Rules
 from llm_server.wire.failures import EngineRefusal, NoChatTemplate
 
@@ -53,11 +53,11 @@ RULES: Rules = {
 }
 
 
-_REFUSALS = Refusals(
+_ERROR_PATTERNS = ErrorPatterns(
     # The template's way to refuse a chat is to raise.
     requests=r"Jinja Exception|is not supported|Failed to (load (image|audio)|parse|decode)"
     r"|json\.exception|Unsupported param|Invalid (url|tool|content)",
-    lacking={"image input is not supported": "images", "requires --jinja": "tools"},
+    missing={"image input is not supported": "images", "requires --jinja": "tools"},
 )
 _USUAL_SLOTS = 4
 
@@ -73,13 +73,7 @@ class LlamaCppBackend(OpenAIBackend):
         "template_options",
     }
     max_stop_strings = math.inf
-    options = OpenAIBackend.options - {"echo", "suffix"} | {
-        "chat_template_kwargs",
-        "continue_final_message",
-        "add_generation_prompt",
-        "json_schema",
-    }
-    refusals = _REFUSALS
+    error_patterns = _ERROR_PATTERNS
 
     def __init__(self, settings: EngineSettings, transport: "Transport") -> None:
         super().__init__(settings, transport)
@@ -122,7 +116,7 @@ class LlamaCppBackend(OpenAIBackend):
         known = {it["id"]: self._properties.get(it["id"], {}) for it in listed}
         return EngineInfo(
             {it["id"]: _context_size(it, known[it["id"]]) for it in listed},
-            lacks={name: _lacking(properties) for name, properties in known.items()},
+            unsupported={name: _unsupported_by(properties) for name, properties in known.items()},
         )
 
     def gives_logits(self, model: str) -> bool:
@@ -161,13 +155,14 @@ class LlamaCppBackend(OpenAIBackend):
         if generation.messages is not None and (properties or {}).get("chat_template") == "":
             raise NoChatTemplate
         body = super().request_body(generation)
-        if generation.messages is None and body.pop("response_format", None):
-            # Its route for raw prompts reads only this field.
-            body["json_schema"] = schema_of(generation) or {"type": "object"}
-        elif body.get("response_format") == {"type": "json_object"}:  # alone, that gets prose
+        output, tools = generation.options.output, generation.options.tools
+        if isinstance(output, JsonOutput) and generation.messages is None:
+            del body["response_format"]  # its route for raw prompts reads only `json_schema`
+            body["json_schema"] = output.schema or {"type": "object"}
+        elif isinstance(output, JsonOutput) and not output.schema:  # without one, it writes prose
             body["response_format"] = {"type": "json_object", "schema": {"type": "object"}}
-        if isinstance(body.get("tool_choice"), dict):  # it would ignore that
-            body |= {"tools": offered_tools(body), "tool_choice": "required"}
+        if tools and tools.forced_name:  # it would ignore the name
+            body |= {"tools": tools.callable, "tool_choice": "required"}
         return body
 
     def generate(self, generation: Generation) -> Deltas:
@@ -206,7 +201,7 @@ def _kind_by_flags(model: Json) -> Kind | None:
     return "embedding" if {"--embedding", "--embeddings"} & {*flags} else None
 
 
-def _lacking(properties: Json) -> frozenset[Feature]:
+def _unsupported_by(properties: Json) -> frozenset[Feature]:
     has: dict[Feature, object] = {
         "images": properties.get("modalities", {}).get("vision"),
         "audio": properties.get("modalities", {}).get("audio"),

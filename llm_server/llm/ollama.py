@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 from llm_server.errors import MALFORMED, BackendError, InvalidRequest
 from llm_server.features import Feature
 from llm_server.generation import Delta, Generation, Json, Kind
+from llm_server.generation_options import JsonOutput
 from llm_server.llm.base import Deltas, EngineInfo, EngineSettings, LLMBackend
 from llm_server.llm.chunks import completion_logprobs
+from llm_server.llm.error_patterns import ErrorPatterns
 from llm_server.llm.kinds import kind_by_name, may_pass
-from llm_server.llm.ollama_messages import as_call, call_schema, native_messages, offered_tools
-from llm_server.llm.openai import schema_of
-from llm_server.llm.refusals import Refusals
+from llm_server.llm.ollama_messages import as_call, call_schema, native_messages
 from llm_server.sampling import ANY, COUNT, FRACTION, INT32, Rule, Rules, translate
 from llm_server.tasks import Embedding, Outputs
 from llm_server.wire.failures import EngineRefusal, status_in
@@ -38,9 +38,9 @@ RULES: Rules = {
     "frequency_penalty": ANY,
     "seed": Rule(0, INT32),
 }
-_REFUSALS = Refusals(
+_ERROR_PATTERNS = ErrorPatterns(
     requests=r"must be of type|invalid format|invalid JSON schema|illegal base64|unknown format",
-    lacking={"does not support tools": "tools", "missing data required for image": "images"},
+    missing={"does not support tools": "tools", "missing data required for image": "images"},
 )
 _SMALLEST_DEFAULT_CONTEXT = 4096  # the server's own default shows only once a model is loaded
 _SHOWING_SECONDS = 2  # in one probe; the other models are asked about in the next
@@ -66,7 +66,7 @@ class OllamaBackend(LLMBackend):
     owned_by = ""
     default_slots = 1
     supports = frozenset({"tools", "forced_tool", "images", "schema", "logprobs", "prefill"})
-    refusals = _REFUSALS
+    error_patterns = _ERROR_PATTERNS
 
     def __init__(self, settings: EngineSettings, transport: "Transport") -> None:
         super().__init__(settings, transport)
@@ -93,7 +93,7 @@ class OllamaBackend(LLMBackend):
                 self._default_context = loaded[name]
         return EngineInfo(
             {name: self._context_size(model) for name, model in models.items()},
-            lacks={
+            unsupported={
                 name: frozenset(
                     feature for feature, needed in _NEEDS.items() if not model.can(needed)
                 )
@@ -133,16 +133,16 @@ class OllamaBackend(LLMBackend):
         return int(min(wanted, model.trained_context or wanted))
 
     def stops_itself(self, generation: Generation) -> bool:
-        return generation.messages is None
+        return generation.messages is None and not generation.names_stop
 
     def generate(self, generation: Generation) -> Deltas:
         route = "/api/generate" if generation.messages is None else "/api/chat"
         try:
-            with self.transport.stream(route, self._request_body(generation)) as chunks:
+            with self.transport.stream(route, self.adapted_body(generation)) as chunks:
                 deltas = self._deltas(chunks, is_chat=generation.messages is not None)
                 yield from as_call(deltas) if "forced_tool" in generation.features() else deltas
         except (BackendError, InvalidRequest) as error:
-            raise self.refusals.sort(error) from None
+            raise self.error_patterns.classify(error) from None
 
     def embed(self, batch: Embedding) -> Outputs:
         if not all(isinstance(it, str) for it in batch.inputs):
@@ -153,7 +153,7 @@ class OllamaBackend(LLMBackend):
         try:
             answer = self.transport.call("/api/embed", body)
         except (BackendError, InvalidRequest) as error:
-            raise self.refusals.sort(error) from None
+            raise self.error_patterns.classify(error) from None
         vectors = [array("d", vector) for vector in answer["embeddings"]]
         return Outputs(vectors, int(answer.get("prompt_eval_count") or 0))
 
@@ -187,7 +187,7 @@ class OllamaBackend(LLMBackend):
                 }
             yield delta
 
-    def _request_body(self, generation: Generation) -> Json:
+    def request_body(self, generation: Generation) -> Json:
         model, asked = self._models.get(generation.model) or _Model(), generation.options
         options = translate(generation.samplers, self.rules) | {
             "num_predict": generation.max_tokens
@@ -204,20 +204,22 @@ class OllamaBackend(LLMBackend):
         if generation.messages is None:
             body |= {"prompt": generation.memory + generation.prompt, "raw": True}
             # Not in a chat, where they would cut reasoning short and replace the template's own.
-            options |= {"stop": generation.stop} if generation.stop else {}
+            options |= (
+                {"stop": generation.stop}
+                if generation.stop and self.stops_itself(generation)
+                else {}
+            )
         else:
             body["messages"] = native_messages(generation.messages)
-            body |= {"tools": tools} if (tools := offered_tools(asked)) else {}
+            body |= {"tools": asked.tools.callable} if asked.tools and asked.tools.callable else {}
             if model.can("thinking") and (think := _think(generation)) is not None:
                 body["think"] = think
-        if "forced_tool" in generation.features():
-            body["format"] = call_schema(offered_tools(asked))
-        elif schema := schema_of(generation):
-            body["format"] = schema
-        elif asked.get("response_format", {}).get("type") == "json_object":
-            body["format"] = "json"
-        if "logprobs" in asked:
-            body |= {"logprobs": True, "top_logprobs": asked.get("top_logprobs", asked["logprobs"])}
+        if asked.tools and "forced_tool" in generation.features():
+            body["format"] = call_schema(asked.tools.callable)
+        elif isinstance(asked.output, JsonOutput):
+            body["format"] = asked.output.schema or "json"
+        if asked.logprobs is not None:
+            body |= {"logprobs": True, "top_logprobs": asked.logprobs}
         return body
 
 
@@ -237,10 +239,7 @@ def _kind(name: str, model: _Model) -> Kind:
 
 
 def _think(generation: Generation) -> bool | str | None:
-    options = generation.options
-    if (effort := options.get("reasoning_effort")) in ("low", "medium", "high"):
-        return str(effort) if "gpt-oss" in generation.model else True  # only that one has levels
-    if effort:
-        return bool(effort != "none")
-    wish = options.get("chat_template_kwargs", {}).get("enable_thinking")
-    return None if wish is None else bool(wish)
+    thinking = generation.options.thinking
+    if thinking.effort in ("low", "medium", "high") and "gpt-oss" in generation.model:
+        return thinking.effort  # only that model has levels
+    return thinking.effort != "none" if thinking.effort else thinking.enabled

@@ -1,25 +1,28 @@
 """A chat in Ollama's own shape."""
 
-import contextlib
+import re
 from collections.abc import Iterator
 
 import orjson
 
-from llm_server.generation import Delta, Json, message_text
+from llm_server.generation import Delta, Json
+from llm_server.generation_options import function_of
+from llm_server.messages import ContentPart, Message, content_text, media_in
 from llm_server.text.chats import arguments_of
 from llm_server.wire.failures import EngineRefusal
 
+_REFERENCE = re.compile(rb'"#/(?:\$defs|definitions)/')
 
-def native_messages(messages: list[Json]) -> list[Json]:
+
+def native_messages(messages: list[Message]) -> list[Json]:
     names: dict[object, object] = {}  # of the tools that were called, by the call's id
     native = []
     for message in messages:
-        fields = {
+        fields: Json = {
             "role": message["role"],
-            "content": message_text({"content": message.get("content")}),
+            "content": content_text(message),
         }
-        if isinstance(parts := message.get("content"), list):
-            fields["images"] = [_image(part) for part in parts if part["type"] != "text"]
+        fields["images"] = [_image(part) for part in media_in([message])]
         fields["thinking"] = message.get("reasoning") or message.get("reasoning_content")
         fields["tool_calls"] = [_call(call) for call in message.get("tool_calls") or ()]
         names |= {call["id"]: call["function"]["name"] for call in fields["tool_calls"]}
@@ -32,22 +35,17 @@ def native_messages(messages: list[Json]) -> list[Json]:
     return native
 
 
-def offered_tools(options: Json) -> list[Json]:
-    """For an engine that cannot be made to call a certain tool: that is the only one offered."""
-    tools, choice = options.get("tools", []), options.get("tool_choice")
-    if choice == "none":
-        return []
-    demanded = _function(choice).get("name")
-    return [tool for tool in tools if demanded in (None, _function(tool).get("name"))]
-
-
 def call_schema(tools: list[Json]) -> Json:
     """Ollama cannot be told to call a tool, but can be held to the JSON of a call."""
     forms: list[Json] = []
     definitions: Json = {}
-    for function in map(_function, tools):
-        arguments = function.get("parameters") or {"type": "object"}
-        definitions |= arguments.get("$defs", {})  # references start at the schema's root
+    for number, function in enumerate(map(function_of, tools)):
+        # References start at the schema's root, so each tool's definitions go there, renamed.
+        text = orjson.dumps(function.get("parameters") or {"type": "object"})
+        arguments = orjson.loads(_REFERENCE.sub(b'"#/$defs/t%d-' % number, text))
+        for section in ("$defs", "definitions"):
+            own = arguments.pop(section, {})
+            definitions |= {f"t{number}-{name}": schema for name, schema in own.items()}
         fields = {"name": {"const": function.get("name")}, "arguments": arguments}
         forms.append({"type": "object", "properties": fields, "required": list(fields)})
     return {"anyOf": forms} | ({"$defs": definitions} if definitions else {})
@@ -65,13 +63,8 @@ def as_call(deltas: Iterator[Delta]) -> Iterator[Delta]:
         yield delta
 
 
-def _function(holder: object) -> Json:
-    function = holder.get("function") if isinstance(holder, dict) else None
-    return function if isinstance(function, dict) else {}
-
-
-def _image(part: Json) -> str:
-    url = part["image_url"]["url"] if part["type"] == "image_url" else ""
+def _image(part: ContentPart) -> str:
+    url = link["url"] if (link := part.get("image_url")) else ""
     if not url.startswith("data:"):
         raise EngineRefusal("This model's engine takes no media but images, as data: URLs.")
     return str(url.partition(",")[2])
@@ -79,10 +72,8 @@ def _image(part: Json) -> str:
 
 def _call(call: Json) -> Json:
     """It wants arguments as an object. Broken ones, which a model may have made, are left out."""
-    arguments = _function(call).get("arguments")
-    if isinstance(arguments, str):
-        with contextlib.suppress(orjson.JSONDecodeError):
-            arguments = orjson.loads(arguments)
-    arguments = arguments if isinstance(arguments, dict) else {}
-    name = str(_function(call).get("name", ""))
+    arguments = function_of(call).get("arguments")
+    if not isinstance(arguments, dict):
+        arguments = arguments_of(str(arguments))
+    name = str(function_of(call).get("name", ""))
     return {"id": str(call.get("id", "")), "function": {"name": name, "arguments": arguments}}

@@ -8,7 +8,7 @@ from llm_server.generation import Json
 from llm_server.llm.base import EngineInfo
 from llm_server.llm.prompt_only import Pieces, PromptOnlyBackend
 from llm_server.sampling import ANY, COUNT, FRACTION, INT32, Rule, Rules
-from llm_server.wire.failures import Unreachable
+from llm_server.wire.failures import ConnectError
 
 _USUAL_CONTEXT = 2048  # unless a request names another, it silently cuts every prompt to fit this
 
@@ -73,7 +73,7 @@ class OobaboogaBackend(PromptOnlyBackend):
                 for frame in takewhile(lambda frame: frame["event"] != "stream_end", frames):
                     if frame["event"] == "text_stream":
                         yield frame["text"]
-        except Unreachable:
+        except ConnectError:
             yield self._whole_reply(body)  # admins often expose only the HTTP port
 
     def _stream_url(self) -> str:

@@ -1,19 +1,19 @@
 """Any server that speaks OpenAI's API. Only standard fields are sent: some refuse all others."""
 
-import re
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from llm_server.errors import BackendError, InvalidRequest
 from llm_server.features import Feature
-from llm_server.generation import Delta, Generation, Json, Kind
-from llm_server.llm.base import Deltas, EngineInfo, EngineSettings, LLMBackend
+from llm_server.generation import Generation, Json, Kind
+from llm_server.llm.base import Deltas, EngineInfo, EngineSettings, LLMBackend, Workaround, without
 from llm_server.llm.batches import as_probabilities, scores_in, vectors_in
 from llm_server.llm.chunks import read_chunks
 from llm_server.llm.kinds import kind_by_trial
 from llm_server.llm.listing import context_sizes, is_llama_swap, listed_models
 from llm_server.sampling import ANY, INT64, Rule, Rules, translate
 from llm_server.tasks import Batch, Embedding, Outputs, Rerank
+from llm_server.text.openai_options import option_fields
 from llm_server.wire.failures import EngineRefusal
 
 if TYPE_CHECKING:
@@ -21,16 +21,27 @@ if TYPE_CHECKING:
 
 _MANY_MODELS = 24
 
-_SCHEMA_FIELDS = {"json_schema", "structured_outputs"}
-# Fields that a request does not need, each with the words of an engine that refuses it.
-_DISPENSABLE = {
-    "stream_options": r"stream_options|include_usage|continuous_usage_stats",
-    "generation_config": r"generation_config",
-    "stop": r"""['"`]stop['"`]|parameter:? stop\b""",  # we stop the reply ourselves
-    "max_tokens": r"max_completion_tokens",  # which it then gets instead
-}
-_CHAT_STOPS = "stop, in chats"  # left out once a model has reasoned, which they would cut short
+_STOPS_CUT_REASONING = "Stop strings would cut this model's reasoning short."
 
+
+def _with_max_completion_tokens(body: Json) -> Json:
+    if "messages" not in body:
+        return body
+    return without("max_tokens")(body) | {"max_completion_tokens": body["max_tokens"]}
+
+
+WORKAROUNDS = {
+    "no stream options": Workaround(
+        "stream_options|include_usage|continuous_usage_stats", without("stream_options")
+    ),
+    "no generation config": Workaround("generation_config", without("generation_config")),
+    "max completion tokens": Workaround("max_completion_tokens", _with_max_completion_tokens),
+    # With these two, we stop the reply ourselves.
+    "no stop": Workaround(r"""['"`]stop['"`]|parameter:? stop\b""", without("stop")),
+    "no stop in chats": Workaround(
+        _STOPS_CUT_REASONING, lambda body: without("stop")(body) if "messages" in body else body
+    ),
+}
 RULES: Rules = {
     "temperature": Rule(0, 2),
     "top_p": Rule(1e-6, 1),
@@ -61,14 +72,10 @@ class OpenAIBackend(LLMBackend):
     max_stop_strings: ClassVar[float] = 4
     stream_options: ClassVar[Json] = {"include_usage": True}
     trimming: ClassVar[Json] = {}  # the fields that have it cut a batch's long inputs itself
-    options: ClassVar[frozenset[str]] = frozenset(
-        {"tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort"}
-        | {"logprobs", "top_logprobs", "echo", "suffix"}
-    )
+    workarounds = WORKAROUNDS
 
     def __init__(self, settings: EngineSettings, transport: "Transport") -> None:
         super().__init__(settings, transport)
-        self._left_out: dict[str, frozenset[str]] = {}  # by model
         self._kinds: dict[str, Kind | None] = {}
         self._gives_logits: set[str] = set()
         self._has_sought_root = False
@@ -131,44 +138,32 @@ class OpenAIBackend(LLMBackend):
                     self._kinds[model] = kind_by_trial(self.transport, model, if_both)
         return {model: kind for model in models if (kind := self._kinds.get(model))}
 
-    def enforces(self, stop: tuple[str, ...]) -> bool:
-        # All or none: an engine that stopped at one could leave us the first half of another.
-        return len(stop) <= self.max_stop_strings
-
     def stops_itself(self, generation: Generation) -> bool:
-        left_out = self._left_out.get(generation.model, ())
-        is_withheld = "stop" in left_out or (_CHAT_STOPS in left_out and generation.messages)
-        return not is_withheld and self.enforces(generation.stop)
+        in_force = self.workarounds_in_force(generation)
+        if "no stop" in in_force or ("no stop in chats" in in_force and generation.messages):
+            return False
+        return self._takes_stop(generation)
+
+    def _takes_stop(self, generation: Generation) -> bool:
+        # It gets all or none: if it stopped at one, it could leave us the first half of another.
+        # And to tell a client which one matched, we may have to be the ones who find it.
+        can_tell = self.names_stop or not generation.names_stop
+        return can_tell and len(generation.stop) <= self.max_stop_strings
 
     def generate(self, generation: Generation) -> Deltas:
-        """Before any text, a request is sent again without a field that stood in its way. If that
-        works, the field is left out from then on."""
-        left_out = known = self._left_out.get(generation.model, frozenset())
-        has_begun = False
-        while True:
-            body = _without(self.request_body(generation), left_out)
-            try:
-                with (
-                    self.transport.stream(self.route(generation), body) as chunks,
-                    closing(
-                        read_chunks(chunks, generation.choices, self.transport.failure)
-                    ) as deltas,
-                ):
-                    for delta in deltas:
-                        if not has_begun and (has_begun := bool(delta.text or delta.extra)):
-                            if _may_stop_in_reasoning(body, delta):
-                                left_out, has_begun = left_out | {_CHAT_STOPS}, False
-                                break
-                            if left_out != known:
-                                self._left_out[generation.model] = left_out
-                        yield delta
-                    else:
-                        return
-            except (BackendError, InvalidRequest) as error:
-                verdict = self.refusals.sort(error)
-                if has_begun or not (refused := _named_in(verdict, body)):
-                    raise verdict from None
-                left_out |= {refused}
+        body = self.adapted_body(generation)
+        pace = self.transport.pacer.pace_of(generation, engine_stops="stop" in body)
+        may_cut_reasoning = "stop" in body and "messages" in body
+        try:
+            with self.transport.stream(self.route(generation), body, pace) as chunks:
+                for delta in read_chunks(chunks, generation.choices, self.transport.failure, pace):
+                    if may_cut_reasoning and (delta.text or delta.extra):
+                        if any(name.startswith("reasoning") for name in delta.extra or ()):
+                            raise EngineRefusal(_STOPS_CUT_REASONING)
+                        may_cut_reasoning = False
+                    yield delta
+        except (BackendError, InvalidRequest) as error:
+            raise self.error_patterns.classify(error) from None
 
     def embed(self, batch: Embedding) -> Outputs:
         body: Json = {"input": batch.inputs, "encoding_format": "float"}
@@ -191,7 +186,7 @@ class OpenAIBackend(LLMBackend):
         try:
             return self.transport.call(self.transport.api_root + route, body)
         except (BackendError, InvalidRequest) as error:
-            raise self.refusals.sort(error) from None
+            raise self.error_patterns.classify(error) from None
 
     def needs_do_sample(self, generation: Generation) -> bool:
         return self.settings.do_sample
@@ -215,55 +210,9 @@ class OpenAIBackend(LLMBackend):
             body["generation_config"] = '{"do_sample": true}'
         if generation.n > 1:
             body["n"] = generation.n
-        if generation.stop and self.enforces(generation.stop):
+        if generation.stop and self._takes_stop(generation):
             body["stop"] = generation.stop
-        for name in generation.options.keys() & self.options:
-            body[name] = generation.options[name]
-        return body if self.options & _SCHEMA_FIELDS else _with_schema_as_format(body, generation)
-
-
-def _with_schema_as_format(body: Json, generation: Generation) -> Json:
-    """For engines that take a JSON schema only in OpenAI's way."""
-    if schema := schema_of(generation):
-        wrapped = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
-        if "json_schema" not in body.get("response_format", ()):
-            body["response_format"] = wrapped
-    return body
-
-
-def schema_of(generation: Generation) -> Json | None:
-    """In whichever of the three ways the client gave it."""
-    options = generation.options
-    wrapped = options.get("response_format", {}).get("json_schema")
-    schema = wrapped.get("schema") if isinstance(wrapped, dict) else None
-    found: Json | None = (
-        schema or options.get("json_schema") or options.get("structured_outputs", {}).get("json")
-    )
-    return found
-
-
-def _without(body: Json, fields: frozenset[str]) -> Json:
-    if _CHAT_STOPS in fields and "messages" in body:
-        fields |= {"stop"}
-    if "max_tokens" in fields and "messages" in body:
-        body["max_completion_tokens"] = body["max_tokens"]
-    elif "max_tokens" in fields:
-        fields -= {"max_tokens"}
-    return {name: value for name, value in body.items() if name not in fields} if fields else body
-
-
-def _named_in(error: Exception, body: Json) -> str | None:
-    if isinstance(error, EngineRefusal):
-        for name, words in _DISPENSABLE.items():
-            if (
-                name in body
-                and re.search(words, str(error))
-                and (name != "max_tokens" or "messages" in body)
-            ):
-                return name
-    return None
-
-
-def _may_stop_in_reasoning(body: Json, delta: Delta) -> bool:
-    is_reasoning = any(name.startswith("reasoning") for name in delta.extra or ())
-    return is_reasoning and "stop" in body and "messages" in body
+        body |= option_fields(generation)
+        if "template_options" not in self.supports:  # only the switch for thinking can be there
+            body.pop("chat_template_kwargs", None)
+        return body

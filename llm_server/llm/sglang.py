@@ -23,7 +23,7 @@ RULES: Rules = {
     "grammar": Rule(name="ebnf"),
 }
 # Its own default is in the thousands, far more than its memory holds. Then slots are learned.
-_MOST_BELIEVED_SLOTS = 64
+_MAX_BELIEVED_SLOTS = 64
 
 
 class SGLangBackend(VLLMLikeBackend):
@@ -47,9 +47,7 @@ class SGLangBackend(VLLMLikeBackend):
             for name in info.contexts:
                 other: Kind = "rerank" if kind_by_name(name) == "rerank" else "embedding"
                 kinds[name] = "chat" if about["is_generation"] else other
-        return replace(
-            info, slots=slots if 0 < slots <= _MOST_BELIEVED_SLOTS else None, kinds=kinds
-        )
+        return replace(info, slots=slots if 0 < slots <= _MAX_BELIEVED_SLOTS else None, kinds=kinds)
 
     def load(self) -> Load | None:
         if not (ranks := self._loads()):

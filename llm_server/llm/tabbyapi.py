@@ -59,11 +59,6 @@ class TabbyAPIBackend(OpenAIBackend):
         }
     )
     max_stop_strings = math.inf
-    options = OpenAIBackend.options - {"echo", "suffix"} | {
-        "chat_template_kwargs",
-        "continue_final_message",
-        "add_generation_prompt",
-    }
     _has_template = True
 
     def probe(self) -> EngineInfo:
@@ -79,11 +74,13 @@ class TabbyAPIBackend(OpenAIBackend):
             "n_ctx"
         )
         slots = own.get("max_batch_size") or properties.get("total_slots")
-        lacks: frozenset[Feature] = frozenset(["images"] if own.get("use_vision") is False else [])
+        unsupported: frozenset[Feature] = frozenset(
+            ["images"] if own.get("use_vision") is False else []
+        )
         return EngineInfo(
             dict.fromkeys(names, context and int(context)),
             slots and int(slots),
-            dict.fromkeys(names, lacks),
+            dict.fromkeys(names, unsupported),
         )
 
     def tokenize(self, model: str, text: str) -> list[int] | None:
@@ -95,7 +92,7 @@ class TabbyAPIBackend(OpenAIBackend):
             return None if tokens is None else len(tokens)
         if not self._has_template:
             raise NoChatTemplate
-        tokens = None if "tools" in generation.options else self._tokens(generation.messages)
+        tokens = None if generation.options.offered_tools else self._tokens(generation.messages)
         return None if tokens is None else len(tokens) + _OPENING_TOKENS
 
     def _tokens(self, text: object, **options: bool) -> list[int] | None:

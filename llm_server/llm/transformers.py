@@ -1,11 +1,25 @@
 """`transformers serve`. It accepts most of OpenAI's fields, and ignores many of them."""
 
+from llm_server.features import Feature, Unsupported
 from llm_server.generation import Generation, Json
+from llm_server.generation_options import function_tool
+from llm_server.llm.base import Deltas, without
 from llm_server.llm.listing import is_llama_swap
 from llm_server.llm.openai import OpenAIBackend
 from llm_server.sampling import Rules
 
 RULES: Rules = {name: it for name, it in OpenAIBackend.rules.items() if name != "presence_penalty"}
+
+_GREETING = {"role": "user", "content": "Hi"}
+_BLACK_SQUARE = (
+    "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAEAAAABAAQAAAACCEkxzAAAA"
+    "D0lEQVR42mNgGAWjgHwAAAJAAAHgTR1EAAAAAElFTkSuQmCC"
+)
+_IMAGE = {"type": "image_url", "image_url": {"url": _BLACK_SQUARE}}
+_SAMPLES: dict[Feature, Json] = {
+    "tools": {"tools": [function_tool("wait", "Waits a moment.", None)]},
+    "images": {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}, _IMAGE]}]},
+}
 
 
 class TransformersBackend(OpenAIBackend):
@@ -13,8 +27,21 @@ class TransformersBackend(OpenAIBackend):
     rules = RULES
     owned_by = ""  # it names each model's publisher
     default_slots = 1
-    supports = frozenset({"tools", "images", "audio", "video", "template_options"})
-    options = frozenset({"tools", "chat_template_kwargs"})
+    supports = frozenset({"tools", "images", "template_options"})
+    _honoured: frozenset[tuple[str, Feature]] = frozenset()  # with the name of each model
+
+    def generate(self, generation: Generation) -> Deltas:
+        """It drops the tools and images that a model cannot read, so each is tried once first."""
+        for feature in generation.features() & _SAMPLES.keys():
+            if (model := generation.model, feature) not in self._honoured:
+                if self._count(model, _SAMPLES[feature]) <= self._count(model, {}):
+                    raise Unsupported([feature])
+                self._honoured |= {(model, feature)}
+        yield from super().generate(generation)
+
+    def _count(self, model: str, fields: Json) -> int:
+        body = {"model": model, "messages": [_GREETING], "max_tokens": 1, "stream": False} | fields
+        return int(self.transport.call("/v1/chat/completions", body)["usage"]["prompt_tokens"])
 
     def recognises(self, listed: list[Json] | None) -> bool:
         """It tells of each model whether it is loaded, and has a health route."""
@@ -29,7 +56,7 @@ class TransformersBackend(OpenAIBackend):
         return self.settings.do_sample or generation.samplers.get("temperature", 0) > 0
 
     def request_body(self, generation: Generation) -> Json:
-        body = super().request_body(generation)
-        if generation.options.get("tool_choice") == "none":
-            body.pop("tools", None)
-        return body
+        body = without("tool_choice", "parallel_tool_calls", "reasoning_effort")(
+            super().request_body(generation)
+        )
+        return body if "tools" in generation.features() else without("tools")(body)

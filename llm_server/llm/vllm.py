@@ -6,24 +6,23 @@ from typing import ClassVar
 
 from llm_server.features import FEATURES
 from llm_server.generation import Generation, Json
-from llm_server.llm.base import Deltas, EngineInfo, Load
+from llm_server.llm.base import Deltas, EngineInfo, Load, Workaround, without
 from llm_server.llm.chunks import delta_of
+from llm_server.llm.error_patterns import ErrorPatterns
 from llm_server.llm.gauges import read_gauges
-from llm_server.llm.openai import OpenAIBackend
-from llm_server.llm.refusals import Refusals
+from llm_server.llm.openai import WORKAROUNDS, OpenAIBackend
 from llm_server.llm.vllm_like import VLLMLikeBackend
 from llm_server.sampling import ANY, COUNT, FRACTION, Rule, Rules
-from llm_server.wire.failures import EngineRefusal
 
-# Samplers that only some models or setups refuse, by the words of the refusal. An id outside the
-# vocabulary means that the preset was made for another model, so its other ids are wrong too.
-_SOMETIMES_REFUSED = {
-    "token_id(s)": {"logit_bias", "stop_token_ids"},
-    "speculative decoding": {"logit_bias", "min_p"},
+_WORKAROUNDS = WORKAROUNDS | {
+    # An id outside the vocabulary means that the preset was made for another model, so its other
+    # ids are wrong too.
+    "no token ids": Workaround(r"token_id\(s\)", without("logit_bias", "stop_token_ids"), False),
+    "speculative decoding": Workaround("speculative decoding", without("logit_bias", "min_p")),
 }
 # It cannot be asked about these, and says so only when a request needs one.
-_REFUSALS = Refusals(
-    lacking={
+_ERROR_PATTERNS = ErrorPatterns(
+    missing={
         "requires --(enable-auto-tool-choice|tool-call-parser)": "tools",
         r"is not a multimodal model|At most 0 image\(s\)": "images",
     }
@@ -33,10 +32,10 @@ _GAUGES = (
     *("vllm:prefix_cache_queries_total", "vllm:prefix_cache_hits_total"),
 )
 # Its GPU worker has room for no more, and finds that out only once the request runs.
-_MOST_BIASES = 1024
-_MOST_STOP_IDS = 128
-_MOST_BAD_WORDS = 128
-_MOST_BAD_WORD_TOKENS = 1024
+_MAX_BIASES = 1024
+_MAX_STOP_IDS = 128
+_MAX_BAD_WORDS = 128
+_MAX_BAD_WORD_TOKENS = 1024
 
 RULES: Rules = {
     **OpenAIBackend.rules,
@@ -60,16 +59,11 @@ class VLLMBackend(VLLMLikeBackend):
     mode = "vllm"
     rules = RULES
     supports = frozenset(FEATURES)
-    refusals = _REFUSALS
+    error_patterns = _ERROR_PATTERNS
     # With usage on every chunk, a reply that is cut short is still counted exactly.
     stream_options: ClassVar[Json] = {"include_usage": True, "continuous_usage_stats": True}
     trimming: ClassVar[Json] = {"truncate_prompt_tokens": -1}
-    options = VLLMLikeBackend.options | {
-        "structured_outputs",
-        "include_reasoning",
-        "thinking_token_budget",
-        "allowed_token_ids",
-    }
+    workarounds = _WORKAROUNDS
 
     def probe(self) -> EngineInfo:
         self.transport.call_if_there("/health")  # the model list outlives a dead engine core
@@ -83,25 +77,15 @@ class VLLMBackend(VLLMLikeBackend):
         return Load(int(running), int(waiting), queries or 0, hits or 0)
 
     def generate(self, generation: Generation) -> Deltas:
-        samplers = generation.samplers
-        try:
-            if generation.uses_beams:
-                yield from self._beam_search(generation)
-            else:
-                yield from super().generate(generation)
-        except EngineRefusal as refusal:
-            found = (names for words, names in _SOMETIMES_REFUSED.items() if words in str(refusal))
-            refused = next(found, set())
-            if refused.isdisjoint(samplers):
-                raise
-            rest = {name: value for name, value in samplers.items() if name not in refused}
-            yield from self.generate(replace(generation, samplers=rest))
+        return (
+            self._beam_search(generation) if generation.uses_beams else super().generate(generation)
+        )
 
     def _beam_search(self, generation: Generation) -> Deltas:
         """vLLM cannot stream beams, and returns them all, best first."""
         beams = max(generation.samplers.get("num_beams", 1), generation.n)
-        body = self.request_body(generation) | {"use_beam_search": True, "n": beams}
-        del body["stream"], body["stream_options"]
+        body = without("stream", "stream_options")(self.adapted_body(generation))
+        body |= {"use_beam_search": True, "n": beams}
         answer = self.transport.call(self.route(generation), body)
         kept = [choice for at, choice in enumerate(answer["choices"]) if at % beams < generation.n]
         for index, choice in enumerate(kept):
@@ -118,18 +102,16 @@ class VLLMBackend(VLLMLikeBackend):
         if "bad_words" in body:
             body["bad_words"] = _bad_words(body["bad_words"])
         if "logit_bias" in body:
-            body["logit_bias"] = dict(islice(body["logit_bias"].items(), _MOST_BIASES))
+            body["logit_bias"] = dict(islice(body["logit_bias"].items(), _MAX_BIASES))
         if "stop_token_ids" in body:
-            body["stop_token_ids"] = body["stop_token_ids"][:_MOST_STOP_IDS]
+            body["stop_token_ids"] = body["stop_token_ids"][:_MAX_STOP_IDS]
         if grammar := body.pop("grammar", None):
             body["structured_outputs"] = {"grammar": grammar}
-        if schema := generation.options.get("json_schema"):
-            body["structured_outputs"] = {"json": schema}
         return body
 
 
 def _bad_words(words: list[str]) -> list[str]:
     """As many as surely fit. Each counts twice, once with a blank, at up to a token a byte."""
-    words = [word for word in words if word.strip()][: _MOST_BAD_WORDS // 2]
+    words = [word for word in words if word.strip()][: _MAX_BAD_WORDS // 2]
     totals = accumulate(2 * len(word.encode()) + 1 for word in words)
-    return words[: sum(total <= _MOST_BAD_WORD_TOKENS for total in totals)]
+    return words[: sum(total <= _MAX_BAD_WORD_TOKENS for total in totals)]

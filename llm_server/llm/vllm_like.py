@@ -2,15 +2,18 @@
 
 from llm_server.generation import Generation, Json
 from llm_server.llm.openai import OpenAIBackend
+from llm_server.text.openai_options import option_fields
 
-_TEMPLATE_OPTIONS = frozenset(
-    {"tools", "chat_template_kwargs", "continue_final_message", "add_generation_prompt"}
+_TEMPLATE_FIELDS = (
+    "tools",
+    "chat_template_kwargs",
+    "continue_final_message",
+    "add_generation_prompt",
 )
 
 
 class VLLMLikeBackend(OpenAIBackend):
     names_stop = True
-    options = OpenAIBackend.options | _TEMPLATE_OPTIONS
 
     def tokenize(self, model: str, text: str) -> list[int] | None:
         return self._tokens({"model": model, "prompt": text, "add_special_tokens": False})
@@ -19,7 +22,7 @@ class VLLMLikeBackend(OpenAIBackend):
         if generation.messages is None:
             body: Json = {"prompt": generation.memory + generation.prompt}
         else:
-            body = {k: v for k, v in generation.options.items() if k in _TEMPLATE_OPTIONS}
+            body = {k: v for k, v in option_fields(generation).items() if k in _TEMPLATE_FIELDS}
             body["messages"] = generation.messages
         tokens = self._tokens({"model": generation.model, **body})
         return None if tokens is None else len(tokens)

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from llm_server.cluster.backend import Backend
-from llm_server.cluster.standing import News, Standing
+from llm_server.cluster.backend_stats import BackendStats, Changes
 from llm_server.generation import Json
 
 # "answering" is of one that had hung. "blameless" takes back a failure that the request caused.
-Finding = Literal["failed", "hung", "answering", "blameless"]
+HealthEvent = Literal["failed", "hung", "answering", "blameless"]
 
 
 @dataclass(slots=True)
-class Declaration:
+class Registration:
     id: str
     slots: int = 0  # 0 if this process cannot tell yet
     learns: bool = False  # then `slots` is only where learning starts
@@ -26,15 +26,15 @@ class Declaration:
     probed_ago: float = 0
 
     @classmethod
-    def of(cls, backend: Backend, news: News) -> "Declaration":
+    def of(cls, backend: Backend, changes: Changes) -> "Registration":
         slots = backend.slots if backend.engine or backend.known_slots else 0
         models = () if backend.problem else tuple(backend.models)
-        flags = (news.former_id, news.has_returned, news.tokenizer_stalled)
-        declaration = cls(backend.id, slots, not backend.known_slots, models, *flags)
+        flags = (changes.former_id, changes.has_returned, changes.tokenizer_stalled)
+        registration = cls(backend.id, slots, not backend.known_slots, models, *flags)
         if not backend.problem:
-            declaration.swaps, declaration.loaded = backend.swaps_models, backend.loaded
-            declaration.probed_ago = time.monotonic() - backend.probed_at
-        return declaration
+            registration.swaps, registration.loaded = backend.swaps_models, backend.loaded
+            registration.probed_ago = time.monotonic() - backend.probed_at
+        return registration
 
 
 class Observation(NamedTuple):
@@ -48,14 +48,14 @@ class Observation(NamedTuple):
     notes: str
 
 
-def standing_of(record: Json, now: float) -> Standing:
+def stats_of(record: Json, now: float) -> BackendStats:
     """See lua/lib/backends.lua."""
     speed = record.get("speed") or {}
     # The engine's own count, where it keeps one, knows of evictions and of shared presets.
     expected_hits = speed["cached"] / speed["read"] if speed.get("read") else None
-    return Standing(
+    return BackendStats(
         learned_slots=record.get("learned"),
-        is_resting=now < record.get("rest_until", 0),
+        is_circuit_open=now < record.get("open_until", 0),
         failures=record.get("failures", 0),
         has_hung=bool(record.get("hung")),
         tokens_per_second=_rate(speed.get("step")),

@@ -5,7 +5,8 @@ retries for seconds where we would rather hear at once.
 """
 
 import hashlib
-from importlib.resources import files
+import secrets
+from pathlib import Path
 from typing import Any
 
 import gevent
@@ -17,13 +18,16 @@ from redis.backoff import NoBackoff
 from redis.connection import AbstractConnection
 from redis.retry import Retry
 
+from llm_server.util.redis_version import REDIS_LAYOUT
+
 TIMEOUT_SECONDS = 2.0
 
+_LUA = Path(__file__).with_name("lua")
 _MAX_CONNECTIONS = 16
-_FOR_EACH_REQUEST = ("admit", "release", "prompts")
+_FOR_EACH_REQUEST = ("admit", "release", "shared/prompts")
 # Each may use those before it.
 _LIBRARY = (
-    *("common", "backends", "speeds", "homes", "shares"),
+    *("common", "backends", "speeds", "affinity", "shares"),
     *("swapping", "headroom", "placement", "quotas", "tickets", "granting"),
 )
 
@@ -35,17 +39,19 @@ class QueueUnavailable(Exception):
     """Redis did not answer. What was asked of it may or may not have happened."""
 
 
-class Script:
-    def __init__(self, name: str) -> None:
-        self.name = name
-        folder = files(__package__) / "lua"
-        parts = [folder / "lib" / f"{it}.lua" for it in _LIBRARY] + [folder / f"{name}.lua"]
-        self.source = b"".join(part.read_bytes() for part in parts)
-        self.sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest()
+def _load_script(name: str) -> tuple[str, bytes]:
+    """Returns a script's hash and its source, which begins with the library that it may use."""
+    library = _LIBRARY[:1] if name.startswith("shared/") else _LIBRARY
+    paths = [_LUA / f"lib/{part}.lua" for part in library] + [_LUA / f"{name}.lua"]
+    source = b"".join(path.read_bytes() for path in paths)
+    return hashlib.sha1(source, usedforsecurity=False).hexdigest(), source
 
 
-class Connections:
-    def __init__(self, url: str) -> None:
+class RedisClient:
+    """`owner` names this process in Redis. A command has no lease, but can be sent answers."""
+
+    def __init__(self, url: str, is_command: bool = False) -> None:
+        self.owner = f"{REDIS_LAYOUT}-{secrets.token_hex(8)}" + "-command" * is_command
         self._pool = redis.ConnectionPool.from_url(
             url,
             protocol=2,
@@ -56,19 +62,22 @@ class Connections:
         )
         self._idle: list[AbstractConnection] = []
         self._in_use = BoundedSemaphore(_MAX_CONNECTIONS)
-        self._boarding: list[tuple[Command, AsyncResult[Any]]] = []
-        self._is_foreign = False  # as `inspect` last found; nothing else is sent meanwhile
+        self._pipeline: list[tuple[Command, AsyncResult[Any]]] = []
+        self._is_foreign = False  # While another release uses Redis, only `inspect` is sent.
+        # They are read now, since an upgrade may replace the files under a running process.
+        names = [str(path.relative_to(_LUA).with_suffix("")) for path in _LUA.rglob("*.lua")]
+        self.scripts = {name: _load_script(name) for name in names if not name.startswith("lib/")}
 
-    def run(self, script: Script, *arguments: str | bytes | float) -> Any:
-        is_inspection = script.name == "inspect"
-        execute = self._execute if is_inspection else self.execute
-        if script.name in _FOR_EACH_REQUEST and not self._is_foreign:
+    def run(self, script: str, *arguments: str | bytes | float) -> Any:
+        sha, source = self.scripts[script]
+        execute = self._execute if script == "inspect" else self.execute
+        if script in _FOR_EACH_REQUEST and not self._is_foreign:
             execute = self._execute_with_others
         try:
-            answer = execute("EVALSHA", script.sha, 0, *arguments)
+            answer = execute("EVALSHA", sha, 0, *arguments)
         except redis.exceptions.NoScriptError:
-            answer = execute("EVAL", script.source, 0, *arguments)
-        if is_inspection:
+            answer = execute("EVAL", source, 0, *arguments)
+        if script == "inspect":
             self._is_foreign = answer == "foreign"
         return answer
 
@@ -83,20 +92,20 @@ class Connections:
     def _execute_with_others(self, *command: str | bytes | float) -> Any:
         """Commands that fall due in one turn of the event loop share a round trip. The first to
         come makes it for all."""
-        if self._boarding:
+        if self._pipeline:
             answer: AsyncResult[Any] = AsyncResult()
-            self._boarding.append((command, answer))
+            self._pipeline.append((command, answer))
             return _unless_failed(answer.get())
-        self._boarding = others = [(command, _NOBODY)]
+        self._pipeline = others = [(command, _NOBODY)]
         answers: list[Any] = []
         try:
             gevent.sleep(0)
-            self._boarding = []
+            self._pipeline = []
             answers = self._round_trip([command for command, _ in others])
             return _unless_failed(answers[0])
         finally:
-            if self._boarding is others:
-                self._boarding = []
+            if self._pipeline is others:
+                self._pipeline = []
             for at, (_, answer) in enumerate(others[1:], 1):
                 answer.set(answers[at] if answers else QueueUnavailable("the call was cut short"))
 

@@ -20,7 +20,7 @@ class Ticket:
     holder: str  # whose limit of simultaneous requests it counts against
     key: str = ""
     cost: int = 1  # an estimate, corrected at release
-    marks: list[str] = field(default_factory=list)
+    prefix_hashes: list[str] = field(default_factory=list)
     replaces: str = ""  # a ticket that got a slot it could not use; this one goes to the front
     backends: Capacity = field(default_factory=list)
     lane: str = ""
@@ -29,9 +29,9 @@ class Ticket:
     prompt: int = 0  # tokens
     reply: int = 0  # tokens, as far as can be told
     size: int = 0  # tokens of context that it may come to hold
-    endings: list[str] = field(default_factory=list)
-    ladder: str = ""
-    patience: float = 30  # the most seconds for which it may pass up a free slot
+    suffix_hashes: list[str] = field(default_factory=list)
+    prefix_profile: str = ""
+    max_pass_seconds: float = 30  # the most seconds for which it may pass up a free slot
     pausable: bool = False
     paused: bool = False  # the ticket that it replaces was, so this one does not go to the front
     spent: int = 0  # the true cost of that ticket
@@ -54,7 +54,7 @@ class Limits:
 
 
 @dataclass(slots=True)
-class Leg:
+class AttemptStats:
     """How a backend did on a ticket. Times are in seconds from its start."""
 
     first_token: float
@@ -67,7 +67,7 @@ class Leg:
 class Release(NamedTuple):
     cost: int = 0
     tokens: int | None = None  # None if the request does not count against its key
-    leg: Leg | None = None
+    stats: AttemptStats | None = None
 
 
 def cost_of(prompt_tokens: int, output_tokens: int) -> int:

@@ -9,8 +9,9 @@ from typing_extensions import TypedDict
 
 from llm_server.accounts.caller import Caller
 from llm_server.errors import Forbidden, InvalidRequest
-from llm_server.lending.protocol import LARGEST_ANSWER, ROUTE, SILENCE_SECONDS
+from llm_server.lending.protocol import MAX_ANSWER_BYTES, ROUTE, SILENCE_SECONDS
 from llm_server.lending.tunnel import Tunnel
+from llm_server.queue.rpc import LOANS
 from llm_server.routes.description import JSON, Dialect, Operation
 from llm_server.routes.http.callers import known_caller
 from llm_server.routes.http.client_socket import SOCKET
@@ -18,12 +19,11 @@ from llm_server.routes.http.context import json_response, services
 from llm_server.routes.v1.websocket import SafeSocket, close, is_handshake
 from llm_server.services import Services
 from llm_server.workers.jobs import shutting_down
-from llm_server.workers.switchboard import LOANS
 
 blueprint = Blueprint("lending", __name__)
 _sock = Sock()
 
-_MOST_UNREAD_BYTES = 16 * LARGEST_ANSWER
+_MAX_UNREAD_BYTES = 16 * MAX_ANSWER_BYTES
 _RELOADING_SECONDS = 10
 _STOPPING_SECONDS = 0.5
 
@@ -34,7 +34,7 @@ class _Host:
         self._caller = caller
 
     def why_barred(self) -> str | None:
-        reason = self._services.directory.why_barred(self._caller)
+        reason = self._services.access.why_barred(self._caller)
         return str(reason) if reason else None
 
     def seconds_to_move(self) -> float | None:
@@ -46,7 +46,7 @@ class _Host:
         return self._services.cluster.knows_every_model
 
     def announce(self) -> None:
-        self._services.switchboard.ask(LOANS)
+        self._services.rpc.ask(LOANS)
 
 
 @blueprint.before_request
@@ -64,14 +64,14 @@ def admit_lender() -> None:
         # A small compressed frame could swell a thousandfold before its size is checked.
         request.environ.pop("HTTP_SEC_WEBSOCKET_EXTENSIONS", None)
         request.environ[SOCKET] = SafeSocket(request.environ, 2 * SILENCE_SECONDS)
-        options = {"max_message_size": LARGEST_ANSWER, "receive_bytes": 1 << 16}
+        options = {"max_message_size": MAX_ANSWER_BYTES, "receive_bytes": 1 << 16}
         current_app.config["SOCK_SERVER_OPTIONS"] = options
 
 
 @_sock.route(ROUTE, bp=blueprint)  # type: ignore[untyped-decorator]
 def tunnel(websocket: Server) -> None:
     def hang_up_if_flooded() -> bool:
-        if sum(map(len, websocket.input_buffer)) > _MOST_UNREAD_BYTES:
+        if sum(map(len, websocket.input_buffer)) > _MAX_UNREAD_BYTES:
             websocket.sock.shutdown()
         return False
 
@@ -79,7 +79,7 @@ def tunnel(websocket: Server) -> None:
     host = _Host(services(), g.lender)
     try:
         with contextlib.suppress(ConnectionClosed, OSError):
-            Tunnel(websocket, g.lender.key.id, services().roster, services().queue, host).run()
+            Tunnel(websocket, g.lender.key.id, services().lenders, host).run()
     finally:
         close(websocket)
 

@@ -3,22 +3,22 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from typing import ClassVar
 from wsgiref.types import WSGIEnvironment
 
 from flask import Response, request
 
-from llm_server.accounts.ledger import Holding
 from llm_server.cluster.model import Model
-from llm_server.deadlines import give_up_after
 from llm_server.errors import ClientLeft, InvalidRequest, ServerError, Unavailable
 from llm_server.events import Content, Event, Failed, Finished, KeepAlive, Queued, Working
 from llm_server.generation import Json
+from llm_server.resources.byte_budget import Reservation
 from llm_server.routes.http.body import read_object
 from llm_server.routes.http.callers import (
     addresses,
-    authenticate,
+    check_access,
     identify,
     offered_keys,
     storable_headers,
@@ -28,8 +28,9 @@ from llm_server.routes.http.callers import (
 from llm_server.routes.http.client_socket import ClientSocket
 from llm_server.routes.http.context import error_response, json_response, services
 from llm_server.routes.http.models import check_model, model_for
-from llm_server.routes.http.receiving import HOLDING, is_small
+from llm_server.routes.http.receiving import RESERVATION, follow_large_job, is_small
 from llm_server.tasks import Task
+from llm_server.util.deadlines import give_up_after
 from llm_server.workers.job import Job, as_server_error
 
 _GLANCE_SECONDS = 0.1
@@ -46,6 +47,7 @@ class RequestHandler(ABC):
     heartbeat: ClassVar[float] = 2.0  # seconds between a stream's keep-alives
     ignores_unknown_model: ClassVar[bool] = False
     streaming = False  # `parse` may set it
+    kept_bytes = 0  # `parse` sets it if it keeps a part of the request, to repeat in the reply
 
     def __init__(self) -> None:
         self.services = services()
@@ -53,13 +55,14 @@ class RequestHandler(ABC):
         self.environ: WSGIEnvironment = request.environ
         self.secrets = offered_keys(self.environ)
         self._addresses = addresses()
+        self._identified_at: tuple[int, int] | None = None
         self.job = Job(
             self.api,
             self._addresses.caller(self.environ, self.settings),
             storable_url(self.environ, self.secrets),
             storable_headers(self.environ, self.secrets),
         )
-        self.job.holding = Holding(self.services.ledger, self.job.caller.network)
+        self.reservation = Reservation(self.services.byte_budget, self.job.caller.network)
 
     @abstractmethod
     def parse(self, body: Json) -> Task:
@@ -97,9 +100,9 @@ class RequestHandler(ABC):
 
     def handle(self) -> Response:
         client = ClientSocket(self.environ)
-        self.environ[HOLDING] = self.job.holding
+        self.environ[RESERVATION] = self.reservation
         self.submit()
-        del self.environ[HOLDING]  # it lasts as long as the reply
+        del self.environ[RESERVATION]  # it lasts as long as the reply
         if not self.job.mailbox.is_closed:
             client.watch(self.abandon)
         try:
@@ -118,7 +121,7 @@ class RequestHandler(ABC):
             return self.render_error(first.error)
         if isinstance(first, Finished) and not self.streaming:
             response = json_response(self.encode_reply(first))
-            self.job.holding.settle(self.job.holding.size + (response.content_length or 0))
+            self.reservation.resize(self.reservation.size + (response.content_length or 0))
         else:
             stream = self._stream(events, client)
             stream = chain([next(stream)], stream)  # so that a mistake of ours is still a 500
@@ -164,7 +167,7 @@ class RequestHandler(ABC):
     def abandon(self) -> None:
         """The client is gone. If its reply is already whole, this does nothing."""
         self.job.cancel(ClientLeft())
-        self.job.holding.release()
+        self.reservation.release()
 
     def submit(self) -> None:
         """Start the job. Refused or not, it will have one row and one last event."""
@@ -172,7 +175,7 @@ class RequestHandler(ABC):
             self._accept()
         except Exception as problem:
             recorder, network = self.services.recorder, self.job.caller.network
-            error = recorder.tally.answer_to(network, as_server_error(problem, self.job))
+            error = recorder.rejections.answer_to(network, as_server_error(problem, self.job))
             recorder.record(self.job, error)
             self.job.mailbox.close(Failed(error))
 
@@ -182,7 +185,7 @@ class RequestHandler(ABC):
     def check_before_reading(self) -> None:
         """What can be refused by the headers alone. A small body costs less than asking Redis."""
         with contextlib.suppress(Unavailable):  # a blocked request's row must heed `no_log` too
-            identify(self.job.caller, self.secrets, self.services)
+            self._identify()
         self._refuse_if_blocked()
         try:
             self._check_caller()
@@ -193,12 +196,19 @@ class RequestHandler(ABC):
             self.services.jobs.check(self.job.caller)
 
     def _refuse_if_blocked(self) -> None:
-        if self.settings.blocked_addresses or self.services.directory.blocks:
+        if self.settings.blocked_addresses or self.services.access.blocks:
             self._addresses.refuse_if_blocked(self.job.caller, self.settings)
 
+    def _identify(self) -> None:
+        """Looks the key up once, unless the body has brought one, or the keys have changed."""
+        if self._identified_at != (state := (self.services.access.version, len(self.secrets))):
+            identify(self.job.caller, self.secrets, self.services)
+            self._identified_at = state
+
     def _check_caller(self) -> None:
-        authenticate(self.job.caller, self.secrets, self.environ, self.services)
-        self.services.directory.check_maintenance(self.job.caller)
+        self._identify()
+        check_access(self.job.caller, self.secrets, self.environ, self.settings)
+        self.services.access.check_maintenance(self.job.caller)
 
     def _glance_at_body(self) -> None:
         """A small one that is there already shows in the log, and tells whether to stream."""
@@ -226,6 +236,8 @@ class RequestHandler(ABC):
                     code="streaming_disabled",
                 )
             job.heartbeat = self.heartbeat
+        if self.reservation.is_large:
+            job.on_state = partial(follow_large_job, self.reservation, self.kept_bytes)
         self.start(model)
 
     def start(self, model: Model) -> None:

@@ -7,9 +7,9 @@ from gunicorn.app.base import BaseApplication
 
 from llm_server.config.live import LiveConfig
 from llm_server.config.schema import Settings
-from llm_server.folders import scratch_folder
 from llm_server.generation import Json
 from llm_server.runtime.handover import Handover
+from llm_server.util.folders import scratch_folder
 
 if TYPE_CHECKING:
     from llm_server.services import Services

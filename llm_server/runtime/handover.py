@@ -20,8 +20,8 @@ from llm_server.config.live import LiveConfig
 from llm_server.config.loading import ConfigSource
 from llm_server.config.schema import KEPT_AT_RELOAD
 from llm_server.errors import SetupError
-from llm_server.folders import scratch_folder
 from llm_server.generation import Json
+from llm_server.util.folders import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ def _environment() -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join(places)}
 
 
-class Marks:
+class WorkerStages:
     """By which a worker tells the master how far it has come."""
 
     def __init__(self, data_dir: Path) -> None:

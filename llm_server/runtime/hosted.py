@@ -22,7 +22,7 @@ from llm_server.routes.dialects import DIALECTS
 from llm_server.runtime.upgrade import upgrade
 from llm_server.services import Services
 
-_LAST_WORDS_SECONDS = 5  # before gunicorn kills the worker
+_CLEANUP_SECONDS = 5  # before gunicorn kills the worker
 
 
 def hosted_app(dialects: Sequence[Dialect] = DIALECTS) -> WSGIApplication:
@@ -54,7 +54,7 @@ def _drain_at_sigterm(services: Services) -> None:
 
     def drain() -> None:
         if not _is_being_replaced(worker):
-            most = max(worker.cfg.graceful_timeout - _LAST_WORDS_SECONDS, 0)
+            most = max(worker.cfg.graceful_timeout - _CLEANUP_SECONDS, 0)
             services.drain(min(services.settings.shutdown_grace, most))
         gunicorns(signal.SIGTERM, None)
 

@@ -17,11 +17,11 @@ from packaging.requirements import Requirement
 
 from llm_server.errors import MALFORMED, SetupError
 from llm_server.generation import Json
-from llm_server.runtime.companion import Companion
+from llm_server.runtime.child_process import ChildProcess
 
 log = logging.getLogger(__name__)
 
-_LONGEST_PAUSE_SECONDS = 60
+_MAX_PAUSE_SECONDS = 60
 _GUARD_FOLDER = Path(__file__).with_name("engine_guard")
 # For the engine's Python, which has the hub's library.
 _PRINT_CONFIG = """
@@ -70,7 +70,7 @@ class EnginePlan:
         return entry | {"mode": "transformers", "concurrent_gens": 1}
 
 
-class LaunchedEngine(Companion):
+class LaunchedEngine(ChildProcess):
     def __init__(self, plan: EnginePlan) -> None:
         self._plan = plan
         self._has_listened = False
@@ -133,7 +133,7 @@ class LaunchedEngine(Companion):
             when = f" in {self._pause:g} s" if self._pause else ""
             log.warning("The engine has stopped. Starting it again%s.", when)
             self._has_listened, self._restart_at = False, time.monotonic() + self._pause
-            self._pause = min(max(2 * self._pause, 1), _LONGEST_PAUSE_SECONDS)
+            self._pause = min(max(2 * self._pause, 1), _MAX_PAUSE_SECONDS)
         if time.monotonic() >= self._restart_at:
             self._restart_at = None
             try:

@@ -13,13 +13,13 @@ from collections.abc import Callable, Sequence
 from gunicorn.arbiter import Arbiter
 
 from llm_server.errors import SetupError
-from llm_server.layout import REDIS_LAYOUT
 from llm_server.logs import configure_logging
 from llm_server.runtime.application import Application
-from llm_server.runtime.handover import Handover, Marks, Outcome, write_outcome
+from llm_server.runtime.handover import Handover, Outcome, WorkerStages, write_outcome
 from llm_server.runtime.launched_engine import LaunchedEngine
 from llm_server.runtime.lock import publish_pid
 from llm_server.runtime.private_redis import PrivateRedis
+from llm_server.util.redis_version import REDIS_LAYOUT
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +30,10 @@ _RETIRING_SECONDS = 5
 class Master(Arbiter):  # type: ignore[misc]
     num_workers: int
 
-    def __init__(
-        self, app: Application, companions: Sequence[PrivateRedis | LaunchedEngine]
-    ) -> None:
-        self._companions = companions
+    def __init__(self, app: Application, children: Sequence[PrivateRedis | LaunchedEngine]) -> None:
+        self._children = children
         self._data_dir = app.config.settings.data_dir
-        self._marks = Marks(self._data_dir)
+        self._stages = WorkerStages(self._data_dir)
         self._retired: set[int] = set()
         self.failure: SetupError | None = None
         super().__init__(app)
@@ -49,13 +47,13 @@ class Master(Arbiter):  # type: ignore[misc]
         # A new worker starts from these settings, and the file may be broken just then.
         self.app.config.refresh(quietly=True)
         try:
-            for companion in self._companions:
-                companion.look_after()
+            for child in self._children:
+                child.look_after()
         except SetupError as error:
             self.failure = error
             raise StopIteration from None
         self._retired &= self.WORKERS.keys()
-        self._marks.keep_only(self.WORKERS)
+        self._stages.keep_only(self.WORKERS)
         serving = [pid for pid in self.WORKERS if pid not in self._retired]
         for _ in range(self.num_workers - len(serving)):
             self.spawn_worker()
@@ -65,7 +63,7 @@ class Master(Arbiter):  # type: ignore[misc]
     def _dismiss_retired(self) -> None:
         """Again and again, since one that is only starting may miss the signal."""
         for pid in self._retired & self.WORKERS.keys():
-            if not self._marks.have("retired", [pid]):
+            if not self._stages.have("retired", [pid]):
                 self.kill_worker(pid, signal.SIGHUP)
 
     def spawn_worker(self) -> int:
@@ -102,7 +100,7 @@ class Master(Arbiter):  # type: ignore[misc]
         new = {self.spawn_worker() for _ in range(workers)}
 
         def has_settled() -> bool:
-            return not new <= self.WORKERS.keys() or self._marks.have("ready", new)
+            return not new <= self.WORKERS.keys() or self._stages.have("ready", new)
 
         if not (self._wait(has_settled, _STARTING_SECONDS) and new <= self.WORKERS.keys()):
             app.handover = earlier
@@ -117,7 +115,7 @@ class Master(Arbiter):  # type: ignore[misc]
         self._retired |= pids
         self._dismiss_retired()
         self._wait(
-            lambda: self._marks.have("retired", pids & self.WORKERS.keys()), _RETIRING_SECONDS
+            lambda: self._stages.have("retired", pids & self.WORKERS.keys()), _RETIRING_SECONDS
         )
 
     def _wait(self, condition: Callable[[], bool], seconds: float) -> bool:

@@ -8,12 +8,10 @@ import socket
 import time
 from dataclasses import replace
 
-from llm_server import descriptors
 from llm_server.config.live import LiveConfig
 from llm_server.config.loading import ConfigSource
 from llm_server.config.schema import Settings
 from llm_server.errors import SetupError
-from llm_server.folders import scratch_folder
 from llm_server.logs import configure_logging
 from llm_server.runtime.application import Application, gunicorn_options
 from llm_server.runtime.launched_engine import EnginePlan, LaunchedEngine
@@ -21,6 +19,8 @@ from llm_server.runtime.lock import lock_data_dir
 from llm_server.runtime.master import Master
 from llm_server.runtime.private_redis import PrivateRedis
 from llm_server.runtime.upgrade import upgrade
+from llm_server.util import fd_limits
+from llm_server.util.folders import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -31,23 +31,23 @@ def serve(source: ConfigSource, model: str | None = None) -> None:
     config = LiveConfig(replace(source, launched=plan.backend if plan else None))
     settings = config.settings
     configure_logging(settings)
-    descriptors.raise_limit()
+    fd_limits.raise_limit()
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, _lock_data_dir(settings))
         listener = stack.enter_context(_bind(settings))
         shutil.rmtree(scratch_folder(settings.data_dir))  # the last run's metrics
         stack.callback(shutil.rmtree, scratch_folder(settings.data_dir), ignore_errors=True)
 
-        companions: list[PrivateRedis | LaunchedEngine] = []
+        children: list[PrivateRedis | LaunchedEngine] = []
         if not (redis_url := settings.redis_url):
-            companions.append(redis := PrivateRedis(settings.data_dir))
+            children.append(redis := PrivateRedis(settings.data_dir))
             stack.callback(redis.stop)
             redis.start()
             redis.wait_until_ready()
             redis_url = redis.url
         upgrade(settings)
         if plan:
-            companions.append(engine := LaunchedEngine(plan))
+            children.append(engine := LaunchedEngine(plan))
             stack.callback(engine.stop)
             engine.start()
             if size := engine.context_size():
@@ -59,7 +59,7 @@ def serve(source: ConfigSource, model: str | None = None) -> None:
             )
 
         options = gunicorn_options(settings) | {"bind": f"fd://{listener.detach()}"}
-        master = Master(Application(config, redis_url, started, options), companions)
+        master = Master(Application(config, redis_url, started, options), children)
         try:
             master.run()
         except SystemExit:

@@ -10,16 +10,16 @@ from pathlib import Path
 from urllib.parse import quote
 
 from llm_server.errors import SetupError
-from llm_server.folders import scratch_folder
-from llm_server.runtime.companion import Companion
+from llm_server.runtime.child_process import ChildProcess
+from llm_server.util.folders import scratch_folder
 
 log = logging.getLogger(__name__)
 
-_LONGEST_SOCKET_PATH = 100  # bytes; the kernel's limit is a little higher, and varies
+_MAX_SOCKET_PATH = 100  # bytes; the kernel's limit is a little higher, and varies
 _START_SECONDS = 10
 
 
-class PrivateRedis(Companion):
+class PrivateRedis(ChildProcess):
     def __init__(self, data_dir: Path) -> None:
         self._socket = _socket_in(data_dir)
         self._log = data_dir / "redis.log"
@@ -68,7 +68,7 @@ def private_url(data_dir: Path) -> str:
 
 
 def _socket_in(data_dir: Path) -> Path:
-    is_short = len(os.fsencode(data_dir / "redis.sock")) <= _LONGEST_SOCKET_PATH
+    is_short = len(os.fsencode(data_dir / "redis.sock")) <= _MAX_SOCKET_PATH
     return (data_dir if is_short else scratch_folder(data_dir)) / "redis.sock"
 
 

@@ -18,11 +18,11 @@ from llm_server.config.live import LiveConfig
 from llm_server.database.connection import Database, DatabaseError
 from llm_server.database.migrations import is_up_to_date
 from llm_server.errors import SetupError
-from llm_server.layout import REDIS_LAYOUT
 from llm_server.logs import configure_logging
 from llm_server.runtime.application import Application, gunicorn_options
 from llm_server.runtime.handover import Handover
 from llm_server.runtime.worker import Worker
+from llm_server.util.redis_version import REDIS_LAYOUT
 
 log = logging.getLogger("llm_server.runtime.successor")
 

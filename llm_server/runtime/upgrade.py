@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from llm_server.accounts.addresses import PRIVATE_NETWORKS, is_within, parse_address
 from llm_server.accounts.caller import ANONYMOUS
-from llm_server.cluster.memory import Memory
+from llm_server.cluster.model_cache import ModelCache
 from llm_server.config.schema import Settings
 from llm_server.database.browsing import recent_callers
 from llm_server.database.connection import Database
@@ -62,12 +62,12 @@ def _safer_defaults(database: Database, settings: Settings) -> Iterator[str]:
 
 
 def _about_models(settings: Settings) -> Iterator[str]:
-    seen = Memory.of(settings.data_dir).content
+    seen = ModelCache.of(settings.data_dir).content
     if sum(kind_by_name(name) == "chat" for name in seen.served) > 1:
         yield "an unknown model's name gets a 404, not the default. A model's `aliases` add names."
     for entry in settings.cluster:
         may_be_hosted = entry.api_key and entry.mode in (None, "openai") and not entry.model
-        if may_be_hosted and len(seen.offers.get(entry.id, ())) > 1:
+        if may_be_hosted and len(seen.capabilities.get(entry.id, ())) > 1:
             yield f"{entry.address}, if it is a hosted API, publishes only what `model` names."
 
 

@@ -18,14 +18,14 @@ from gunicorn.http.message import Request
 from gunicorn.http.parser import RequestParser
 from gunicorn.workers.ggevent import GeventWorker
 
-from llm_server.accounts.connections import Connections
-from llm_server.deadlines import give_up_after, wait_until
-from llm_server.runtime.companion import die_with_parent
-from llm_server.runtime.handover import Marks
+from llm_server.resources.connections import ClientConnections
+from llm_server.runtime.child_process import die_with_parent
+from llm_server.runtime.handover import WorkerStages
+from llm_server.util.deadlines import give_up_after, wait_until
 
 _LAST_BYTES_SECONDS = 1
 _ALLOCATIONS_PER_COLLECTION = 20_000
-_MOST_HEADER_BYTES = 64 << 10
+_MAX_HEADER_BYTES = 64 << 10
 _LOOK_SECONDS = 0.2
 _QUIET_SECONDS = 1  # after which a kept-alive connection is unlikely to be bringing a request
 
@@ -49,10 +49,10 @@ _FULL = _refusal(
 class _BoundedRequest(Request):  # type: ignore[misc]
     """Gunicorn limits each header but has no setting for their sum, which it lets reach 800 KB."""
 
-    connections: ClassVar[Connections]
+    connections: ClassVar[ClientConnections]
 
     def parse(self, unreader: Any) -> Any:
-        self.max_buffer_headers = _MOST_HEADER_BYTES
+        self.max_buffer_headers = _MAX_HEADER_BYTES
         unused = super().parse(unreader)
         self._take_room(sum(map(len, chain.from_iterable(self.headers))))
         return unused
@@ -102,15 +102,15 @@ class Worker(GeventWorker):  # type: ignore[misc]
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         gc.enable()
         self._connections = _BoundedRequest.connections = self.app.services.connections
-        marks = Marks(self.app.config.settings.data_dir)
+        stages = WorkerStages(self.app.config.settings.data_dir)
         server = self._listen()
-        marks.leave("ready")
+        stages.leave("ready")
         while self.alive:
             self.notify()
             gevent.sleep(_LOOK_SECONDS)
         server.close()
         gevent.sleep(_LOOK_SECONDS)  # one that was accepted last has yet to be counted
-        self._retire(marks)
+        self._retire(stages)
 
     def _listen(self) -> StreamServer:
         (listener,) = self.sockets
@@ -122,10 +122,10 @@ class Worker(GeventWorker):  # type: ignore[misc]
         server.start()
         return server
 
-    def _retire(self, marks: Marks) -> None:
+    def _retire(self, stages: WorkerStages) -> None:
         """Others have taken over. What this one has, it finishes, however long that takes."""
         self._connections.is_retiring = True
-        gevent.spawn_later(_QUIET_SECONDS + 2 * _LOOK_SECONDS, marks.leave, "retired")
+        gevent.spawn_later(_QUIET_SECONDS + 2 * _LOOK_SECONDS, stages.leave, "retired")
         while self._connections or self.app.services.jobs:
             self.notify()
             gevent.sleep(_LOOK_SECONDS)

@@ -8,8 +8,8 @@ from llm_server.text.fitting import tokens_in
 
 _SLICE_INPUTS = 32
 _SLICE_TOKENS = 8192
-_MOST_CHARACTERS_PER_TOKEN = 8
-_SHORTEST_INPUT = 16  # an engine that refuses less has another reason
+_MAX_CHARACTERS_PER_TOKEN = 8
+_MIN_INPUT = 16  # an engine that refuses less has another reason
 
 
 def sizes(batch: Batch) -> list[int]:
@@ -33,12 +33,12 @@ def shortened(batch: Batch, context: int | None) -> Batch | None:
     (only,) = batch.inputs
     if isinstance(batch, Rerank) and len(batch.query) > len(only):
         keep = _length_to_keep(len(batch.query), context)
-        return replace(batch, query=batch.query[:keep]) if keep >= _SHORTEST_INPUT else None
+        return replace(batch, query=batch.query[:keep]) if keep >= _MIN_INPUT else None
     keep = _length_to_keep(len(only), context)
-    return replace(batch, inputs=[only[:keep]]) if keep >= _SHORTEST_INPUT else None
+    return replace(batch, inputs=[only[:keep]]) if keep >= _MIN_INPUT else None
 
 
 def _length_to_keep(length: int, context: int | None) -> int:
     return min(
-        length * 9 // 10, context * _MOST_CHARACTERS_PER_TOKEN if context else length * 3 // 4
+        length * 9 // 10, context * _MAX_CHARACTERS_PER_TOKEN if context else length * 3 // 4
     )

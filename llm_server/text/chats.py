@@ -7,11 +7,13 @@ alternate, so neighbours of one role are merged.
 
 import contextlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import orjson
 
 from llm_server.generation import Generation, Json
+from llm_server.messages import ContentPart, Message, check_link
 
 _DEEPEST_ARGUMENTS = 200  # a reply that holds deeper ones could not be encoded
 
@@ -19,6 +21,11 @@ _DEEPEST_ARGUMENTS = 200  # a reply that holds deeper ones could not be encoded
 @dataclass(frozen=True, slots=True)
 class Image:
     url: str
+
+    @classmethod
+    def checked(cls, url: str, media_hosts: Iterable[str]) -> "Image":
+        check_link(url, "image", media_hosts)
+        return cls(url)
 
 
 Content = list[str | Image]
@@ -30,7 +37,7 @@ class _Turn:
     messages: list[Content] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
-    results: list[Json] = field(default_factory=list)  # of its calls, as tool messages
+    results: list[Message] = field(default_factory=list)  # of its calls, as tool messages
 
     @property
     def is_blank(self) -> bool:
@@ -74,7 +81,7 @@ class Chat:
         """It must follow its call directly, and hold only text, so images come in the next turn."""
         caller = next((it for it in reversed(self._turns[-2:]) if it.role == "assistant"), None)
         text = "\n".join([it for it in content if isinstance(it, str)])
-        message = {"role": "tool", "tool_call_id": call_id, "content": text}
+        message: Message = {"role": "tool", "tool_call_id": call_id, "content": text}
         (caller or self._turn("assistant")).results.append(message)
         if images := [it for it in content if isinstance(it, Image)]:
             self.user([*images])
@@ -85,7 +92,7 @@ class Chat:
         generation.messages = [message for turn in turns for message in _messages(turn)]
         is_open = turns and turns[-1].role == "assistant" and turns[-1].messages
         if may_continue and is_open and not (turns[-1].calls or turns[-1].results):
-            generation.options |= {"continue_final_message": True, "add_generation_prompt": False}
+            generation.options.prefill = True
 
     def _turn(self, role: str) -> _Turn:
         if role != "assistant" and self._turns and self._turns[-1].is_blank:
@@ -120,8 +127,8 @@ def _is_shallow(arguments: Json) -> bool:
     return False
 
 
-def _messages(turn: _Turn) -> list[Json]:
-    message: Json = {"role": turn.role, "content": _content(turn.messages)}
+def _messages(turn: _Turn) -> list[Message]:
+    message: Message = {"role": turn.role, "content": _content(turn.messages)}
     if turn.role != "assistant":
         return [message]
     if turn.thoughts:  # vLLM reads the one, and llama.cpp the other
@@ -131,7 +138,7 @@ def _messages(turn: _Turn) -> list[Json]:
     return [message, *turn.results] if turn.messages or turn.calls else turn.results
 
 
-def _content(messages: list[Content]) -> str | list[Json]:
+def _content(messages: list[Content]) -> str | list[ContentPart]:
     """Parts are joined as engines join them, and messages with a blank line."""
     if all(isinstance(part, str) for content in messages for part in content):
         return "\n\n".join(["\n".join(map(str, content)) for content in messages if any(content)])

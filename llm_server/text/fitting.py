@@ -8,6 +8,8 @@ import orjson
 
 from llm_server.errors import ContextTooLong
 from llm_server.generation import Generation
+from llm_server.messages import media_in
+from llm_server.text.openai_options import option_fields
 
 # The tokens that a request takes up, or None where no tokenizer can say.
 Counter = Callable[[Generation], int | None]
@@ -15,11 +17,10 @@ Counter = Callable[[Generation], int | None]
 DEFAULT_REPLY_TOKENS = 512
 
 _BYTES_PER_TOKEN = 3.5  # a little below English, so that estimates err on the safe side
-_MOST_CHARACTERS_PER_TOKEN = 32  # on average; longer text is not worth sending to a tokenizer
+_MAX_CHARACTERS_PER_TOKEN = 32  # on average; longer text is not worth sending to a tokenizer
 _TEMPLATE_TOKENS = 256
 _TOKENS_PER_MESSAGE = 16
 _TOKENS_PER_IMAGE = 4096
-_OTHER_TEXTS = ("name", "tool_call_id", "reasoning", "reasoning_content")  # of a message
 _CLOSE_ENOUGH = 0.98
 _MAX_MEASUREMENTS = 10
 
@@ -30,24 +31,27 @@ class Sized(NamedTuple):
 
 
 def estimate_tokens(generation: Generation) -> int:
-    size = sum(map(_bytes_in, generation.texts())) + len(str(generation.options.get("tools", "")))
+    size = sum(map(_bytes_in, generation.texts())) + len(
+        str(generation.options.offered_tools or "")
+    )
     return int(size / _BYTES_PER_TOKEN) + 4 * len(generation.messages or ()) + 1
 
 
-def most_tokens(generation: Generation, per_medium: int = _TOKENS_PER_IMAGE) -> int:
+def max_prompt_tokens(generation: Generation, per_medium: int = _TOKENS_PER_IMAGE) -> int:
     """A bound on the prompt's tokens that needs no tokenizer: no token is shorter than a byte."""
     if generation.messages is None:
         prompts = generation.batch or [generation.memory + generation.prompt]
         most = sum([2 + (_bytes_in(it) if isinstance(it, str) else len(it)) for it in prompts])
     else:
         most = _TEMPLATE_TOKENS + sum(map(_bytes_in, generation.texts()))
+        most += per_medium * len(media_in(generation.messages))
         for message in generation.messages:
             most += _TOKENS_PER_MESSAGE
             if len(message) > 2:
-                most += sum(_bytes_in(message.get(name) or "") for name in _OTHER_TEXTS)
-            if isinstance(parts := message.get("content"), list):
-                most += per_medium * sum(part["type"] != "text" for part in parts)
-    return most + (len(orjson.dumps(generation.options)) if generation.options else 0)
+                texts = (text for name, text in message.items() if name not in ("role", "content"))
+                most += sum(_bytes_in(text) for text in texts if isinstance(text, str))
+    fields = option_fields(generation)
+    return most + (len(orjson.dumps(fields)) if fields else 0)
 
 
 def tokens_in(text: str) -> int:
@@ -62,12 +66,12 @@ def fitted(
     A trimmed prompt leaves `reserve` tokens for the reply, or half the context if that is less.
     One that might not fit a `smallest` context is counted, so that it can be kept from there.
     """
-    longest = context * _MOST_CHARACTERS_PER_TOKEN
+    longest = context * _MAX_CHARACTERS_PER_TOKEN
     if generation.trim and len(generation.prompt) + len(generation.memory) > longest:
         prompt, memory = generation.prompt[-longest:], _memory_keeping(generation, longest)
         generation = replace(generation, prompt=prompt, memory=memory)
     likely = estimate_tokens(generation)
-    if most_tokens(generation) + generation.max_tokens <= (smallest or context):
+    if max_prompt_tokens(generation) + generation.max_tokens <= (smallest or context):
         return Sized(generation, likely)
     if generation.batch:  # each prompt has its own room, which the engine will judge
         return Sized(replace(generation, max_tokens=min(generation.max_tokens, context)), likely)
@@ -106,7 +110,7 @@ def cut_to(text: str, limit: int, count: Counter) -> tuple[str, int]:
     def measure(candidate: Generation) -> int:
         return count(candidate) or estimate_tokens(candidate)
 
-    start = text[: (limit + 1) * _MOST_CHARACTERS_PER_TOKEN]
+    start = text[: (limit + 1) * _MAX_CHARACTERS_PER_TOKEN]
     tokens = measure(Generation(start))
     kept, _ = _keep_most(lambda it: Generation(start[:it]), len(start), tokens, limit, measure)
     return kept.prompt, tokens * len(text) // len(start)

@@ -3,16 +3,13 @@
 from dataclasses import replace
 
 from llm_server.features import Feature, Unsupported
-from llm_server.generation import CONSTRAINT_OPTIONS, Generation, Json, message_text
+from llm_server.generation import Generation
+from llm_server.generation_options import Thinking
+from llm_server.messages import ContentPart, Message, content_text, message_text
 
 _MARKERS = ("### USER:", "### ASSISTANT:", "### SYSTEM:", "### TOOL:")
 _NEED_A_TEMPLATE: frozenset[Feature] = frozenset(
     {"tools", "images", "audio", "video", "logprobs", "template_options", "thinking_budget"}
-)
-_RAW_OPTIONS = CONSTRAINT_OPTIONS | {"allowed_token_ids", "use_beam_search"}
-# An engine could not take these up from the middle of a reply.
-_NOT_CONTINUABLE: frozenset[Feature] = frozenset(
-    {"choices", "schema", "grammar", "regex", "choice", "structured_outputs"}
 )
 
 
@@ -22,7 +19,7 @@ def flattened(generation: Generation) -> Generation:
         raise Unsupported(lost, "It has no chat template.")
     messages = generation.messages or []
     turns = [f"### {message['role'].upper()}: {message_text(message)}" for message in messages]
-    if not generation.options.get("continue_final_message"):
+    if not generation.options.prefill:
         turns.append("### ASSISTANT:")
     # With their blank line as well, or every reply would end in one.
     markers = (*_MARKERS, *(gap + marker for gap in ("\n", "\n\n") for marker in _MARKERS))
@@ -31,7 +28,7 @@ def flattened(generation: Generation) -> Generation:
         messages=None,
         prompt="\n\n".join(turns),
         stop=(*generation.stop, *markers),
-        options={name: it for name, it in generation.options.items() if name in _RAW_OPTIONS},
+        options=replace(generation.options, tools=None, prefill=False, thinking=Thinking()),
     )
 
 
@@ -46,43 +43,25 @@ def with_system_text(generation: Generation, text: str, *, last: bool = False) -
         return replace(generation, memory=memory, pinned=pinned, batch=batch)
     first, *rest = generation.messages
     if first["role"] != "system":
-        return replace(generation, messages=[{"role": "system", "content": text}, first, *rest])
+        return replace(generation, messages=[Message(role="system", content=text), first, *rest])
     first = _extended(first, after=f"\n\n{text}") if last else _extended(first, f"{text}\n\n")
     return replace(generation, messages=[first, *rest])
 
 
-def is_continuable(generation: Generation) -> bool:
-    """Whether an engine could take up its reply from the text so far."""
-    return generation.features().isdisjoint(_NOT_CONTINUABLE) and "echo" not in generation.options
-
-
-def is_pausable(generation: Generation) -> bool:
-    """A continuation is sampled afresh, and may not fall in the middle of a tool call or a beam."""
-    is_seeded = "seed" in generation.samplers
-    has_calls = "tools" in generation.options
-    return is_continuable(generation) and not (is_seeded or has_calls or generation.uses_beams)
-
-
 def continued(generation: Generation, text: str) -> Generation:
-    """The request whose reply is what follows `text`."""
+    """Returns the request whose reply is what follows `text`."""
     if generation.messages is None:
         return replace(generation, prompt=generation.prompt + text)
     *earlier, final = generation.messages
-    if generation.options.get("continue_final_message"):
+    if generation.options.prefill:
         return replace(generation, messages=[*earlier, _extended(final, after=text)])
-    return replace(
-        generation,
-        messages=[*earlier, final, {"role": "assistant", "content": text}],
-        options=generation.options
-        | {"continue_final_message": True, "add_generation_prompt": False},
-    )
+    messages = [*earlier, final, Message(role="assistant", content=text)]
+    return replace(generation, messages=messages, options=replace(generation.options, prefill=True))
 
 
 def without_media(generation: Generation) -> Generation:
-    if generation.messages is None:
-        return generation
-    messages = [
-        message | {"content": message_text({"content": message["content"]})}
+    messages = generation.messages and [
+        message | {"content": content_text(message)}
         if isinstance(message.get("content"), list)
         else message
         for message in generation.messages
@@ -90,9 +69,9 @@ def without_media(generation: Generation) -> Generation:
     return replace(generation, messages=messages)
 
 
-def _extended(message: Json, before: str = "", after: str = "") -> Json:
+def _extended(message: Message, before: str = "", after: str = "") -> Message:
     content = message.get("content") or ""
     if isinstance(content, str):
         return message | {"content": before + content + after}
-    parts = [{"type": "text", "text": before}, *content, {"type": "text", "text": after}]
+    parts = [ContentPart(type="text", text=before), *content, ContentPart(type="text", text=after)]
     return message | {"content": [part for part in parts if part.get("text") != ""]}

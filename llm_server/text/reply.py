@@ -1,18 +1,17 @@
 """A reply as it grows: cut at its stop strings, counted, and kept whole for the log."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import get_args
 
 import orjson
 
 from llm_server.errors import BackendError
-from llm_server.events import Choice, Finished, Piece, Reason, ToolCall, Usage
-from llm_server.generation import ECHO_ONLY, UNSTATED, Delta, Generation, Json
+from llm_server.events import Choice, Finished, Part, Piece, Reason, Text, ToolCall, Usage
+from llm_server.generation import UNSTATED, Delta, Generation, Json
 from llm_server.text.assembler import Assembler
 from llm_server.text.charges import prompt_charge, reply_charge, written_in
 from llm_server.text.fitting import estimate_tokens
-from llm_server.text.prompts import continued, is_continuable
 from llm_server.text.stop_strings import StopFilter
 
 _REASONS: dict[str | None, Reason] = {
@@ -36,7 +35,7 @@ class _Draft:
     parts: Assembler
     finish_reason: str | None = None
     stop_string: str | None = None
-    # Of this leg:
+    # These count only the current attempt:
     chunks: int = 0
     reported: int = 0  # vLLM counts each choice alone until its last report
     earlier_characters: int = 0
@@ -47,21 +46,21 @@ class _Draft:
 
 
 class Reply:
-    """It may span several legs, each one call to a backend."""
+    """A reply may span several attempts, on different backends."""
 
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
         self.first_token: float | None = None
         self.overrun = False  # every choice met a stop string that the engine will not stop at
+        self.engine_stops = False  # whether the engine was given the stop strings
         self.news: list[Piece] = []  # what the last `add` or `finish` has for the client
         self._drafts: dict[int, _Draft] = {}
         self._allowance = (
             _SPARE_CHARACTERS + _CHARACTERS_PER_TOKEN * generation.max_tokens * generation.choices
         )
-        self._engine_stops = False
         self._earlier_tokens = 0
         self._prompt_tokens = 0
-        self._leg_usage: Json | None = None
+        self._usage: Json | None = None
         self._is_usage_final = False  # no text has come since, and it is of all choices
         self._counts_rise = True  # from chunk to chunk, as when each is of all choices together
         self._last_count = 0
@@ -69,27 +68,27 @@ class Reply:
         self._is_unseen = False
         self._context: int | None = None
 
-    def next_leg(self, context: int | None = None) -> Generation:
-        """What to ask of a backend with that context: all of the reply, or the rest of it."""
+    def written(self) -> list[Part]:
+        """Returns the parts that another attempt must go on from, held text included."""
+        parts = [part for draft in self._drafts.values() for part in draft.parts.parts()]
+        held = [draft.stops.held for draft in self._drafts.values() if draft.stops]
+        return parts + [Text(text) for text in held if text]
+
+    def begin_attempt(self, context: int | None = None) -> int:
+        """Starts counting anew, for a backend with that context. Returns the tokens left."""
         self._earlier_tokens, self._prompt_tokens = self.tokens, self.prompt_tokens
-        self._leg_usage, self._context = None, context
-        if self.first_token is None:
+        self._usage, self._context = None, context
+        if not self.written():
             self._earlier_tokens = 0
             self._drafts.clear()
-            return self.generation
-        draft = self._drafts[0]
-        draft.chunks, draft.reported, draft.earlier_characters = 0, 0, draft.parts.size
-        text = draft.parts.text + (draft.stops.held if draft.stops else "")
-        if draft.stops is None or draft.stops.stops != self.generation.stop:  # it was flattened
-            held, draft.stops = draft.stops, self._new_filter()
-            if held and draft.stops:
-                draft.stops.held = held.held
+        for draft in self._drafts.values():
+            draft.chunks, draft.reported, draft.earlier_characters = 0, 0, draft.parts.size
+            held, draft.finish_reason = draft.stops.held if draft.stops else "", None
+            if stops := self._new_filter():  # a chat that was flattened has gained some
+                draft.stops, stops.held = stops, held
         left = self.generation.max_tokens - self._earlier_tokens
         self._most_chunks = _most_chunks(left)
-        return replace(continued(self.generation, text), max_tokens=left)
-
-    def expect_stops(self, from_engine: bool) -> None:
-        self._engine_stops = from_engine
+        return left
 
     def assume_written(self) -> None:
         """The engine was left in the middle of work that it shows only at the end."""
@@ -126,7 +125,7 @@ class Reply:
 
     def _note_usage(self, draft: _Draft, delta: Delta) -> bool:
         """Returns whether it shows progress: tokens may be made while their text is held back."""
-        is_new, self._leg_usage = delta.usage != self._leg_usage, delta.usage
+        is_new, self._usage = delta.usage != self._usage, delta.usage
         if self.generation.choices == 1:
             self._is_usage_final = True
         else:
@@ -142,11 +141,9 @@ class Reply:
     def _cut_at_stop(self, draft: _Draft, delta: Delta) -> None:
         if stops := draft.stops:
             delta.text = stops.feed(delta.text)
-            if delta.finish_reason:
-                delta.text += stops.flush()
             if stops.stopped:
                 draft.finish_reason, draft.stop_string = "stop", stops.matched
-                self.overrun = not self._engine_stops and self.is_complete
+                self.overrun = not self.engine_stops and self.is_complete
                 return
         if delta.finish_reason:
             draft.finish_reason = str(delta.finish_reason)
@@ -160,14 +157,14 @@ class Reply:
         if not 0 <= index < self.generation.choices:
             raise BackendError("sent a choice that was not asked for")
         options = self.generation.options
-        one_call = options.get("parallel_tool_calls") is False
-        parts = Assembler(index, one_call, options.get("include_reasoning", True))
+        one_call = bool(options.tools and not options.tools.parallel)
+        parts = Assembler(index, one_call, options.thinking.is_shown)
         self._drafts[index] = draft = _Draft(self._new_filter(), parts)
         return draft
 
     def _new_filter(self) -> StopFilter | None:
         # An echoed prompt may well hold a stop string, so whoever echoes it has to judge.
-        stops = () if "echo" in self.generation.options else self.generation.stop
+        stops = () if self.generation.options.echo else self.generation.stop
         return StopFilter(stops) if stops else None
 
     def finish(self, *, failed: bool = False) -> Finished:
@@ -176,35 +173,34 @@ class Reply:
         for draft in self._drafts.values():
             if draft.stops and draft.stops.held:
                 self.news += draft.parts.add(draft.stops.flush(), None, None)
-                draft.stop_string = draft.stops.matched
+                if draft.stops.stopped:
+                    draft.finish_reason, draft.stop_string = "stop", draft.stops.matched
             if not failed:
                 self.news += draft.parts.close()
-        return self.so_far()
-
-    def so_far(self) -> Finished:
         choices = [self._choice(index, draft) for index, draft in sorted(self._drafts.items())]
         return Finished(choices or [Choice(0, [], "stop")], self.usage())
 
     def _choice(self, index: int, draft: _Draft) -> Choice:
         parts = draft.parts.parts()
         if not (reason := _REASONS.get(draft.finish_reason)):  # it gave none, or a word of its own
-            is_spent = self.tokens >= self.generation.max_tokens * self.generation.choices > 0
-            calls = any(isinstance(part, ToolCall) for part in parts)
-            reason = (
-                "length"
-                if is_spent and draft.finish_reason == UNSTATED
-                else "tool_calls"
-                if calls
-                else "stop"
-            )
+            has_calls = any(isinstance(part, ToolCall) for part in parts)
+            reason = "tool_calls" if has_calls else "stop"
+            if draft.finish_reason == UNSTATED and self.is_spent:
+                reason = "length"
         return Choice(index, parts, reason, draft.stop_string, draft.parts.logprobs or None)
 
-    def end_at_length(self) -> bool:
-        """If no tokens are left to ask for, the reply is whole, even if its engine died there."""
-        if self.generation.choices > 1 or self.tokens < self.generation.max_tokens:
-            return False
-        self._drafts[0].finish_reason = "length"
-        return True
+    def end_at_length(self) -> None:
+        for draft in self._drafts.values():
+            draft.finish_reason = draft.finish_reason or "length"
+
+    @property
+    def has_ended_at_length(self) -> bool:
+        return any(_REASONS.get(draft.finish_reason) == "length" for draft in self._drafts.values())
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether no tokens are left to ask for."""
+        return self.tokens >= self.generation.max_tokens * self.generation.choices > 0
 
     @property
     def is_complete(self) -> bool:
@@ -216,11 +212,6 @@ class Reply:
         return bool(self._drafts) and all(draft.finish_reason for draft in self._drafts.values())
 
     @property
-    def can_continue(self) -> bool:
-        draft = self._drafts.get(0)
-        return is_continuable(self.generation) and (draft is None or draft.parts.is_plain)
-
-    @property
     def text(self) -> str:
         return self._drafts[0].parts.text if 0 in self._drafts else ""
 
@@ -228,7 +219,7 @@ class Reply:
     def tokens(self) -> int:
         """What it is charged for."""
         generation = self.generation
-        if not (self._drafts or self._is_unseen) or ECHO_ONLY in generation.options:
+        if not (self._drafts or self._is_unseen) or generation.options.echo_only:
             return 0
         beams = max(generation.samplers.get("num_beams", 1), generation.n)
         most = (
@@ -239,7 +230,7 @@ class Reply:
         )
         if self._is_unseen:
             return most
-        reported = _count(self._leg_usage, "completion_tokens")
+        reported = _count(self._usage, "completion_tokens")
         if self._is_usage_final and 0 < reported <= most:
             return self._earlier_tokens + reported
         seen = sum(draft.tokens for draft in self._drafts.values())
@@ -248,16 +239,16 @@ class Reply:
     @property
     def prompt_tokens(self) -> int:
         """As an engine has counted them; 0 if none has."""
-        reported = _count(self._leg_usage, "prompt_tokens")
+        reported = _count(self._usage, "prompt_tokens")
         reported = prompt_charge(
             reported, self._context, self.generation.choices // self.generation.n
         )
-        # A later leg's prompt includes the reply so far.
+        # A later attempt's prompt includes the reply so far.
         return self._prompt_tokens or (reported and max(reported - self._earlier_tokens, 1))
 
     def usage(self) -> Usage:
         usage = Usage(self.prompt_tokens or estimate_tokens(self.generation), self.tokens)
-        if isinstance(reported := self._leg_usage, dict):
+        if isinstance(reported := self._usage, dict):
             usage.details = {name: reported[name] for name in _DETAILS if reported.get(name)}
         if usage.details:
             of_input, of_output = map(usage.details.get, _DETAILS)

@@ -6,13 +6,14 @@ from itertools import chain
 from typing import Any
 
 from llm_server.generation import Generation
+from llm_server.text.openai_options import option_fields
 
 _MANY = 50_000
 
 
 def footprint(generation: Generation) -> int:
     parts = [generation.prompt, generation.memory, generation.messages, generation.batch]
-    return size_of([*parts, generation.options, generation.samplers, list(generation.stop)])
+    return size_of([*parts, option_fields(generation), generation.samplers, list(generation.stop)])
 
 
 def size_of(value: object, pause: Callable[[], None] = lambda: None) -> int:

@@ -1,9 +1,12 @@
 """Tells an engine's faults from the request's, whichever way the engine words them."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 
-from llm_server.errors import BackendError, ContextTooLong, InvalidRequest
-from llm_server.secrecy import REDACTED
+from llm_server.errors import MALFORMED, BackendError, ContextTooLong, InvalidRequest
+from llm_server.util.deadlines import give_up_after
+from llm_server.util.redaction import REDACTED
 
 _MAX_REASON = 1000
 _URL = re.compile(r"\b(?:https?|wss?)://[^\s'\"]+|\b\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?\b")
@@ -36,15 +39,19 @@ _NO_TEMPLATE = re.compile(
 )
 
 
-class Unreachable(BackendError):
+class ConnectError(BackendError):
     """No connection could be made, so no request can have been the cause."""
 
 
-class Overfull(BackendError):
+class ReadTimeout(BackendError):
+    """The engine has taken too long to answer, or to send its next token."""
+
+
+class SharedContextFull(BackendError):
     """Its slots share one context, which the running replies have outgrown together."""
 
 
-class Unanswered(BackendError):
+class RemoteDisconnected(BackendError):
     def __init__(self) -> None:
         super().__init__("closed the connection without answering")
 
@@ -60,6 +67,18 @@ class ReplyTooLong(ContextTooLong):
 class NoChatTemplate(EngineRefusal):
     def __init__(self) -> None:
         super().__init__("This model has no chat template.")
+
+
+@contextlib.contextmanager
+def read_timeout(seconds: float) -> Iterator[None]:
+    """Turns an engine's slowness, or an answer of the wrong shape, into a BackendError."""
+    try:
+        with give_up_after(seconds):
+            yield
+            return
+    except MALFORMED:
+        raise BackendError("sent an answer of the wrong shape") from None
+    raise ReadTimeout(f"did not answer within {seconds:g} s")
 
 
 def failure(status: int, body: object, secrets: tuple[str, ...]) -> Exception:

@@ -12,7 +12,7 @@ MAX_RECORD_BYTES = 16 << 20
 DONE = object()
 LULL = object()  # the next event has yet to arrive
 
-_MOST_SPREAD_BYTES = 1 << 14  # of an event in several lines, which is parsed again at each
+_MAX_SPREAD_BYTES = 1 << 14  # of an event in several lines, which is parsed again at each
 
 
 def lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -36,11 +36,6 @@ def _lines_and_lulls(chunks: Iterable[bytes]) -> Iterator[bytes]:
         yield b""
     if unfinished:
         yield from (bytes(unfinished), b"")
-
-
-def sse_events(chunks: Iterable[bytes]) -> Iterator[Any]:
-    """The JSON of each event before the closing `[DONE]`."""
-    return (event for event in sse_stream(chunks) if event is not DONE and event is not LULL)
 
 
 def sse_stream(chunks: Iterable[bytes]) -> Iterator[Any]:
@@ -100,7 +95,7 @@ def _gather(unfinished: bytearray, line: bytes) -> None:
 def _if_whole(unfinished: bytearray, last_line: bytes) -> Any:
     """Going on past a broken event would leave a gap in the text."""
     if (
-        len(unfinished) > _MOST_SPREAD_BYTES
+        len(unfinished) > _MAX_SPREAD_BYTES
         or not unfinished.startswith(b"{")
         or last_line == b"[DONE]"
     ):

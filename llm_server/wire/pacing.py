@@ -1,90 +1,85 @@
-"""When a reply is read. Waking up for a token costs several times what the token does, so a busy
-process reads a few at a time.
+"""Decides when an engine's stream is read.
 
-Whoever reads a reply enters a `Pace`, and the connection that carries it finds that here. No engine
-has to pass it on.
+Waking up for a token costs several times as much as handling it, so a busy process reads a few
+tokens at a time.
 """
 
 import time
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import gevent
 from gevent.hub import Waiter
 
+from llm_server.generation import Generation
+
 MANY_STREAMS = 48
-SEVERAL_REPLIES = 2
-RARE_SECONDS = 0.5
-RARE_BYTES = 1 << 15
-
-_LONGEST_HOLD_SECONDS = 0.045
-_BEAT_SECONDS = 0.01  # holds end on these, so that one turn of the event loop serves many
-_QUICK_SECONDS = 0.05  # holding a slower stream would gather nothing
-
-_running: set["Pace"] = set()
-_waiting: dict[int, list[Any]] = {}  # by beat
-_current: ContextVar["Pace | None"] = ContextVar("pace", default=None)
+SEVERAL_STREAMS = 2
+_LONG_REPLY_TOKENS = 64
+_MAX_DELAY_SECONDS = 0.045
+_TICK_SECONDS = 0.01  # delays end on these, so that one turn of the event loop serves many
+_QUICK_SECONDS = 0.05  # delaying a slower stream would gather nothing
 
 
-@dataclass(slots=True, eq=False)
+class Pacer:
+    """Counts a process's open streams, and has the timers that they share."""
+
+    def __init__(self) -> None:
+        self.streams = 0
+        self._waiters: dict[int, list[Any]] = {}  # by tick
+
+    def pace_of(self, generation: Generation, engine_stops: bool) -> "Pace":
+        we_stop = bool(generation.stop) and not engine_stops
+        is_long = generation.max_tokens >= _LONG_REPLY_TOKENS
+        return Pace(
+            self,
+            is_live=generation.is_live,
+            needs_only_end=is_long and not (generation.is_live or we_stop),
+            max_joined=generation.max_tokens if generation.choices == 1 and not we_stop else 0,
+            is_batching=not generation.is_live,
+        )
+
+    def delay(self, now: float) -> None:
+        tick = int((now + _MAX_DELAY_SECONDS) / _TICK_SECONDS)
+        if (waiters := self._waiters.get(tick)) is None:
+            self._waiters[tick] = waiters = []
+            timer = gevent.get_hub().loop.timer(tick * _TICK_SECONDS - now)
+            timer.start(self._wake, tick, timer, update=True)
+        waiter: Waiter[None] = Waiter()
+        waiters.append(waiter)
+        waiter.get()
+
+    def _wake(self, tick: int, timer: Any) -> None:
+        timer.close()
+        for waiter in self._waiters.pop(tick):
+            waiter.switch(None)
+
+
+@dataclass(slots=True)
 class Pace:
-    is_watched: bool = False  # somebody sees the tokens as they come
-    needs_only_end: bool = False  # nobody does, and it is the engine that decides where to stop
-    most_joined: int = 0  # chunks that may be handled together with their neighbours
-    is_flowing: bool = False  # from its first token until its last
-    is_gathering: bool = False  # nobody gains by hearing of each chunk alone
-    lateness: float = 0  # with which the last bytes were probably read
+    """How one stream is read. By default, each chunk is read and handled as it comes."""
+
+    pacer: Pacer
+    is_live: bool = False  # somebody sees the tokens as they come
+    needs_only_end: bool = False  # nobody does, and the engine decides where to stop
+    max_joined: int = 0  # how many chunks may be handled together with their neighbours
+    is_batching: bool = False  # nobody gains by hearing of each chunk alone
+    is_flowing: bool = False  # true from the first token until the last
     _read_at: float = 0
 
-    def __enter__(self) -> None:
-        self.is_gathering = not self.is_watched
-        _running.add(self)
-        _current.set(self)
-
-    def __exit__(self, *_: object) -> None:
-        _running.remove(self)
-        _current.set(None)
-
-    def hold(self) -> bool:
+    def delay_read(self) -> bool:
         """Returns whether it has waited, so that there is probably something to read."""
-        if not self.is_watched:
+        if not self.is_live:
             return False
         now = time.monotonic()
         is_quick, self._read_at = now - self._read_at < _QUICK_SECONDS, now
-        self.is_gathering = is_quick and self.is_flowing and len(_running) >= MANY_STREAMS
-        if not self.is_gathering:
-            self.lateness = 0
-            return False
-        beat = int((now + _LONGEST_HOLD_SECONDS) / _BEAT_SECONDS)
-        seconds = beat * _BEAT_SECONDS - now
-        self.lateness = seconds / 2
-        _wait_for(beat, seconds)
-        return True
+        self.is_batching = is_quick and self.is_flowing and self.pacer.streams >= MANY_STREAMS
+        if self.is_batching:
+            self.pacer.delay(now)
+        return self.is_batching
 
     @property
     def wants_closing(self) -> bool:
         """An engine that closes the connection wakes us at the reply's end, however rarely we
-        read. That takes a new connection for the next, which a quiet process is spared."""
-        return self.needs_only_end and len(_running) >= SEVERAL_REPLIES
-
-
-def _wait_for(beat: int, seconds: float) -> None:
-    """On one timer with all the others."""
-    if (waiters := _waiting.get(beat)) is None:
-        _waiting[beat] = waiters = []
-        timer = gevent.get_hub().loop.timer(seconds)
-        timer.start(_wake, beat, timer, update=True)
-    waiter: Waiter[None] = Waiter()
-    waiters.append(waiter)
-    waiter.get()
-
-
-def _wake(beat: int, timer: Any) -> None:
-    timer.close()
-    for waiter in _waiting.pop(beat):
-        waiter.switch(None)
-
-
-def current_pace() -> Pace:
-    return _current.get() or Pace()
+        read. The next request then needs a new connection, so a quiet process does not ask."""
+        return self.needs_only_end and self.pacer.streams + 1 >= SEVERAL_STREAMS

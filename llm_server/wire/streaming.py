@@ -14,19 +14,20 @@ from urllib.parse import SplitResult
 
 import gevent
 
-from llm_server.deadlines import give_up_after, let_others_run, readable
 from llm_server.errors import BackendError
-from llm_server.wire.answers import AnswerParser
-from llm_server.wire.dialling import Dial, dial
-from llm_server.wire.failures import Unanswered
-from llm_server.wire.pacing import RARE_BYTES, RARE_SECONDS, Pace, current_pace
+from llm_server.util.deadlines import give_up_after, readable, yield_to_loop
+from llm_server.wire.connect import dial
+from llm_server.wire.failures import RemoteDisconnected
+from llm_server.wire.pacing import Pace
+from llm_server.wire.response_parser import ResponseParser
 
 _READ_BYTES = 1 << 16
+_RARE_SECONDS, _RARE_BYTES = 0.5, 1 << 15  # between the reads of a reply that nobody watches
 
 
 class StreamingConnection:
-    def __init__(self, url: SplitResult, connect_timeout: float, dial: Dial = dial) -> None:
-        self.answer = AnswerParser()
+    def __init__(self, url: SplitResult, connect_timeout: float) -> None:
+        self.answer = ResponseParser()
         self._socket = dial(url, connect_timeout)
         self._is_encrypted = isinstance(self._socket, ssl.SSLSocket)
         self._hub = gevent.get_hub()
@@ -36,7 +37,7 @@ class StreamingConnection:
     def is_reusable(self) -> bool:
         return self.answer.is_whole and self.answer.keeps_alive
 
-    def exchange(self, request: bytes) -> tuple[int, Iterator[bytes]]:
+    def exchange(self, request: bytes, pace: Pace) -> tuple[int, Iterator[bytes]]:
         """Send a whole request. Returns the status, and the body as it arrives."""
         answer = self.answer
         answer.expect_answer()
@@ -44,15 +45,15 @@ class StreamingConnection:
             self._socket.sendall(request)
             received = self._receive()
         except (OSError, BackendError):
-            raise Unanswered from None
+            raise RemoteDisconnected from None
         if not received:
-            raise Unanswered
+            raise RemoteDisconnected
         first = answer.feed(received)
         while not answer.status:
             if not (received := self._receive()):
                 raise _broken_off()
             first = answer.feed(received)
-        body = self._body(first, current_pace())
+        body = self._body(first, pace)
         is_packed = answer.headers.get(b"content-encoding", b"").lower() in (b"gzip", b"deflate")
         return answer.status, _unpacked(body) if is_packed else body
 
@@ -65,16 +66,16 @@ class StreamingConnection:
                 yield from self._rest_rarely()
                 return
             is_behind = len(received) >= _READ_BYTES
-            received = self._receive() if is_behind or not pace.hold() else self._gathered()
+            received = self._receive() if is_behind or not pace.delay_read() else self._gathered()
             if not received:
                 return self._check_ending()
             yield answer.feed(received)
 
     def _rest_rarely(self) -> Iterator[bytes]:
         """The kernel wakes us only for many bytes, or when the engine closes the connection."""
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, RARE_BYTES)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _RARE_BYTES)
         while not self.answer.is_whole:
-            with give_up_after(RARE_SECONDS):
+            with give_up_after(_RARE_SECONDS):
                 self._hub.wait(self._readable)
             try:
                 received = os.read(self._socket.fileno(), _READ_BYTES)
@@ -125,7 +126,7 @@ def _unpacked(chunks: Iterator[bytes]) -> Iterator[bytes]:
         for chunk in chunks:
             yield unpacker.decompress(chunk, _READ_BYTES)
             while unpacker.unconsumed_tail:
-                let_others_run()
+                yield_to_loop()
                 yield unpacker.decompress(unpacker.unconsumed_tail, _READ_BYTES)
         yield unpacker.flush()
     except zlib.error:

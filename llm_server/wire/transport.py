@@ -16,37 +16,42 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import orjson
 import requests
-from urllib3.exceptions import InvalidHeader
+from requests.adapters import HTTPAdapter
+from urllib3.exceptions import ConnectTimeoutError, InvalidHeader, SSLError
 from urllib3.util import Retry
+from websockets.exceptions import ConnectionClosed
 
 from llm_server.errors import BackendError
 from llm_server.generation import Json
-from llm_server.wire.calls import Calls
-from llm_server.wire.dialling import Dial, dial, host_header
+from llm_server.wire.connect import ca_bundle, host_header
 from llm_server.wire.endpoint import Endpoint
-from llm_server.wire.failures import Unanswered, failure
+from llm_server.wire.failures import ConnectError, RemoteDisconnected, failure
 from llm_server.wire.framing import MAX_RECORD_BYTES, parse
-from llm_server.wire.pacing import current_pace
+from llm_server.wire.pacing import Pace, Pacer
 from llm_server.wire.streaming import StreamingConnection
-from llm_server.wire.websocket import converse
+from llm_server.wire.websocket import open_websocket
 
 _USER_AGENT = f"llm-server/{version('llm-server')}"
 _VERSION = re.compile(r"/v\d+[a-z]*\d*(/|$)")
 _ABSENT = (404, 405, 501)
+_KEPT_CONNECTIONS = 64
 _IDLE_SECONDS = 30  # a firewall may forget an older connection without telling either end
 _STALE_SECONDS = 1  # a reused connection that fails later than this had reached the engine
 
 
 class Transport:
-    def __init__(self, settings: Endpoint, connect_timeout: float, dial: Dial = dial) -> None:
+    def __init__(self, settings: Endpoint, connect_timeout: float) -> None:
         self.connect_timeout = connect_timeout
-        self._dial = dial
+        self.pacer = Pacer()  # a server gives all its transports the same one
         self._url = urlsplit(settings.address)
         # What stands before OpenAI's routes. A URL with a version of its own likely needs nothing.
         self.api_root = "" if _VERSION.search(self._url.path) else "/v1"
-        self._calls = Calls(lambda: dial(self._url, self.connect_timeout))
+        # A Session would follow redirects and obey proxy variables. The retry is for an engine that
+        # closes an idle connection just as we take it.
+        retry = Retry(1, connect=0, other=0, allowed_methods=None, respect_retry_after_header=False)
+        self._adapter = HTTPAdapter(pool_maxsize=_KEPT_CONNECTIONS, max_retries=retry)
         self._idle: deque[tuple[float, StreamingConnection]] = deque()
-        self.most_idle = 64  # connections
+        self.max_idle = _KEPT_CONNECTIONS
         self._headers = {
             "Host": host_header(self._url),
             "Content-Type": "application/json",
@@ -94,7 +99,11 @@ class Transport:
         request = requests.Request(
             method, self._url.geturl() + self._target(path), self._headers, data=data
         )
-        response = self._calls.ask(request.prepare())
+        try:
+            timeout = (self.connect_timeout, None)
+            response = self._adapter.send(request.prepare(), True, timeout, verify=ca_bundle())
+        except OSError as error:
+            raise _connection_failure(error) from None
         try:
             with response:
                 content = _collect(response.iter_content(1 << 16))
@@ -105,11 +114,11 @@ class Transport:
         return content
 
     @contextlib.contextmanager
-    def stream(self, path: str, body: Json) -> Iterator[Iterator[bytes]]:
+    def stream(self, path: str, body: Json, pace: Pace | None = None) -> Iterator[Iterator[bytes]]:
         """POST `body`. Leaving before the end closes the connection, which stops an engine."""
-        content = orjson.dumps(body)
+        content, pace = orjson.dumps(body), pace or Pace(self.pacer)
         # With TLS, a new connection would cost more than it saves.
-        is_last = current_pace().wants_closing and self._url.scheme == "http"
+        is_last = pace.wants_closing and self._url.scheme == "http"
         request = b"%b%b HTTP/1.1\r\n%b%bContent-Length: %d\r\n\r\n%b" % (
             (
                 self._request_start,
@@ -126,22 +135,24 @@ class Transport:
             self._idle.popleft()[1].close()
         reused = bool(self._idle)
         connection = self._idle.pop()[1] if reused else self._connect()
+        self.pacer.streams += 1
         try:
             try:
-                status, chunks = connection.exchange(request)
-            except Unanswered:
+                status, chunks = connection.exchange(request, pace)
+            except RemoteDisconnected:
                 if not reused or time.monotonic() - began > _STALE_SECONDS:
                     raise
                 stale, connection = connection, self._connect()
                 stale.close()
-                status, chunks = connection.exchange(request)
+                status, chunks = connection.exchange(request, pace)
             del request  # a reply may take minutes
             if status != 200:
                 retry_after = connection.answer.headers.get(b"retry-after", b"").decode("latin-1")
                 raise self._refusal(status, _collect(chunks), retry_after)
             yield chunks
         finally:
-            if connection.is_reusable and not is_last and len(self._idle) < self.most_idle:
+            self.pacer.streams -= 1
+            if connection.is_reusable and not is_last and len(self._idle) < self.max_idle:
                 self._idle.append((time.monotonic(), connection))
             else:
                 connection.close()
@@ -150,14 +161,17 @@ class Transport:
         return f"{path}{'&' if '?' in path else '?'}{self._query}" if self._query else path
 
     def _connect(self) -> StreamingConnection:
-        return StreamingConnection(self._url, self.connect_timeout, self._dial)
+        return StreamingConnection(self._url, self.connect_timeout)
 
     @contextlib.contextmanager
     def websocket(self, url: str, body: Json) -> Iterator[Iterator[Any]]:
         """Send `body`, and read JSON messages. Unreachable means that nothing was sent."""
-        parts = urlsplit(url)
-        with self._dial(parts, self.connect_timeout) as opened:
-            yield map(parse, converse(opened, parts, orjson.dumps(body).decode()))
+        with open_websocket(urlsplit(url), self.connect_timeout, MAX_RECORD_BYTES, {}) as websocket:
+            try:
+                websocket.send(orjson.dumps(body), text=True)
+                yield map(parse, iter(websocket.recv, None))
+            except ConnectionClosed:
+                raise BackendError("broke off its answer") from None
 
     def _refusal(self, status: int, content: bytes, retry_after: str | None) -> Exception:
         try:
@@ -171,6 +185,13 @@ class Transport:
 
     def failure(self, status: int, body: object) -> Exception:
         return failure(status, body, self._secrets)
+
+
+def _connection_failure(error: OSError) -> BackendError:
+    cause = getattr(error.args[0], "reason", None) if error.args else None
+    if isinstance(cause, ConnectTimeoutError | SSLError):  # the first covers a refusal too
+        return ConnectError("cannot be reached", type(cause).__name__)
+    return RemoteDisconnected()
 
 
 def _collect(chunks: Iterable[bytes]) -> bytes:

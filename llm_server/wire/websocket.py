@@ -1,53 +1,39 @@
-"""One request over a websocket, on a socket that we have dialled."""
+"""Opens a websocket, to an engine or from a lender to the server."""
 
-import contextlib
-import socket
-from collections.abc import Iterator
 from urllib.parse import SplitResult
 
-from wsproto import ConnectionType, WSConnection, events
-from wsproto.utilities import ProtocolError
+from websockets.exceptions import InvalidStatus, WebSocketException
+from websockets.sync.client import ClientConnection, connect
 
-from llm_server.errors import BackendError
-from llm_server.wire.dialling import host_header
-from llm_server.wire.failures import Unreachable
-from llm_server.wire.framing import MAX_RECORD_BYTES
-
-_READ_BYTES = 1 << 16
+from llm_server.wire.connect import dial, host_header
+from llm_server.wire.failures import ConnectError
 
 
-def converse(opened: socket.socket, url: SplitResult, request: str) -> Iterator[str]:
-    """The messages that answer `request`. They have no end: the caller knows which is the last."""
-    protocol = WSConnection(ConnectionType.CLIENT)
-    target = url._replace(scheme="", netloc="", path=url.path or "/").geturl()
-    incoming = _events(opened, protocol, events.Request(host_header(url), target))
-    if not isinstance(next(incoming, None), events.AcceptConnection):
-        raise Unreachable("has no websocket")
-    pieces: list[str] = []
-    size = 0
-    with contextlib.suppress(OSError, ProtocolError):
-        opened.sendall(protocol.send(events.TextMessage(request)))
-        for event in incoming:
-            if isinstance(event, events.Ping):
-                opened.sendall(protocol.send(event.response()))
-            elif isinstance(event, events.TextMessage):
-                pieces.append(event.data)
-                size += len(event.data)
-                if size > MAX_RECORD_BYTES:
-                    raise BackendError("sent a message with no end")
-                if event.message_finished:
-                    yield "".join(pieces)
-                    pieces, size = [], 0
-            elif isinstance(event, events.CloseConnection):
-                break
-    raise BackendError("broke off its answer")
+class HandshakeRefused(ConnectError):
+    def __init__(self, status: int, body: bytes) -> None:
+        super().__init__("has no websocket")
+        self.status, self.body = status, body
 
 
-def _events(
-    opened: socket.socket, protocol: WSConnection, handshake: events.Request
-) -> Iterator[events.Event]:
-    with contextlib.suppress(OSError, ProtocolError):
-        opened.sendall(protocol.send(handshake))
-        while data := opened.recv(_READ_BYTES):
-            protocol.receive_data(data)
-            yield from protocol.events()
+def open_websocket(
+    url: SplitResult, timeout: float, max_size: int, headers: dict[str, str]
+) -> ClientConnection:
+    """It is read only as fast as its messages are taken. Raises Unreachable."""
+    try:
+        return connect(
+            # The socket has TLS already, where the URL asks for that.
+            url._replace(scheme="ws", netloc=host_header(url)).geturl(),
+            sock=dial(url, timeout),
+            additional_headers=headers,
+            user_agent_header="llm-server",
+            compression=None,
+            open_timeout=timeout,
+            close_timeout=1,
+            ping_interval=None,
+            max_size=max_size,
+            max_queue=1,
+        )
+    except InvalidStatus as refusal:
+        raise HandshakeRefused(refusal.response.status_code, bytes(refusal.response.body)) from None
+    except (OSError, WebSocketException):
+        raise ConnectError("does not answer") from None

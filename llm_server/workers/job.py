@@ -3,10 +3,11 @@
 import logging
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from llm_server.accounts.caller import Caller
-from llm_server.accounts.ledger import Holding
 from llm_server.accounts.routing import RoutingPolicy
 from llm_server.errors import InternalError, ServerError
 from llm_server.events import Queued, Usage, Working
@@ -14,7 +15,7 @@ from llm_server.generation import Generation
 from llm_server.tasks import Outputs, Task
 from llm_server.text.reply import Reply
 from llm_server.workers.attempt import Attempt
-from llm_server.workers.interruptions import Interruptible
+from llm_server.workers.cancel_scope import CancelScope
 from llm_server.workers.mailbox import Mailbox
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,14 @@ log = logging.getLogger(__name__)
 def _new_id() -> str:
     """Ordered by time, so that the database appends to its index."""
     return f"{time.time_ns() // 1000:014x}{os.urandom(7).hex()}"
+
+
+class JobState(Enum):
+    PREPARING = auto()  # It is being moderated and fitted to the context.
+    QUEUED = auto()  # It waits for its first slot.
+    RUNNING = auto()
+    PAUSED = auto()  # It waits for another slot, after a preemption, a failure or a slice.
+    FINISHED = auto()
 
 
 @dataclass(slots=True)
@@ -48,23 +57,31 @@ class Job:
     model: str = ""  # set once it is known to be one of ours
     genkey: str = ""  # by which its own client may check on it or abort it
     heartbeat: float | None = None  # seconds between keep-alives; None for a blocking reply
-    holding: Holding = field(default_factory=Holding, init=False)
-    kept_bytes: int = field(default=0, init=False)  # of the request, to repeat in the reply
+    on_state: "Callable[[Job], None] | None" = None  # The worker calls it at each change of state.
 
-    # The worker writes these, and cuts a large task down to what is sent.
+    # The worker writes these.
+    state: JobState = JobState.PREPARING
     reply: Reply | None = None
-    outputs: Outputs | None = field(default=None, init=False)  # of a batch, so far
-    attempts: list[Attempt] = field(default_factory=list, init=False)
+    outputs: Outputs | None = None  # of a batch, so far
+    attempts: list[Attempt] = field(default_factory=list)
 
-    is_noted: bool = field(default=False, init=False)  # it has a row for the case of a crash
-    is_ending: bool = field(default=False, init=False)
-    place: Place = field(default_factory=Place, init=False)
-    mailbox: Mailbox = field(default_factory=Mailbox, init=False)
-    waits: Interruptible = field(default_factory=Interruptible, init=False)
+    has_crash_row: bool = False  # The journal has a row for the case that this process dies.
+    place: Place = field(default_factory=Place)
+    mailbox: Mailbox = field(default_factory=Mailbox)
+    scope: CancelScope = field(default_factory=CancelScope)
 
     @property
     def policy(self) -> RoutingPolicy:
         return RoutingPolicy(self.caller, self.task)
+
+    @property
+    def reply_tokens(self) -> int:
+        return self.reply.tokens if self.reply else 0
+
+    def enter(self, state: JobState) -> None:
+        self.state = state
+        if self.on_state:
+            self.on_state(self)
 
     def usage_so_far(self) -> Usage | None:
         """None until an engine has made something for it."""
@@ -74,11 +91,11 @@ class Job:
 
     def cancel(self, reason: ServerError) -> None:
         if not self.mailbox.is_closed:
-            self.waits.cancel(reason)
+            self.scope.cancel(reason)
 
     def tick(self, now: float) -> None:
         """Called several times a second, in place of a timer for every token."""
-        self.waits.check_deadline(now)
+        self.scope.check_deadline(now)
         if self.heartbeat and self.mailbox.quiet_for(now) >= self.heartbeat:
             position, wait = self.place.position, max(self.place.expected_start - now, 0)
             self.mailbox.put([Queued(position, wait) if position else Working()])

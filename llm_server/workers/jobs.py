@@ -6,17 +6,20 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import gevent
+from gevent.queue import SimpleQueue
+
 from llm_server.accounts.caller import Caller
 from llm_server.accounts.limits import limits_of, refusal
 from llm_server.cluster.model import Model
 from llm_server.errors import Aborted, Cancelled, ServerError, Unavailable
 from llm_server.generation import Json
+from llm_server.workers.context import WorkerContext
 from llm_server.workers.inference import InferenceWorker
-from llm_server.workers.job import Job
-from llm_server.workers.threads import Threads
-from llm_server.workers.workshop import Workshop
+from llm_server.workers.job import Job, JobState
 
-_MOST_LISTED = 200
+_MAX_LISTED = 200
+_MAX_IDLE_GREENLETS = 64
 _SOON_SECONDS = 2
 _SHORT_SECONDS = 0.5
 
@@ -27,11 +30,33 @@ def shutting_down() -> Unavailable:
     )
 
 
+class GreenletPool:
+    """A greenlet that has ended its job waits for the next. A new one must first get a stack."""
+
+    def __init__(self) -> None:
+        self._due: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._idle = 0
+
+    def start(self, work: Callable[[], None]) -> None:
+        self._due.put(work)
+        if self._idle:
+            self._idle -= 1
+        else:
+            gevent.spawn(self._serve)
+
+    def _serve(self) -> None:
+        while True:
+            self._due.get()()
+            if self._idle >= _MAX_IDLE_GREENLETS:
+                return
+            self._idle += 1
+
+
 class Jobs:
-    def __init__(self, shop: Workshop) -> None:
+    def __init__(self, context: WorkerContext) -> None:
         self.closed = False
-        self._shop = shop
-        self._threads = Threads()
+        self._context = context
+        self._pool = GreenletPool()
         self._by_id: dict[str, Job] = {}
         self._by_genkey: dict[str, Job] = {}
         self._on_close: set[Callable[[], None]] = set()
@@ -43,21 +68,19 @@ class Jobs:
         """From here on the job's worker answers for its last event and its row."""
         if self.closed:
             raise shutting_down()
-        whole, model = model, job.policy.view(model)
-        if whole.backends and not model.backends:
-            raise job.policy.refusal(whole)
+        model = job.policy.require(model)
         if not model.usable():
             raise model.unavailable()
         self._by_id[job.id] = job
-        self._threads.start(partial(self._run, job, model))
+        self._pool.start(partial(self._run, job, model))
 
     def check(self, caller: Caller) -> None:
         """Raises if a request of this caller's would be refused now, whatever it held."""
         if self.closed:
             raise shutting_down()
-        limits = limits_of(caller, self._shop.config.settings)
-        if verdict := self._shop.dispatcher.check(caller, limits):
-            raise refusal(verdict, limits, _SOON_SECONDS, _SOON_SECONDS, caller)
+        limits = limits_of(caller, self._context.config.settings)
+        if result := self._context.dispatcher.check(caller, limits):
+            raise refusal(result, limits, _SOON_SECONDS, _SOON_SECONDS, caller)
 
     def end_those_of(self, is_barred: Callable[[Caller], ServerError | None]) -> None:
         for job in self._by_id.values():
@@ -69,7 +92,7 @@ class Jobs:
         if genkey:
             self._by_genkey[genkey] = job
         try:
-            InferenceWorker(self._shop, job, model).run()
+            InferenceWorker(self._context, job, model).run()
         finally:
             del self._by_id[job.id]
             if self._by_genkey.get(genkey) is job:
@@ -85,9 +108,10 @@ class Jobs:
         """Short requests are spared this, and one that only waits is noted once."""
         before = time.time() - _SHORT_SECONDS
         for job in self._by_id.values():
-            if job.received < before and not job.is_ending and (job.attempts or not job.is_noted):
-                job.is_noted = True
-                self._shop.recorder.note_progress(job)
+            has_news = job.attempts or not job.has_crash_row
+            if job.received < before and has_news and job.state is not JobState.FINISHED:
+                job.has_crash_row = True
+                self._context.recorder.note_progress(job)
 
     @contextlib.contextmanager
     def waking_on_close(self, wake: Callable[[], None]) -> Iterator[None]:
@@ -117,7 +141,7 @@ class Jobs:
                 job.cancel(Cancelled("An admin cancelled this request."))
                 return [{"id": job.id}]
             case {"list": _}:
-                first = heapq.nsmallest(_MOST_LISTED, self._by_id.values(), _running_first)
+                first = heapq.nsmallest(_MAX_LISTED, self._by_id.values(), _running_first)
                 return [_describe(job) for job in first]
             case _:
                 return []
@@ -130,7 +154,7 @@ def _running_first(job: Job) -> tuple[int, float]:
 def _describe(job: Job) -> Json:
     return {
         "id": job.id,
-        "state": "running" if job.attempts and not job.place.position else "waiting",
+        "state": "running" if job.state is JobState.RUNNING else "waiting",
         "position": job.place.position,
         "api": job.api,
         "model": job.model,
@@ -140,6 +164,6 @@ def _describe(job: Job) -> Json:
         "user": job.caller.user,
         "priority": job.caller.priority,
         "backend": job.attempts[-1].backend.label if job.attempts else "",
-        "tokens": job.reply.tokens if job.reply else 0,
+        "tokens": job.reply_tokens,
         "seconds": round(time.time() - job.received, 1),
     }

@@ -13,14 +13,14 @@ Shortcut = Callable[[list[Event]], bool]
 
 
 class Mailbox:
-    __slots__ = ("_events", "_has_events", "_mistake", "_shortcut", "_taken_at", "is_closed")
+    __slots__ = ("_error", "_events", "_has_events", "_shortcut", "_taken_at", "is_closed")
 
     def __init__(self) -> None:
         self.is_closed = False
         self._events: list[Event] = []
         self._has_events = gevent.event.Event()
         self._shortcut: Shortcut | None = None
-        self._mistake: Exception | None = None  # of the shortcut's
+        self._error: Exception | None = None  # of the shortcut's
         self._taken_at = time.monotonic()
 
     def put(self, events: Iterable[Event]) -> None:
@@ -47,11 +47,11 @@ class Mailbox:
             self._shortcut = shortcut
             self._has_events.wait()
         self._has_events.clear()
-        if self._mistake:
-            raise self._mistake
+        if self._error:
+            raise self._error
         return self._pop()
 
-    def put_off_keep_alives(self, seconds: float) -> None:
+    def delay_keep_alives(self, seconds: float) -> None:
         self._taken_at += seconds
 
     def quiet_for(self, now: float) -> float:
@@ -62,7 +62,7 @@ class Mailbox:
         try:
             is_sent = not self.is_closed and shortcut(self._pop())
         except Exception as problem:  # the event loop could only print it
-            is_sent, self._mistake = False, problem
+            is_sent, self._error = False, problem
         if not is_sent:
             self._shortcut = None
             self._events = self._events or [Working()]

@@ -11,11 +11,11 @@ from gevent.lock import Semaphore
 
 from llm_server.accounts.caller import Caller
 from llm_server.config.schema import Settings
-from llm_server.deadlines import give_up_after
-from llm_server.descriptors import for_questions
 from llm_server.errors import MALFORMED, Flagged, Unavailable
 from llm_server.generation import Generation, Json
 from llm_server.text.prompts import with_system_text
+from llm_server.util.deadlines import give_up_after
+from llm_server.util.fd_limits import for_questions
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _KEPT_SECONDS = 86_400
 
 
 class Moderator:
-    def __init__(self, on_unchecked: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, on_unchecked: Callable[[], None]) -> None:
         self._on_unchecked = on_unchecked
         self._descriptors = Semaphore(for_questions())
         # By a text's digest: the categories for which it was flagged, or None.
@@ -43,7 +43,7 @@ class Moderator:
 
     def moderate(self, generation: Generation, settings: Settings) -> Generation:
         blocking = settings.openai_moderation_action == "block"
-        if blocking and generation.batch and not isinstance(generation.batch[0], str):
+        if blocking and generation.has_token_ids:
             raise Flagged("This server checks prompts, so it takes them as text only.")
         texts = [text for text in generation.texts() if text.strip()]
         if generation.messages is None:

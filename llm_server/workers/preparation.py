@@ -3,43 +3,38 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 from llm_server.accounts.caller import Caller
-from llm_server.accounts.counts import add_to
 from llm_server.accounts.limits import holder_of, limits_of, too_many_at_once
+from llm_server.cluster.capabilities import Requirements
 from llm_server.cluster.model import Model
-from llm_server.cluster.offers import Needs
 from llm_server.cluster.tokenizer import Tokenizer
 from llm_server.config.schema import Settings
 from llm_server.errors import ContextTooLong, InvalidRequest
-from llm_server.generation import CONSTRAINT_OPTIONS, Generation
+from llm_server.generation import Generation
 from llm_server.tasks import Batch, Rerank, Task
-from llm_server.text.batches import sizes
 from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, cut_to, estimate_tokens, fitted, tokens_in
 from llm_server.text.prompts import with_system_text
+from llm_server.util.counters import add_to
 from llm_server.workers.job import Job
 from llm_server.workers.moderator import Moderator
 
 
-class Plan(NamedTuple):
+@dataclass(slots=True)
+class Plan:
     task: Task
     prompt_tokens: int
-    needs: Needs
-    most_tokens: int  # that the whole request may come to be charged
-    may_not_fit: bool = False  # it looks too long, but no tokenizer could say
+    requirements: Requirements
+    max_charge: int  # the most tokens that the whole request may be charged
+    choices: int = 1
+    may_not_fit: bool = False  # The prompt looks too long, but no tokenizer could say.
 
 
-def plan_of_slice(batch: Batch, model: Model, total: int) -> Plan:
-    each = sizes(batch)
-    return Plan(batch, sum(each), Needs(min(max(each), model.context_size or 0)), total)
-
-
-def _plan_of(generation: Generation, tokens: int, needs: Needs, may_not_fit: bool = False) -> Plan:
+def _plan_of(generation: Generation, tokens: int, requirements: Requirements) -> Plan:
     most = tokens + generation.max_tokens * generation.choices
-    return Plan(generation, tokens, needs, most, may_not_fit)
+    return Plan(generation, tokens, requirements, most, generation.choices)
 
 
 def _beyond_tier(what: str, tokens: int, caller: Caller) -> ContextTooLong:
@@ -53,9 +48,9 @@ def _beyond_tier(what: str, tokens: int, caller: Caller) -> ContextTooLong:
 
 
 class Preparer:
-    def __init__(self, tokenizer: Tokenizer, moderator: Moderator | None = None) -> None:
+    def __init__(self, tokenizer: Tokenizer, moderator: Moderator) -> None:
         self._tokenizer = tokenizer
-        self._moderator = moderator or Moderator()
+        self._moderator = moderator
         self._in_progress: Counter[str] = Counter()
 
     def plan(self, job: Job, model: Model, settings: Settings) -> Plan:
@@ -100,26 +95,26 @@ class Preparer:
             add_to(self._in_progress, holder, -1)
 
     def _plan(self, job: Job, model: Model, settings: Settings) -> Plan:
-        asked, its = job.task, model.settings
+        asked, preset = job.task, model.settings
         assert isinstance(asked, Generation), "a batch needs no preparing"
         usual = DEFAULT_REPLY_TOKENS if asked.messages is None else settings.max_new_tokens
         length = min(asked.max_tokens or usual, settings.max_new_tokens)
         generation = asked.copy()
         generation.model, generation.max_tokens = model.name, job.caller.within_length(length)
-        generation.samplers = its.defaults.values | asked.samplers | its.forced.values
-        if "grammar" in generation.samplers and asked.options.keys() & CONSTRAINT_OPTIONS:
-            if "grammar" in its.forced.values or "grammar" in asked.samplers:
+        generation.samplers = preset.defaults.values | asked.samplers | preset.forced.values
+        if "grammar" in generation.samplers and asked.options.output:
+            if "grammar" in preset.forced.values or "grammar" in asked.samplers:
                 message = "A reply can follow a grammar or another output format, but not both."
                 raise InvalidRequest(message, field="grammar")
             del generation.samplers["grammar"]  # the request's format beats the model's default
         model.check(generation.features())
         if self._moderator.applies(job.caller, generation, settings):
             generation = self._moderator.moderate(generation, settings)
-        if its.system_prompt:
-            if generation.batch and not isinstance(generation.batch[0], str):
+        if preset.system_prompt:
+            if generation.has_token_ids:
                 message = "This model has a system prompt, so it takes text and not token ids."
                 raise InvalidRequest(message, field="prompt")
-            generation = with_system_text(generation, its.system_prompt)
+            generation = with_system_text(generation, preset.system_prompt)
         reserve = min(asked.max_tokens or DEFAULT_REPLY_TOKENS, generation.max_tokens)
         if allowed := job.caller.tier.max_context:
             generation = self._within_tier(generation, model, reserve, allowed, job.caller)
@@ -154,7 +149,7 @@ class Preparer:
         if generation.uses_beams and model.regular.able(features | {"beams"}):
             features |= {"beams"}
         if not (contexts := model.contexts(features, even_down=not generation.trim)):
-            return _plan_of(generation, estimate_tokens(generation), Needs(0, features))
+            return _plan_of(generation, estimate_tokens(generation), Requirements(0, features))
         largest = min(max(contexts), generation.context_limit or max(contexts))
         # One that is down may return while this waits.
         smallest = min(largest, *contexts, *model.contexts(features, even_down=True))
@@ -162,10 +157,11 @@ class Preparer:
         try:
             generation, tokens = fitted(generation, largest, count, reserve, smallest)
         except ContextTooLong:
-            beyond = Needs(largest + 1, features)
+            beyond = Requirements(largest + 1, features)
             roomier = model.regular.suited(beyond)
             if largest < max(contexts) or not any(it.is_working for it in roomier):
                 raise
             return _plan_of(generation, estimate_tokens(generation), beyond)  # a context is unknown
-        needs = Needs(min(tokens + reserve, largest), features)
-        return _plan_of(generation, tokens, needs, may_not_fit=tokens >= largest)
+        plan = _plan_of(generation, tokens, Requirements(min(tokens + reserve, largest), features))
+        plan.may_not_fit = tokens >= largest
+        return plan

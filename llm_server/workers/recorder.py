@@ -8,22 +8,19 @@ import orjson
 
 from llm_server.config.live import LiveConfig
 from llm_server.database.journal import Journal
+from llm_server.database.request_log import TEXT_COLUMNS
 from llm_server.database.usage import USAGE_COLUMNS
 from llm_server.errors import Aborted, Crashed, ServerError
-from llm_server.events import Choice, Finished
-from llm_server.generation import Generation, Json, message_text
+from llm_server.events import Finished
+from llm_server.generation import Json
 from llm_server.metrics import Metrics
-from llm_server.tasks import Embedding, Rerank, Task
-from llm_server.text.messages import beside_content
+from llm_server.text.log_text import parameters_of, start_of, texts_of
 from llm_server.workers.job import Job
-from llm_server.workers.tally import Tally
+from llm_server.workers.rejections import RejectionLimiter
 
 log = logging.getLogger(__name__)
 request_log = logging.getLogger("llm_server.requests")
 
-_REFUSED_CHARACTERS = 1000
-_CUT = {"role": "cut", "content": "The rest was not stored."}
-_LONGEST_TEXT = 2_000_000  # characters; a longer prompt keeps its end, which is what is answered
 _WARNING_SECONDS = 10
 _IMPERSONAL_HEADERS = ("accept", "content-length", "content-type", "user-agent")
 _LINE_FIELDS = (
@@ -37,7 +34,7 @@ class Recorder:
         self._config = config
         self._journal = journal
         self._metrics = metrics
-        self.tally = Tally(config)
+        self.rejections = RejectionLimiter(config)
         self.dropped_at = float("-inf")
         self._dropped = 0
         self._warned_at = float("-inf")
@@ -59,27 +56,33 @@ class Recorder:
         """Keeps the row that a request in progress is to get if this process dies."""
         error, usage = Crashed(), job.usage_so_far()
         row = _facts(job, error, Finished([], usage) if usage else None)
-        with contextlib.suppress(OSError):  # rows that are dropped raise the alarm already
-            self._journal.running.put(row | {"error": f"{error.code}: {error}", "headers": None})
+        row |= {"error": f"{error.code}: {error}", "parameters": parameters_of(job.task, False)}
+        with contextlib.suppress(OSError):  # Rows that are dropped raise the alarm already.
+            self._journal.running.put(row)
 
     def sum_up_refusals(self) -> None:
-        for row in self.tally.end_window():
+        for row in self.rejections.end_window():
             self._append(row)
 
     def _texts(self, job: Job, error: ServerError | None, result: Finished | None) -> Json:
+        """Returns the columns that can hold users' text."""
+        task, headers = job.task, job.headers
         if not self._config.settings.log_prompts or job.caller.forbids_logging:
-            return {
-                "headers": _json({k: v for k, v in job.headers.items() if k in _IMPERSONAL_HEADERS})
-            }
+            headers = {name: headers[name] for name in _IMPERSONAL_HEADERS if name in headers}
+            return {"headers": _json(headers), "parameters": parameters_of(task, with_text=False)}
+        # Anyone could otherwise fill the disk with requests that cost them nothing.
+        is_whole = result is not None or not error or error.outcome == "failed"
+        texts: Json = {"headers": _json(headers), "error": error and f"{error.code}: {error}"}
         try:
-            return _texts(job.task, error, result)
-        except Exception:  # the charge must stand all the same
+            texts["parameters"] = parameters_of(task, with_text=is_whole)
+            return texts | (texts_of(task, result) if is_whole else {"prompt": start_of(task)})
+        except Exception:  # The charge must stand all the same.
             log.exception("The text of request %s could not be recorded.", job.id)
-            return {}
+            return texts
 
     def _keep(self, job: Job, facts: Json, texts: Json) -> None:
         row = facts | texts
-        if kept := row if row["charged"] else self.tally.to_store(job.caller.network, row):
+        if kept := row if row["charged"] else self.rejections.to_store(job.caller.network, row):
             request_log.info("", extra={"fields": {name: facts[name] for name in _LINE_FIELDS}})
             self._append(kept)
 
@@ -124,10 +127,7 @@ def _facts(job: Job, error: ServerError | None, result: Finished | None) -> Json
         "backend_url": last and last.backend.settings.address,
         "request_url": job.url,
         "error": error and error.code,  # an engine's own words may quote the prompt
-        "headers": _json(job.headers),
-        "parameters": _json(_numeric_parameters(job.task)),
-        "prompt": None,
-        "response": None,
+        **dict.fromkeys(TEXT_COLUMNS),
         "end_user": job.caller.user or None,
         # The rest goes only into the totals.
         "account": job.caller.account,
@@ -141,73 +141,6 @@ def _outcome(error: ServerError | None, result: Finished | None) -> str:
     if error is None:
         return "served"
     return "failed" if result and error.outcome == "refused" else error.outcome
-
-
-def _numeric_parameters(task: Task) -> Json:
-    if not isinstance(task, Generation):
-        return {"inputs": len(task.inputs)}
-    numbers = {k: v for k, v in task.samplers.items() if isinstance(v, int | float)}
-    return {"max_tokens": task.max_tokens or None, "n": task.n, **numbers}
-
-
-def _texts(task: Task, error: ServerError | None, result: Finished | None) -> Json:
-    """The columns that `log_prompts: false` leaves without users' text. Vectors are never kept."""
-    texts: Json = {"error": error and f"{error.code}: {error}"}
-    if result is None and error and error.outcome != "failed":
-        # Or anyone could fill the disk with requests that cost them nothing.
-        return texts | {"prompt": _start_of(task)}
-    prompt = _prompt(task)
-    texts["prompt"] = prompt[-_LONGEST_TEXT:]
-    if isinstance(task, Rerank):
-        texts["response"] = result and _json([score for (score,) in result.rows])
-    elif isinstance(task, Generation):
-        texts["response"] = result and _response(result.choices)
-        parameters = _numeric_parameters(task) | task.samplers | task.options | {"stop": task.stop}
-        if len(stored := _json(parameters)) <= _LONGEST_TEXT:
-            texts["parameters"] = stored
-    return texts
-
-
-def _start_of(task: Task) -> str:
-    """A chat stays readable as one, and ends with a message of the role `cut`."""
-    if not (isinstance(task, Generation) and task.messages):
-        return _prompt(task)[:_REFUSED_CHARACTERS]
-    if (
-        len(task.messages) < _REFUSED_CHARACTERS
-        and len(whole := _prompt(task)) <= _REFUSED_CHARACTERS
-    ):
-        return whole
-    kept: list[Json] = []
-    for message in task.messages:
-        shown = {"role": message["role"], "content": message_text(message)[:_REFUSED_CHARACTERS]}
-        while len(_json([*kept, shown, _CUT])) > _REFUSED_CHARACTERS:
-            if not shown["content"]:
-                return _json([*kept, _CUT])
-            shown["content"] = shown["content"][:-50]
-        kept.append(shown)
-    return _json([*kept, _CUT])
-
-
-def _prompt(task: Task) -> str:
-    if isinstance(task, Rerank):
-        return _json({"query": task.query, "documents": task.inputs})
-    if isinstance(task, Embedding):
-        return _json(task.inputs)
-    if task.messages is not None:
-        return _json([_without_media(message) for message in task.messages])
-    return _json(task.batch) if task.batch else task.memory + task.prompt
-
-
-def _without_media(message: Json) -> Json:
-    if not isinstance(content := message.get("content"), list):
-        return message
-    parts = [part if part["type"] == "text" else {"type": part["type"]} for part in content]
-    return message | {"content": parts}
-
-
-def _response(choices: list[Choice]) -> str:
-    stored = [{"text": choice.text, **beside_content(choice.parts)} for choice in choices]
-    return choices[0].text if len(stored) == len(stored[0]) == 1 else _json(stored)
 
 
 def _json(value: object) -> str:

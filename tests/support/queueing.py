@@ -7,9 +7,11 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from itertools import count
 
-from llm_server.queue.backends import Declaration
+from llm_server.queue.backends import Registration
+from llm_server.queue.connection import RedisClient
 from llm_server.queue.priority_queue import PriorityQueue
-from llm_server.queue.ticket import Leg, Limits, Release, Ticket, cost_of
+from llm_server.queue.shared_store import SharedStore
+from llm_server.queue.ticket import AttemptStats, Limits, Release, Ticket, cost_of
 
 _REAL_TIME = b"call('TIME')"
 _GIVEN_TIME = b"{ string.match(table.remove(ARGV), '(%d+) (%d+)') }"
@@ -38,19 +40,19 @@ class Clock:
             self._client.delete("llm:pausing")
 
 
-class _ClockedQueue(PriorityQueue):
+class _ClockedClient(RedisClient):
     """The same scripts, told the time in a last argument."""
 
     def __init__(self, url, clock):
-        super().__init__(url, lease=10**6, grace=10**5)
+        super().__init__(url)
         self.owner, self._clock = f"owner{next(clock.owners)}", clock
-        for script in self._scripts.values():
-            assert script.source.count(_REAL_TIME) == 1
-            script.source = script.source.replace(_REAL_TIME, _GIVEN_TIME)
-            script.sha = hashlib.sha1(script.source).hexdigest()
+        for name, (_, source) in self.scripts.items():
+            assert source.count(_REAL_TIME) == 1
+            source = source.replace(_REAL_TIME, _GIVEN_TIME)
+            self.scripts[name] = hashlib.sha1(source).hexdigest(), source
 
-    def _run(self, script, *arguments):
-        return super()._run(script, *arguments, self._clock.tick())
+    def run(self, script, *arguments):
+        return super().run(script, *arguments, self._clock.tick())
 
 
 class Process:
@@ -59,7 +61,8 @@ class Process:
     def __init__(self, redis):
         self.redis = redis.client
         self.clock = vars(redis).setdefault("clock", Clock(redis))
-        self.queue = _ClockedQueue(redis.url, self.clock)
+        client = _ClockedClient(redis.url, self.clock)
+        self.queue, self.store = PriorityQueue(client, lease=10**6), SharedStore(client)
         self.queue.restore(first_start=True)
         self.tickets = {}
         self.asked_to_pause = []  # (ticket, whether only if it has not begun)
@@ -93,16 +96,16 @@ class Process:
         assert self.admit(new, held=0).arrival
         return new
 
-    def release(self, ticket, cost=None, leg=None):
+    def release(self, ticket, cost=None, stats=None):
         """Returns this process's tickets that got a slot because of it."""
-        self.queue.release(ticket.id, Release(ticket.cost if cost is None else cost, leg=leg))
+        self.queue.release(ticket.id, Release(ticket.cost if cost is None else cost, stats=stats))
         self.tickets.pop(ticket.id, None)
         return self.take_grants()
 
     def wait(self, seconds, preempt_after=0):
         """Returns this process's tickets that have a slot when that time has passed."""
         self.clock.advance(seconds)
-        self.queue.nudge(preempt_after)
+        self.queue.schedule(preempt_after)
         return self.take_grants()
 
     def take_grants(self):
@@ -121,8 +124,10 @@ class Process:
     def measure(self, backend, step, prefill=1e-4):
         """Has an idle backend show its seconds per token, of a reply and of a prompt."""
         first_token = 1000 * prefill
-        leg = Leg(first_token, first_token + 100 * step, tokens=101, prompt=1000, cached=0)
-        self.release(self.add("measuring", [(backend, 1)], model="measuring"), leg=leg)
+        stats = AttemptStats(
+            first_token, first_token + 100 * step, tokens=101, prompt=1000, cached=0
+        )
+        self.release(self.add("measuring", [(backend, 1)], model="measuring"), stats=stats)
 
     @property
     def running(self):
@@ -138,7 +143,7 @@ class Engine:
     cache: OrderedDict = field(default_factory=OrderedDict)
 
     def run(self, ticket):
-        chat = ticket.marks[0] if ticket.marks else None
+        chat = ticket.prefix_hashes[0] if ticket.prefix_hashes else None
         cached = min(self.cache.pop(chat, 0), ticket.prompt)
         if chat:
             self.cache[chat] = ticket.prompt
@@ -146,7 +151,7 @@ class Engine:
             self.cache.popitem(last=False)
         first_token = self.step + self.prefill * (ticket.prompt - cached)
         seconds = first_token + self.step * (ticket.reply - 1)
-        return Leg(first_token, seconds, ticket.reply, ticket.prompt, cached)
+        return AttemptStats(first_token, seconds, ticket.reply, ticket.prompt, cached)
 
 
 @dataclass
@@ -155,24 +160,26 @@ class Turn:
     sent: float
     then: object  # called when it has ended
     waited: float = 0
-    leg: Leg | None = None
+    stats: AttemptStats | None = None
 
 
 class Fleet:
     """Simulated engines behind the real queue. `turns` are those begun, in that order."""
 
-    NUDGE_SECONDS = 0.5
+    SCHEDULE_SECONDS = 0.5
 
     def __init__(self, redis, **engines):
         self.process, self.engines, self.turns = Process(redis), engines, []
         self.clock, self.waiting = self.process.clock, {}
         self._events, self._order = [], count()
-        self.process.queue.declare([Declaration(name, it.slots) for name, it in engines.items()])
-        self._nudge()
+        self.process.queue.register_backends(
+            [Registration(name, it.slots) for name, it in engines.items()]
+        )
+        self._schedule()
 
     def send(self, client, prompt=100, reply=50, chat=None, then=None, **fields):
         backends = [(name, engine.slots) for name, engine in self.engines.items()]
-        fields |= {"cost": cost_of(prompt, reply), "marks": [chat] if chat else []}
+        fields |= {"cost": cost_of(prompt, reply), "prefix_hashes": [chat] if chat else []}
         ticket = self.process.add(client, backends, prompt=prompt, reply=reply, **fields)
         turn = self.waiting[ticket.id] = Turn(ticket, self.clock.now, then)
         self._begin([ticket] * bool(ticket.backend) + self.process.take_grants())
@@ -198,20 +205,20 @@ class Fleet:
             event()
         return self.turns[before:]
 
-    def _nudge(self):
+    def _schedule(self):
         if self.waiting:
             self._begin(self.process.wait(0))
-        self.after(self.NUDGE_SECONDS, self._nudge)
+        self.after(self.SCHEDULE_SECONDS, self._schedule)
 
     def _begin(self, tickets):
         for ticket in tickets:
             turn = self.waiting.pop(ticket.id)
             turn.waited = self.clock.now - turn.sent
-            turn.leg = self.engines[ticket.backend].run(ticket)
+            turn.stats = self.engines[ticket.backend].run(ticket)
             self.turns.append(turn)
-            self.after(turn.leg.seconds, lambda turn=turn: self._end(turn))
+            self.after(turn.stats.seconds, lambda turn=turn: self._end(turn))
 
     def _end(self, turn):
-        self._begin(self.process.release(turn.ticket, leg=turn.leg))
+        self._begin(self.process.release(turn.ticket, stats=turn.stats))
         if turn.then:
             turn.then()

@@ -15,7 +15,7 @@ import redis
 import requests
 import yaml
 
-from llm_server.folders import scratch_folder
+from llm_server.util.folders import scratch_folder
 from tests.support import forking
 from tests.support.clients import caller_headers
 from tests.support.ports import HOST, free_port, is_listening, listening_sockets

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from llm_server.secrecy import digest
+from llm_server.util.redaction import digest
 from tests.support.admin import admin_of
 from tests.support.clients import APIS, begin, generate, in_parallel, wait_until
 from tests.support.dialects import WAYS, ask

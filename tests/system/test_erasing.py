@@ -94,6 +94,10 @@ def test_what_came_without_a_key_is_erased_by_address_or_by_request(server, engi
     stored = [row_of(server, it)["prompt"] for it in (first, single, housemate, kept)]
     assert stored[:3] == [None, None, "His own"] and "Fine" in stored[3]
     assert files_with(server, b"Her secret") == files_with(server, b"Oops") == []
+    again = server.cli("erase", "--request", f"msg_{row_of(server, single)['request_id']}0")
+    assert "Erased 0 rows" in again.stderr
+    mistyped = server.cli("erase", "--request", "0123", check=False)
+    assert (mistyped.returncode, "No row has that id" in mistyped.stderr) == (1, True)
     for flags in ([], ["--address", "10.0.0.0/8"]):
         refused = server.cli("erase", *flags, check=False)
         assert (refused.returncode, "address" in refused.stderr) == (1, True)

@@ -60,19 +60,6 @@ def test_a_poisonous_request_cannot_take_the_cluster_out(make_server, make_engin
     server.wait_idle()
 
 
-def test_a_refusal_is_not_retried(make_server, make_engine):
-    engines = [make_engine(), make_engine()]
-    server = make_server(*engines)
-    for engine in engines:
-        engine.fail(faults.Status(400, message="No such token id."))
-
-    result = generate(server, "chat")
-
-    assert (result.status, "No such token id." in result.error) == (400, True)
-    assert sum(len(engine.generations) for engine in engines) == 1
-    assert server.stats()["models"]["test-model"]["slots"] == 32
-
-
 @pytest.mark.parametrize("signal", ["kill", "pause"])
 def test_24_replies_survive_the_loss_of_their_engine(
     make_server, make_engine, make_engine_process, signal

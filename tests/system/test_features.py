@@ -3,6 +3,7 @@
 import json
 import re
 
+import jsonschema
 import pytest
 
 from llm_server.features import FEATURES
@@ -16,7 +17,8 @@ pytestmark = pytest.mark.xdist_group("features")
 FLAVOURS = {mode: "hosted" if mode == "openai" else mode for mode in BACKENDS}
 engines, server = shared_fleet(
     {mode: {"flavour": flavour} for mode, flavour in FLAVOURS.items()}
-    | {"bare": {"has_chat_template": False}},
+    | {"bare": {"has_chat_template": False}}
+    | {"toolless": {"flavour": "transformers", "quirks": {"reads_tools": False}}},
     default_model="vllm",
 )
 
@@ -94,9 +96,10 @@ def test_each_field_is_honoured_or_refused(server, engines, mode):
     for field, (feature, api, fields, pattern) in ASKED.items():
         engine.reset()
         result = generate(server, api, prefix=f"/{mode}", **fields)
-        sent = json.dumps([it.body for it in engine.generations])
+        asked = [it.body for it in engine.generations if it.job.max_tokens > 1]  # and no trial
+        sent = json.dumps(asked)
         is_honoured = result.status == 200 and re.search(pattern, sent)
-        is_refused = result.status == 400 and field in result.error and not engine.generations
+        is_refused = result.status == 400 and field in result.error and not asked
         if feature not in BACKENDS[mode].supports:
             is_right = is_refused
         else:
@@ -113,6 +116,48 @@ def test_a_model_with_no_chat_template_refuses_what_needs_one(server, field):
 
     assert (refused.status, field in refused.error) == (400, True)
     assert refused.body["error"]["code"] == "unsupported_parameter"
+
+
+def test_tools_that_transformers_would_drop_are_refused(server):
+    refused = generate(server, "chat", prefix="/toolless", tools=TOOLS)
+
+    assert (refused.status, "tools" in refused.error) == (400, True)
+    assert generate(server, "chat", prefix="/toolless").text == words(5)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "unknown"}}},
+        {"tool_choice": "required"},
+    ],
+)
+def test_a_forced_tool_must_be_among_the_tools(server, engines, fields):
+    refused = generate(server, "chat", prefix="/ollama", **fields)
+
+    assert (refused.status, refused.body["error"]["param"]) == (400, "tool_choice")
+    assert not engines["ollama"].generations
+
+
+def test_kobolds_route_honours_or_refuses_too(server, engines):
+    assert generate(server, json_schema=SCHEMA, images=[], n=1, logprobs=False).status == 200
+    assert "marked" in str(engines["vllm"].last.body["response_format"])
+    for field, value in {"images": [PIXELS], "n": 2, "logprobs": True}.items():
+        refused = generate(server, **{field: value})
+        assert (refused.status, f"field {field}" in refused.error) == (400, True)
+
+
+def test_the_definitions_of_forced_tools_stay_apart_on_ollama(server, engines):
+    def tool(name, section, kind):
+        argument = {"properties": {"a": {"$ref": f"#/{section}/T"}}, section: {"T": {"type": kind}}}
+        return {"type": "function", "function": {"name": name, "parameters": argument}}
+
+    tools = [tool("f", "$defs", "string"), tool("g", "definitions", "integer")]
+    generate(server, "chat", prefix="/ollama", tools=tools, tool_choice="required")
+
+    is_valid = jsonschema.Draft202012Validator(engines["ollama"].last.body["format"]).is_valid
+    calls = [{"name": name, "arguments": {"a": value}} for name in "fg" for value in ("x", 1)]
+    assert list(map(is_valid, calls)) == [True, False, False, True]
 
 
 def test_a_model_with_no_chat_template_keeps_its_schema(server, engines):

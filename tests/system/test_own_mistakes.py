@@ -25,10 +25,10 @@ def spoil(owner, name, is_due):
 
 def load(app, load=Application.load):
     from llm_server.text.reply import Reply
-    from llm_server.workers import inference, mailbox
+    from llm_server.workers import attempt, mailbox
     spoil(Reply, "add", lambda reply, delta: "add" in delta.text)
     spoil(Reply, "finish", lambda reply: "finish" in reply.text)
-    spoil(inference, "_leg", lambda job, usage: "_leg" in job.reply.text)
+    spoil(attempt.Attempt, "stats", lambda attempt, usage: "stats" in attempt._reply.text)
     spoil(mailbox.Mailbox, "_pop", lambda box: "_pop" in repr(box._events))
     return load(app)
 
@@ -57,7 +57,7 @@ def assert_no_harm_is_left(server, engine, place, logged_before):
     assert generate(server).text == words(5)
 
 
-@pytest.mark.parametrize("place", ["add", "finish", "_leg"])
+@pytest.mark.parametrize("place", ["add", "finish", "stats"])
 def test_a_blocking_request_gets_a_500(server, engine, place):
     logged = len(server.log())
     engine.reset()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from llm_server.wire.pacing import MANY_STREAMS, SEVERAL_REPLIES
+from llm_server.wire.pacing import MANY_STREAMS, SEVERAL_STREAMS
 from tests.support.clients import (
     STREAMING_APIS,
     begin,
@@ -23,7 +23,7 @@ MORE_STOPS_THAN_IT_TAKES = [f"never {number}" for number in range(5)]
 
 @pytest.fixture
 def busy(server, engine):
-    with others_running(server, engine, SEVERAL_REPLIES):
+    with others_running(server, engine, SEVERAL_STREAMS):
         yield server
 
 
@@ -102,7 +102,7 @@ def test_nothing_of_a_rarely_read_reply_is_lost_when_its_engine_breaks_off(busy,
 
 def test_a_slow_engine_is_not_taken_for_silent_but_a_silent_one_is(make_server, engine, cleanup):
     server = make_server(engine, concurrent_gens=8, silence_timeout=1.5)
-    for number in range(SEVERAL_REPLIES):  # these never begin, so they cannot fall silent
+    for number in range(SEVERAL_STREAMS):  # these never begin, so they cannot fall silent
         engine.hold(times=1)
         cleanup.enter_context(begin(server, "chat-stream", ip=f"10.9.0.{number}"))
         engine.wait_running(number + 1)
@@ -110,7 +110,7 @@ def test_a_slow_engine_is_not_taken_for_silent_but_a_silent_one_is(make_server, 
     engine.pace(0.3, times=1)
 
     assert generate(server, "completions", max_tokens=100).text == words(8)
-    assert (was_to_close(engine), len(engine.generations)) == (True, SEVERAL_REPLIES + 1)
+    assert (was_to_close(engine), len(engine.generations)) == (True, SEVERAL_STREAMS + 1)
 
     engine.fail(faults.Silence(after=10), times=1)
     assert "no token for 1.5 s" in generate(server, "completions", max_tokens=100).error

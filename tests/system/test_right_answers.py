@@ -84,3 +84,11 @@ def test_a_hosted_api_publishes_nothing_until_a_model_is_named(make_server, make
     server.edit_config(cluster=[hosted.entry(name="hosted", model="theirs")])
     admin.wait_for("hosted", notice=None)
     assert generate(server, prefix="/theirs").status == 200
+
+
+def test_a_lent_model_that_is_away_is_not_answered_by_our_only_model(make_server, engine):
+    server = make_server(engine)
+    server.cli("token", "add", "--lender", "--models", "lent-model")
+
+    assert generate(server, "chat", model="lent-model").status == 404
+    assert generate(server, "chat", model="any").status == 200

@@ -68,6 +68,8 @@ def test_a_private_network_needs_none(server, ip):
         {"X-Real-IP": PUBLIC},
         {"CF-Connecting-IP": PUBLIC},
         {"Forwarded": f"for={PUBLIC}"},
+        {"X-Forwarded-For": "127.0.0.1", "CF-Connecting-IP": PUBLIC},
+        {"X-Forwarded-For": "10.0.0.1", "Forwarded": 'for="[2001:db8::1]:80";proto=https'},
     ],
 )
 def test_a_caller_who_is_not_known_to_be_local_counts_as_public(server, headers):
@@ -132,6 +134,7 @@ def test_a_strangers_page_needs_a_key(server, key, api):
         ("http://[", None, False),
         ("http://192.168.1.20:PORT", "192.168.1.20:PORT", True),
         ("http://my-pc.local:PORT", "my-pc.local:PORT", True),
+        ("http://my-pc.fritz.box:PORT", "my-pc.fritz.box:PORT", True),
         ("http://localhost:8000", None, True),
         ("http://[::1]:8000", None, True),
         ("http://tauri.localhost", None, True),
@@ -147,6 +150,17 @@ def test_which_pages_may_call_without_a_key(server, origin, host, is_served):
     assert generate(server, headers=headers).status == (200 if is_served else 403)
 
 
+def test_a_foreign_name_on_a_forwarded_port_is_not_our_page(server):
+    """As through Docker or `ssh -L`, where no proxy vouches for the name."""
+    headers = {"Origin": "http://rebound.example:81", "Host": "rebound.example:81"}
+
+    assert requests.post(f"{server.url}/api/chat", json=CHAT, headers=headers).status_code == 403
+
+
+def test_a_key_counts_under_any_scheme(server, key):
+    assert generate(server, ip=PUBLIC, headers={"Authorization": f"Token {key}"}).status == 200
+
+
 def test_a_page_may_not_send_the_headers_of_a_proxy(server):
     asked = {"Access-Control-Request-Headers": "content-type,x-forwarded-host"}
 
@@ -156,7 +170,7 @@ def test_a_page_may_not_send_the_headers_of_a_proxy(server):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda it: it[:-1], lambda it: it[1:], str.upper, "<{}>".format]
+    "damage", [lambda it: it[:-1], lambda it: it[1:], lambda it: it[-40:], str.upper, "<{}>".format]
 )
 def test_a_damaged_key_is_refused_and_its_prompt_is_not_stored(server, key, damage):
     result = generate(server, prompt="A secret", key=damage(key))

@@ -41,7 +41,7 @@ def every_page(database, **wanted):
 
 
 def test_paging_finds_each_matching_row_once_under_any_filters(database, monkeypatch):
-    monkeypatch.setattr(browsing, "MOST_SEARCHED", 9)
+    monkeypatch.setattr(browsing, "MAX_SEARCHED", 9)
     dice = random.Random(0)
     rows = [
         row(number, **{by: dice.choice(values) for by, values in VALUES.items()})
@@ -64,7 +64,7 @@ def test_paging_finds_each_matching_row_once_under_any_filters(database, monkeyp
 
 
 def test_a_search_stops_after_so_many_rows_and_says_where(database, monkeypatch):
-    monkeypatch.setattr(browsing, "MOST_SEARCHED", 10)
+    monkeypatch.setattr(browsing, "MAX_SEARCHED", 10)
     rows = [row(n, token="ab"[n % 2], model="fg"[n % 2]) for n in range(1, 31)]
     database.run(insert_rows, [row(0, token="a", model="g"), *rows])
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from llm_server.duties.alerts import Trouble
+from llm_server.background.alerts import Alert
 from tests.support.queueing import Process
 
-DOWN = {"gpu": Trouble("Down.", "Up.")}
+DOWN = {"gpu": Alert("Down.", "Up.")}
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def watch(real_redis):
             for process, seen in zip(
                 processes, (troubles, troubles if others is None else others), strict=True
             ):
-                told += [(second, line) for line in process.queue.alerts(seen)]
+                told += [(second, line) for line in process.store.alerts(seen)]
             processes[0].clock.advance(1)
         return told
 

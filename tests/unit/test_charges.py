@@ -6,10 +6,11 @@ import pytest
 
 from llm_server.accounts.quotas import Quotas
 from llm_server.database.connection import DatabaseError
-from llm_server.database.usage import DAY, day_of
+from llm_server.database.usage import DAY, Totals, day_of
 from llm_server.generation import Delta, Generation
+from llm_server.queue.connection import RedisClient
 from llm_server.queue.priority_queue import PriorityQueue
-from llm_server.text.fitting import most_tokens
+from llm_server.text.fitting import max_prompt_tokens
 from llm_server.text.reply import Reply
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -29,12 +30,12 @@ def user(content):
     ids=["bytes", "messages", "images"],
 )
 def test_a_prompt_is_bounded_by_its_bytes(generation, bound):
-    assert most_tokens(generation) == bound
+    assert max_prompt_tokens(generation) == bound
 
 
 def charged(reported, *, n=1, chunks=4, text=" w"):
     reply = Reply(Generation(prompt="Hello", max_tokens=50, n=n))
-    reply.next_leg()
+    reply.begin_attempt()
     for index in range(n):
         for _ in range(chunks):
             reply.add(Delta(text=text, index=index))
@@ -57,7 +58,7 @@ def test_a_count_that_makes_no_sense_is_estimated(nonsense):
 @pytest.mark.parametrize("counts", ["each choice", "all choices"])
 def test_a_running_count_is_charged_once_if_no_last_report_comes(counts):
     reply = Reply(Generation(prompt="Hello", max_tokens=250, n=8))
-    reply.next_leg()
+    reply.begin_attempt()
 
     for chunk in range(8 * 10):  # of two tokens each
         made = 2 * (chunk + 1 if counts == "all choices" else chunk // 8 + 1)
@@ -76,7 +77,7 @@ class NoDatabase:
 
 
 def test_a_charge_that_never_reached_the_database_ends_at_midnight(real_redis):
-    queue = PriorityQueue(real_redis.url)
+    queue = PriorityQueue(RedisClient(real_redis.url))
     Quotas(queue, NoDatabase()).seed("ann")
 
     queue.restore(charges=[("ann", "yesterday", 900, DAY, False), ("ann", "today", 7, 0, False)])
@@ -85,16 +86,12 @@ def test_a_charge_that_never_reached_the_database_ends_at_midnight(real_redis):
     assert (use.uses, use.tokens_today) == (2, 7)
 
 
-def test_without_redis_a_process_still_tells_of_what_it_has_not_written(real_redis):
-    class EmptyDatabase:
+def test_without_redis_the_databases_totals_are_told(real_redis):
+    class SomeDatabase:
         def run(self, *arguments):
-            return {}
+            return {"ann": Totals(3, 70)}
 
-    quotas = Quotas(PriorityQueue(real_redis.url), EmptyDatabase())
+    quotas = Quotas(PriorityQueue(RedisClient(real_redis.url)), SomeDatabase())
     real_redis.kill()
 
-    quotas.charge("done", "ann", 7)
-    quotas.reserve("running", "ann", 100)
-    quotas.charge("another's", "bob", 50)
-
-    assert quotas.use_of("ann") == (1, 7, 1, 100)
+    assert quotas.use_of("ann") == (3, 70, 0, 0)

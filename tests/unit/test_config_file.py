@@ -133,8 +133,6 @@ FORMS = {
     "crlf": TYPICAL.replace("\n", "\r\n"),
     "cr": TYPICAL.replace("\n", "\r"),
     "utf-16": TYPICAL.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16-be without a bom": TYPICAL.encode("utf-16-be"),
-    "ansi": TYPICAL.encode("cp1252"),
     "document markers": f"---\n{TYPICAL}...\n",
     "all indented": "".join(f"  {line}\n" for line in TYPICAL.splitlines()),
     "tab after a colon": TYPICAL.replace("required: ", "required:\t"),
@@ -155,6 +153,12 @@ def test_every_form_of_a_file_means_the_same(form):
     assert (backend.api_key, backend.concurrent_gens) == ("0123", 4)
     assert (settings.auth_required, settings.title) == (True, "Café")
     assert (model.aliases, model.system_prompt) == (("no", "1.10"), "Be kind.\nBe brief.\n")
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "cp1250", "utf-16-be"])
+def test_an_encoding_that_could_only_be_guessed_is_refused(encoding):
+    with pytest.raises(SetupError, match="save it as UTF-8"):
+        load(TYPICAL.encode(encoding))
 
 
 @pytest.mark.parametrize("secret", ["0123", "0x1F", "1e5", "1_000", "12:30", "no", "a#b", "1.50"])

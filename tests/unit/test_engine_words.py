@@ -3,12 +3,12 @@
 import pytest
 
 from llm_server.errors import BackendError, ContextTooLong
-from llm_server.llm.refusals import Refusals
+from llm_server.llm.error_patterns import ErrorPatterns
 from llm_server.wire.failures import EngineRefusal, failure
 
 
 def sorted_out(status, message, **fields):
-    return Refusals().sort(failure(status, {"error": {"message": message, **fields}}, ()))
+    return ErrorPatterns().classify(failure(status, {"error": {"message": message, **fields}}, ()))
 
 
 @pytest.mark.parametrize("status", [400, 413, 422, 500])

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from llm_server.queue.backends import Declaration
+from llm_server.queue.backends import Registration
 from tests.support.queueing import Engine, Fleet
 
 
@@ -24,7 +24,7 @@ def fast_and_slow(redis, slots=2):
 def cache_on(fleet, backend, chat, prompt):
     process = fleet.process
     process.release(
-        process.add("caching", [(backend, 1)], model="other", prompt=prompt, marks=[chat])
+        process.add("caching", [(backend, 1)], model="other", prompt=prompt, prefix_hashes=[chat])
     )
     fleet.engines[backend].cache[chat] = prompt
 
@@ -69,17 +69,17 @@ def test_a_long_queue_uses_the_slow_backend_at_once(real_redis, clients):
     assert Counter(turn.ticket.backend for turn in fleet.turns) == {"fast": 8, "slow": 8}
 
 
-@pytest.mark.parametrize(("patience", "waited"), [(30, 2 + 4 * 2.1 / 2), (1, 1)])
-def test_nobody_starves_for_a_fast_backend_that_stays_full(real_redis, patience, waited):
+@pytest.mark.parametrize(("max_pass_seconds", "waited"), [(30, 2 + 4 * 2.1 / 2), (1, 1)])
+def test_nobody_starves_for_a_fast_backend_that_stays_full(real_redis, max_pass_seconds, waited):
     fleet = fast_and_slow(real_redis)  # where a request has so far held its slot for 2.1 s
     for client in "ab":
         fleet.send(client, reply=10_000)
-    turn = fleet.send("c", patience=patience)
+    turn = fleet.send("c", max_pass_seconds=max_pass_seconds)
 
     fleet.run(10)
 
     assert turn.ticket.backend == "slow"
-    assert waited <= turn.waited <= waited + Fleet.NUDGE_SECONDS
+    assert waited <= turn.waited <= waited + Fleet.SCHEDULE_SECONDS
 
 
 def test_a_request_whose_backend_failed_takes_any_slot(real_redis):
@@ -183,10 +183,10 @@ def test_a_backlogged_client_stops_waiting_for_its_home_once_it_falls_behind(rea
     fleet.process.add("visitor", [("home", 1)], model="other")
     choosy, _ = (fleet.send("choosy", 100_000, chat="chat") for _ in range(2))
     for _ in range(3):
-        assert fleet.send("easy", 100_000, patience=0).ticket.backend
+        assert fleet.send("easy", 100_000, max_pass_seconds=0).ticket.backend
     assert not choosy.ticket.backend
 
-    fleet.send("easy", 100_000, patience=0)
+    fleet.send("easy", 100_000, max_pass_seconds=0)
 
     assert choosy.ticket.backend == "other"
 
@@ -215,7 +215,7 @@ def test_the_hit_rate_stays_high_under_a_standing_queue(real_redis):
     turns = fleet.run(25)
 
     assert sum(turn.waited > 0.1 for turn in turns) > 0.8 * len(turns)
-    assert sum(turn.leg.cached > 0 for turn in turns) > 0.9 * len(turns)  # a third by chance
+    assert sum(turn.stats.cached > 0 for turn in turns) > 0.9 * len(turns)  # a third by chance
     assert len({turn.ticket.client for turn in turns}) == 27
     assert max(turn.waited for turn in turns) < 4
 
@@ -242,12 +242,14 @@ def test_backlogged_clients_share_unequal_backends_equally(real_redis, homes):
 def test_a_grant_takes_no_more_commands_in_a_long_queue(real_redis, clients):
     fleet = fast_and_slow(real_redis)
     process, backends = fleet.process, [("fast", 2), ("slow", 2), ("third", 2)]
-    process.queue.declare([Declaration("third", 2)])
+    process.queue.register_backends([Registration("third", 2)])
     process.measure("third", 0.03)
 
     def add():
         number = len(process.tickets)
-        process.add(f"c{number % clients}", backends, prompt=900, reply=50, marks=[f"{number % 9}"])
+        process.add(
+            f"c{number % clients}", backends, prompt=900, reply=50, prefix_hashes=[f"{number % 9}"]
+        )
 
     def commands_with(waiting):
         while len(process.tickets) < waiting:

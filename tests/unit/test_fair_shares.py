@@ -121,7 +121,7 @@ def test_positions_foretell_the_order_of_service(process):
         priority = 5 if client == "a" else 9999
         process.add(client, ONE_SLOT, cost=rng.randrange(1, 900), priority=priority)
 
-    positions = process.queue.survey([], positions=True).positions
+    positions = process.queue.snapshot([], positions=True).positions
 
     assert [positions[ticket.id] for ticket in serve(process, 61)[1:]] == list(range(1, 61))
 
@@ -134,7 +134,7 @@ def test_a_request_takes_as_many_commands_in_a_long_queue_as_in_a_short_one(proc
         process.add(f"new-{waiting}")
         process.release(process.running[0])
         process.queue.beat({})
-        process.queue.survey(["gpu"], positions=True)
+        process.queue.snapshot(["gpu"], positions=True)
         return process.redis.info("stats")["total_commands_processed"] - before
 
     commands_with(10)  # loads the scripts

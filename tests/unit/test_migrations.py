@@ -14,7 +14,7 @@ from llm_server.database.keys import load_keys
 from llm_server.database.migrations import migrate
 from llm_server.database.tables import metadata
 from llm_server.errors import SetupError
-from llm_server.secrecy import digest
+from llm_server.util.redaction import digest
 from tests.support.clients import in_parallel
 
 

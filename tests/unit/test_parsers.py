@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from llm_server.config.schema import Settings
 from llm_server.errors import BackendError, InvalidRequest, blaming_the_engine
 from llm_server.generation import Generation
+from llm_server.generation_options import Options, Tools
 from llm_server.llm.chunks import read_chunks
 from llm_server.routes.anthropic.fields import MessageFields
 from llm_server.routes.http import body
@@ -27,8 +28,9 @@ from llm_server.routes.retrieval.embeddings import EmbeddingFields
 from llm_server.text.fitting import estimate_tokens
 from llm_server.text.reply import Reply
 from llm_server.text.sizes import footprint, size_of
-from llm_server.wire.answers import AnswerParser
 from llm_server.wire.framing import LULL, sse_stream
+from llm_server.wire.pacing import Pace, Pacer
+from llm_server.wire.response_parser import ResponseParser
 from tests.support.properties import cuts, seeded, split
 
 DEFAULTS = Settings()
@@ -205,7 +207,7 @@ def test_a_body_with_an_odd_value_anywhere_is_taken_or_refused(fields):
 )
 def test_a_size_includes_names_wide_characters_and_empty_arrays(value, least):
     assert least < size_of(value) < 2 * least
-    assert footprint(Generation(options={"tools": value})) > least
+    assert footprint(Generation(options=Options(Tools([{"type": value}])))) > least
 
 
 # Engines' streams
@@ -250,7 +252,7 @@ def as_stream(events):
 def check_stream(content, choices=1):
     """Whatever an engine sends is a reply or its own fault: any other error would be a 500."""
     reply = Reply(Generation(prompt="Hi", max_tokens=8, n=choices, stop=("STOP",)))
-    deltas = read_chunks(iter([content]), choices, lambda *_: BackendError("failed"))
+    deltas = read_chunks(iter([content]), choices, lambda *_: BackendError("failed"), Pace(Pacer()))
     failed = False
     try:
         while True:
@@ -297,7 +299,7 @@ HTTP = ["HTTP/1.1 200 OK\r\n", "HTTP/1.1 103 A\r\n", "Transfer-Encoding: chunked
 
 def check_answer(content, at):
     def read(chunks):
-        answer = AnswerParser()
+        answer = ResponseParser()
         try:
             return b"".join(map(answer.feed, filter(None, chunks))), answer.status, answer.is_whole
         except BackendError:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from llm_server.queue.backends import Declaration
+from llm_server.queue.backends import Registration
 from tests.support.queueing import Process
 
 AFTER = 15
@@ -130,7 +130,7 @@ def test_nothing_is_paused_for_one_who_waits_by_choice(process):
 
 
 def test_the_newest_are_called_back_when_slots_turn_out_fewer(process):
-    process.queue.declare([Declaration("gpu", 5, learns=True)])
+    process.queue.register_backends([Registration("gpu", 5, learns=True)])
     tickets = [add(process, "a", pausable=number != 3) for number in range(5)]
 
     process.queue.learn("gpu", 2, b"{}", None, surplus=3)

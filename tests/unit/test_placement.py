@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict
 
 import pytest
 
-from llm_server.cluster.placement import conversation_marks, ending_marks, ladder
+from llm_server.cluster.prefix_hashes import prefix_hashes, prefix_profile, suffix_hashes
 from llm_server.generation import Generation
 from tests.support.queueing import Process
 
@@ -59,8 +59,8 @@ class Chats:
         for chat in self.random.sample(range(CHATS), CHATS):
             self.turns[chat].append(self.prose(400))
             client = "everyone" if self.one_client else f"user-{chat}"
-            marks = conversation_marks(client, self.generation(chat))
-            running.append(self.process.add(client, backends, marks=marks))
+            hashes = prefix_hashes(client, self.generation(chat))
+            running.append(self.process.add(client, backends, prefix_hashes=hashes))
             placed[chat] = running[-1].backend
             if len(running) == at_once:
                 self.process.release(running.pop(self.random.randrange(at_once)))
@@ -116,9 +116,9 @@ def send(process, client, generation, backends):
         client,
         backends,
         prompt=len("".join(generation.texts())) // 4,
-        marks=conversation_marks(client, generation),
-        endings=ending_marks(client, generation),
-        ladder=ladder(generation),
+        prefix_hashes=prefix_hashes(client, generation),
+        suffix_hashes=suffix_hashes(client, generation),
+        prefix_profile=prefix_profile(generation),
     )
     stored = json.loads(process.redis.hget("llm:tickets", ticket.id))
     process.release(ticket)
@@ -163,7 +163,7 @@ def test_only_what_stands_before_dropped_turns_counts_as_cached(real_redis, card
 @pytest.mark.parametrize("length", [200, 4095, 4096, 100_000])
 def test_ladders_agree_as_far_as_their_prompts_do(length):
     def rungs(text):
-        written = ladder(Generation(prompt=text))
+        written = prefix_profile(Generation(prompt=text))
         return [written[at : at + 3] for at in range(2, len(written), 3)]
 
     one, other = rungs("a" * length), rungs("a" * (length // 2) + "b" + "a" * ((length - 1) // 2))
@@ -176,15 +176,19 @@ def test_ladders_agree_as_far_as_their_prompts_do(length):
 
 def test_what_is_remembered_of_conversations_is_bounded(real_redis):
     process, client = Process(real_redis), real_redis.client
-    for name in ("llm:homes", "llm:endings"):
+    for name in ("llm:prefixes", "llm:suffixes"):
         for key, count in ((name, 4000), (f"{name}:old", 4096)):
             client.hset(key, mapping={f"{key}{number}": "0 a" for number in range(count)})
 
     for number in range(200):
-        marks = [f"{number:x}"]
-        process.release(process.add(f"c{number}", FOUR, marks=marks, endings=marks))
+        prefix_hashes = [f"{number:x}"]
+        process.release(
+            process.add(
+                f"c{number}", FOUR, prefix_hashes=prefix_hashes, suffix_hashes=prefix_hashes
+            )
+        )
 
     assert len(client.keys()) < 12
-    for name in ("llm:homes", "llm:endings"):
+    for name in ("llm:prefixes", "llm:suffixes"):
         assert client.hlen(name) + client.hlen(f"{name}:old") == 4200
     assert client.zcard("llm:active:m") < 40

@@ -17,9 +17,10 @@ from llm_server.routes.kobold.handler import KoboldFields
 from llm_server.routes.openai.chat import ChatFields
 from llm_server.routes.openai.completions import CompletionFields
 from llm_server.text.fitting import fitted
+from llm_server.text.openai_options import option_fields
 from llm_server.text.stop_strings import StopFilter
-from llm_server.wire.answers import AnswerParser
-from llm_server.wire.framing import json_records, sse_events
+from llm_server.wire.framing import DONE, LULL, json_records, sse_stream
+from llm_server.wire.response_parser import ResponseParser
 from tests.support.properties import cuts, seeded, split
 
 DEFAULTS = Settings(trusted_proxies=["10.0.0.0/8"])
@@ -65,7 +66,7 @@ def test_events_survive_any_split_of_their_bytes(texts, gap, at):
     lines = [json.dumps(event, ensure_ascii=False) for event in events]
     stream = "".join(f"data: {line}{gap}" for line in [*lines, "[DONE]"]).encode()
 
-    assert list(sse_events(split(stream, at))) == events
+    assert [event for event in sse_stream(split(stream, at)) if event not in (LULL, DONE)] == events
 
 
 @seeded
@@ -88,7 +89,7 @@ def test_a_chunked_body_survives_any_split_and_is_read_to_its_end(chunks, extens
     body = b"".join(b"%X%b\r\n%b\r\n" % (len(chunk), extension, chunk) for chunk in chunks)
     head = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
     *reads, last = filter(None, split(head + body + b"0\r\n" + trailer + b"\r\n", at))
-    answer = AnswerParser()
+    answer = ResponseParser()
 
     content = b"".join(map(answer.feed, reads))
 
@@ -199,4 +200,4 @@ def test_any_value_in_any_field_is_taken_or_refused_clearly(fields, data):
         assert error.field or "JSON" in str(error)
     else:
         assert 0 <= generation.max_tokens <= DEFAULTS.max_new_tokens
-        assert orjson.dumps([generation.samplers, generation.options])
+        assert orjson.dumps([generation.samplers, option_fields(generation)])

@@ -6,8 +6,8 @@ import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from llm_server.queue.backends import Declaration
-from llm_server.queue.ticket import Leg, Release
+from llm_server.queue.backends import Registration
+from llm_server.queue.ticket import AttemptStats, Release
 from tests.support.queueing import Process
 
 SERVED_BY = {"small": "ab", "large": "bc"}  # one backend serves both
@@ -93,10 +93,10 @@ class World:
             priority=PRIORITY[client],
             cost=choose((1, 50, 5000)),
             key=choose(("", "key")),
-            marks=choose(([], ["m1", "m0"], ["m2", "m1"])),
+            prefix_hashes=choose(([], ["m1", "m0"], ["m2", "m1"])),
             prompt=choose((10, 3000)),
             reply=choose((10, 200)),
-            patience=choose((1, 30)),
+            max_pass_seconds=choose((1, 30)),
             pausable=choose((True, False)),
             user=f"user {len(self.tickets) % 3}" if client in WITH_USERS else "",
         )
@@ -112,10 +112,10 @@ class World:
             process.admit(ticket, held=0)
             assert (ticket.arrival, ticket.backend) == before
 
-    def release(self, wanted=lambda ticket: True, leg=None):
+    def release(self, wanted=lambda ticket: True, stats=None):
         process, ticket = self.pick(wanted)
         for _ in range(self.random.choice((1, 1, 2)) if ticket else 0):
-            process.queue.release(ticket.id, Release(self.random.randrange(3000), leg=leg))
+            process.queue.release(ticket.id, Release(self.random.randrange(3000), stats=stats))
             process.tickets.pop(ticket.id, None)
 
     def finish(self):
@@ -123,11 +123,13 @@ class World:
         if ticket:
             backend, choose = self.backends[ticket.backend[0]], self.random.choice
             tokens, cached = choose((1, ticket.reply, ticket.reply)), choose((-1, 0, ticket.prompt))
-            leg = Leg(0.3, 0.3 + STEP[backend.id[0]] * (tokens - 1), tokens, ticket.prompt, cached)
+            stats = AttemptStats(
+                0.3, 0.3 + STEP[backend.id[0]] * (tokens - 1), tokens, ticket.prompt, cached
+            )
             if backend.failing and self.started[ticket.id] > backend.failing.since:
                 backend.failing = None
                 self.seen["recovered"] += 1
-            self.release(lambda it: it is ticket, leg)
+            self.release(lambda it: it is ticket, stats)
 
     def fail_over(self):
         process, old = self.pick(lambda it: it.backend)
@@ -157,10 +159,12 @@ class World:
         process = self.random.choice(self.processes)
         process.queue.restore(process.tickets.values())
 
-    def declare(self):
+    def register_backends(self):
         backend, slots = self.pick_backend(), self.random.randint(1, 4)
         learns, has_returned = self.random.random() < 0.7, self.random.random() < 0.3
-        self.queue.declare([Declaration(backend.id, slots, learns, has_returned=has_returned)])
+        self.queue.register_backends(
+            [Registration(backend.id, slots, learns, has_returned=has_returned)]
+        )
         backend.slots = backend.slots if learns and backend.learns else slots
         backend.learns = learns
         backend.failing = None if has_returned else backend.failing
@@ -169,7 +173,7 @@ class World:
         backend = self.pick_backend()
         former, backend.id = backend.id, backend.id[0] if backend.id[1:] else backend.id + "'"
         for process in self.processes:
-            process.queue.declare([Declaration(backend.id, former_id=former)])
+            process.queue.register_backends([Registration(backend.id, former_id=former)])
 
     def learn(self):
         backend, slots = self.pick_backend(), self.random.randint(1, 4)
@@ -178,10 +182,10 @@ class World:
         self.queue.learn(backend.id, slots, b"{}", None, surplus)
         backend.slots = slots if backend.learns else backend.slots
 
-    def judge(self):
+    def report_health(self):
         backend, choose = self.pick_backend(), self.random.choice
         finding, rest = choose(("failed", "hung", "answering", "blameless")), choose((0, 0, 20))
-        self.queue.judge(backend.id, finding, rest)
+        self.queue.report_health(backend.id, finding, rest)
         now, failing = self.clock.now, backend.failing
         if finding in ("failed", "hung"):
             failing = backend.failing = failing or Failing(now)
@@ -195,8 +199,8 @@ class World:
         elif failing and failing.strikes == 1 and not failing.hung:
             backend.failing = None
 
-    def nudge(self):
-        self.queue.nudge(PREEMPT_AFTER)
+    def schedule(self):
+        self.queue.schedule(PREEMPT_AFTER)
 
     def let_time_pass(self):
         # An old name stands for the new one only briefly, and by then its users have moved.
@@ -208,7 +212,7 @@ class World:
                     process.queue.restore([ticket])
                     self.check()
         self.clock.advance(self.random.uniform(0.5, self.random.choice((2, 5, 40))))
-        self.nudge()
+        self.schedule()
 
     def crash(self):
         dead = self.processes.pop(self.random.randrange(3))
@@ -230,7 +234,7 @@ class World:
             process.queue.restore(process.tickets.values())
         for backend in self.backends.values():
             backend.failing = None
-            self.queue.declare([Declaration(backend.id, backend.slots, backend.learns)])
+            self.queue.register_backends([Registration(backend.id, backend.slots, backend.learns)])
 
     def end_grace(self):
         self.redis.client.set("llm:paused", 0, xx=True)
@@ -332,7 +336,8 @@ class World:
             assert any(it not in free and it not in lost for it in pool)
             assert len(pool) > 1 and int(ticket.arrival), "one that has failed is not choosy"
             assert (
-                self.clock.now - self.passed.setdefault(ticket.id, self.clock.now) < ticket.patience
+                self.clock.now - self.passed.setdefault(ticket.id, self.clock.now)
+                < ticket.max_pass_seconds
             )
             self.seen["let a worse priority by" if lost else "patient"] += 1
 
@@ -420,11 +425,11 @@ def play(redis, seed, length):
         world.release: 8,
         world.let_time_pass: 10,
         world.end_grace: 6,
-        world.judge: 4,
+        world.report_health: 4,
         world.learn: 4,
-        **dict.fromkeys((world.pause, world.fail_over, world.declare, world.retarget), 3),
+        **dict.fromkeys((world.pause, world.fail_over, world.register_backends, world.retarget), 3),
         **dict.fromkeys((world.admit_again, world.restore_again, world.outgrow), 1),
-        **dict.fromkeys((world.nudge, world.rename), 1),
+        **dict.fromkeys((world.schedule, world.rename), 1),
         **dict.fromkeys((world.crash, world.flush), 0.3),
     }
     for number in range(length):

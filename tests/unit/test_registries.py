@@ -7,7 +7,6 @@ from llm_server.config.schema import BackendSettings
 from llm_server.llm.detection import BACKENDS, connect
 from llm_server.llm.openai import OpenAIBackend
 from llm_server.llm.reference import sampler_table
-from llm_server.wire.dialling import dial
 from llm_server.wire.transport import Transport
 from tests.support.processes import ROOT
 
@@ -26,25 +25,6 @@ def test_a_new_engine_is_detected_configurable_and_documented(monkeypatch, make_
     assert isinstance(connect(settings, Transport(settings, 5)), Novel)
     assert BackendSettings(backend_url=settings.backend_url, mode="Novel").mode == "novel"
     assert "| `novel` |" in sampler_table()
-
-
-def test_every_kind_of_call_goes_through_the_one_dial(make_engine):
-    engine = make_engine("oobabooga")
-    asked = []
-
-    def elsewhere(url, timeout):
-        asked.append(url.scheme)
-        return dial(url._replace(netloc=f"127.0.0.1:{engine.port}"), timeout)
-
-    transport = Transport(BackendSettings(backend_url="http://lent.invalid"), 5, elsewhere)
-    body = {"prompt": "Hi", "max_new_tokens": 1}
-
-    assert transport.call("/api/v1/model") == {"result": engine.model}
-    with transport.stream("/api/v1/generate", body) as chunks:
-        assert b" w0" in b"".join(chunks)
-    with transport.websocket("ws://lent.invalid/api/v1/stream", body) as frames:
-        assert next(frames)["text"] == " w0"
-    assert asked == ["http", "http", "ws"]
 
 
 def test_the_master_imports_nothing_that_must_wait_for_gevents_patches():

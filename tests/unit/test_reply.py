@@ -20,6 +20,7 @@ from llm_server.events import (
     Usage,
 )
 from llm_server.generation import Delta, Generation
+from llm_server.generation_options import Options
 from llm_server.text.reply import Reply
 from tests.support.properties import cuts, seeded, split
 
@@ -72,7 +73,7 @@ class Reader:
 
 def reader(prompt="P", max_tokens=999, **fields):
     reply = Reply(Generation(prompt, max_tokens=max_tokens, **fields))
-    reply.next_leg()
+    reply.begin_attempt()
     return Reader(reply)
 
 
@@ -119,14 +120,16 @@ def test_each_choice_ends_at_its_own_first_stop_string(choices, stops, random):
 
 @seeded
 @given(texts, cuts, cuts, stop_lists, st.lists(st.booleans(), min_size=1, max_size=3))
-def test_legs_join_with_no_gap_or_repeat_and_are_counted_once(text, at, breaks, stops, reporting):
+def test_attempts_join_with_no_gap_or_repeat_and_are_counted_once(
+    text, at, breaks, stops, reporting
+):
     tokens = [it[n : n + 7] for it in split(text, at) for n in range(0, len(it), 7)]  # one a chunk
     client = reader(stop=stops)
     reply, made = client.reply, []
 
     for number, leg in enumerate(split(tokens, breaks)):
-        asked = reply.next_leg()
-        assert (asked.prompt, asked.max_tokens) == ("P" + "".join(made), 999 - len(made))
+        assert reply.begin_attempt() == 999 - len(made)
+        assert "".join(part.text for part in reply.written()) == "".join(made)
         prompt_tokens = 7 + len(made)
         for count, token in enumerate(leg, 1):
             usage = {"prompt_tokens": prompt_tokens, "completion_tokens": count}
@@ -258,7 +261,7 @@ def test_a_piece_of_the_wrong_shape_is_refused_and_the_reply_can_still_end(delta
 
 
 def test_an_echoed_prompt_is_not_cut_at_a_stop_string():
-    client = reader("Q: one\nA:", stop=("\n",), options={"echo": True})
+    client = reader("Q: one\nA:", stop=("\n",), options=Options(echo=True))
 
     client.add(Delta("Q: one\nA: two", finish_reason="stop"))
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from llm_server.cluster.slot_learning import MOST_SLOTS, Notes, learn_hit_rate, learn_slots
+from llm_server.cluster.slot_learning import MAX_SLOTS, Notes, learn_hit_rate, learn_slots
 from llm_server.llm.base import Load
 
 SAMPLE_SECONDS = 0.5
@@ -39,7 +39,7 @@ def test_slots_rise_to_what_the_engine_runs_within_six_seconds(true_slots):
 
 
 def test_slots_do_not_rise_without_end():
-    assert Learner().run(30, 10**6)[-1] == MOST_SLOTS
+    assert Learner().run(30, 10**6)[-1] == MAX_SLOTS
 
 
 def test_slots_do_not_rise_unless_they_are_used_and_more_are_wanted():

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from llm_server.queue.backends import Declaration
+from llm_server.queue.backends import Registration
 from tests.support.queueing import Process
 
 STAMP = re.compile(r"\b1\d{15}\b")  # an arrival, in microseconds
@@ -16,11 +16,11 @@ class Swapper:
 
     def __init__(self, redis, slots=1):
         self.process, self.redis, self.slots = Process(redis), redis.client, slots
-        self.declare()
+        self.register_backends()
 
-    def declare(self, loaded=None, probed_ago=0):
+    def register_backends(self, loaded=None, probed_ago=0):
         fields = {"swaps": True, "loaded": loaded, "probed_ago": probed_ago}
-        self.process.queue.declare([Declaration("gpu", self.slots, **fields)])
+        self.process.queue.register_backends([Registration("gpu", self.slots, **fields)])
         self.process.take_grants()
 
     def add(self, models, **fields):
@@ -155,11 +155,11 @@ def test_only_a_probe_since_the_last_load_says_what_is_loaded(real_redis):
     gpu.add("AB")
     gpu.pass_time(5)
 
-    gpu.declare(["A", "B"], probed_ago=10)
+    gpu.register_backends(["A", "B"], probed_ago=10)
     assert gpu.running == "A"
 
-    gpu.declare(["B"])  # A has yet to push it out
+    gpu.register_backends(["B"])  # A has yet to push it out
     assert gpu.running == "A"
 
-    gpu.declare(["A", "B"])
+    gpu.register_backends(["A", "B"])
     assert gpu.running == "AB"

@@ -4,14 +4,14 @@ import json
 from types import SimpleNamespace
 
 from llm_server.config.schema import Settings
-from llm_server.workers.tally import Tally
+from llm_server.workers.rejections import RejectionLimiter
 from tests.support.stored import make_row
 
 ROW = make_row(headers="h" * 20_000, request_url="u" * 4000, charged=False)
 
 
 def new_tally():
-    return Tally(SimpleNamespace(settings=Settings(refusals_per_minute=50)))
+    return RejectionLimiter(SimpleNamespace(settings=Settings(refusals_per_minute=50)))
 
 
 def test_rows_lose_their_text_and_then_are_only_counted():

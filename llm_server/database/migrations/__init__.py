@@ -20,7 +20,7 @@ from llm_server.errors import SetupError
 log = logging.getLogger(__name__)
 
 _HERE = Path(__file__).parent
-_PATIENCE_SECONDS = 100
+_TIMEOUT_SECONDS = 100
 
 
 def latest_revision() -> str:
@@ -95,7 +95,7 @@ def _locked(connection: sa.Connection) -> Iterator[None]:
         return
     name = str(connection.engine.url.database).encode()  # may be too long for a lock's name
     lock = f"llm-server:{hashlib.md5(name, usedforsecurity=False).hexdigest()}"
-    if not connection.scalar(sa.select(sa.func.get_lock(lock, _PATIENCE_SECONDS))):
+    if not connection.scalar(sa.select(sa.func.get_lock(lock, _TIMEOUT_SECONDS))):
         raise TimeoutError("another node is still migrating it")
     try:
         yield

@@ -14,7 +14,7 @@ local function waiting_ahead(of)
   return count + waiting_in(of.lane, of.priority)
 end
 
-local function standing(of)
+local function result_of(of)
   if of.backend ~= '' then return { 'running', of.backend, of.arrival } end
   return { 'waiting', waiting_ahead(of), of.arrival }
 end
@@ -29,7 +29,7 @@ end
 local function take_over()
   local earlier = load(ticket.replaces)
   -- Between the slices of a batch, an engine that swaps must not take its model for unwanted.
-  local keeps_model = ticket.reply == 0 and earlier and earlier.seat and backend_of(earlier.seat).record.swaps
+  local keeps_model = ticket.reply == 0 and earlier and earlier.backend_id and backend_of(earlier.backend_id).record.swaps
   if earlier then forget(earlier, ticket.spent) end
   if ticket.paused and not keeps_model then grant_free_slots() end
   ticket.arrival = not ticket.paused and FRONT or earlier and earlier.arrival ~= FRONT and earlier.arrival or now_stamp
@@ -38,8 +38,8 @@ end
 
 -- With nobody waiting, taking a slot passes nobody.
 local function start_at_once(pool)
-  local open = #lanes == 0 and open_to(ticket, pool) or {}
-  local choice = #open > 0 and choose(ticket, pool, open, {}, 0)
+  local available = #lanes == 0 and available_to(ticket, pool) or {}
+  local choice = #available > 0 and choose(ticket, pool, available, {}, 0)
   if not choice or choice.awaited then return end
   local share = read_share(ticket)
   catch_up(share)
@@ -50,17 +50,17 @@ end
 
 if not call('ZSCORE', 'llm:leases', ticket.owner) then return { 'unknown_owner' } end
 local known = load(ticket.id)
-if known then return standing(known) end
-find_home(ticket)
-if ticket.replaces ~= '' then return standing(take_over()) end
+if known then return result_of(known) end
+find_affinity(ticket)
+if ticket.replaces ~= '' then return result_of(take_over()) end
 
 local refusal = over_limit(ticket.key, ticket.holder, limits, today)
 if refusal then return refusal end
 
 local pool = pool_of(paused and {} or ticket.backends)
 local is_full = (#lanes > 0 and waiting_ahead(ticket) or 0) >= limits.waiting
-if is_full and #pool.open == 0 then return { 'waiting_full' } end
-if is_full then ticket.patience = 0 end
+if is_full and #pool.available == 0 then return { 'waiting_full' } end
+if is_full then ticket.max_pass_seconds = 0 end
 ticket.arrival = now_stamp
 local admitted = start_at_once(pool) or wait_for_turn()
 if is_full and admitted.backend == '' then
@@ -68,4 +68,4 @@ if is_full and admitted.backend == '' then
   return { 'waiting_full' }
 end
 if ticket.key ~= '' then charge(ticket.owner, ticket.key, ticket.request, limits.reserve, now, true) end
-return standing(admitted)
+return result_of(admitted)

@@ -5,7 +5,7 @@
 --
 --   pace               hash    model -> recent requests, seconds and tokens
 local owner, lease, grace = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
-local PACE_MEMORY = 64 -- requests
+local AVERAGED_REQUESTS = 64 -- requests
 
 local expiry = call('ZSCORE', 'llm:leases', owner)
 if not expiry then return false end
@@ -23,10 +23,10 @@ if now >= (tonumber(call('GET', 'llm:paused')) or math.huge) then call('DEL', 'l
 grant_free_slots()
 
 for model, sums in pairs(cjson.decode(ARGV[4])) do
-  local old = cjson.decode(call('HGET', 'llm:pace', model) or '[0,0,0]')
-  local weight = min(1, PACE_MEMORY / max(old[1], 1))
+  local old = cjson.decode(call('HGET', 'llm:throughput', model) or '[0,0,0]')
+  local weight = min(1, AVERAGED_REQUESTS / max(old[1], 1))
   for at = 1, 3 do sums[at] = sums[at] + old[at] * weight end
-  call('HSET', 'llm:pace', model, cjson.encode(sums))
+  call('HSET', 'llm:throughput', model, cjson.encode(sums))
 end
 
 return ARGV[5] == '1' and call('HGETALL', 'llm:owned:' .. owner) or {}

@@ -10,9 +10,9 @@ local stored = call('GET', 'llm:layout')
 -- Another program may use the same prefix. A name that ends in a colon stands for all under it.
 local OUR_KEYS = [[
   active: alerts backends clocks default endings endings: ends held: homes homes: inbox: lanes
-  layout leases line: loans minute: notes: owes: owned: pace paused pausing placed:
-  placements prompts: quota: ranks: running: sampled: share: shared: silent: slots: throttle:
-  tickets turn-of: turns: unwritten:
+  layout leases line: loans minute: notes: owes: owned: pace paused pausing placed: placements
+  prefixes prefixes: prompts: quota: ranks: running: sampled: share: shared: silent: slots:
+  suffixes suffixes: throttle: throughput tickets turn-of: turns: unwritten:
 ]]
 
 local function total(command, prefix, names)

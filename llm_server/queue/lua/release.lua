@@ -4,11 +4,11 @@
 local ticket, spent, tokens = load(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
 if not ticket then return end
 
-if ARGV[4] ~= '' and ticket.seat then
-  local backend = backend_of(ticket.seat)
+if ARGV[4] ~= '' and ticket.backend_id then
+  local backend = backend_of(ticket.backend_id)
   measure(backend, ticket, cjson.decode(ARGV[4]))
   -- A reply that began before the failure does not show that the backend takes new ones.
-  if ticket.started_at > (backend.record.struck_at or now) then clear_strikes(backend.record) end
+  if ticket.started_at > (backend.record.failed_at or now) then close_circuit(backend.record) end
   if backend.record.swaps then backend.record.used_at = now end
   store(backend)
 end

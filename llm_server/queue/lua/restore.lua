@@ -15,7 +15,7 @@ for _, ticket in ipairs(cjson.decode(ARGV[4])) do
   if not known and ticket.backend ~= '' then
     start(ticket, backend_of(ticket.backend), read_share(ticket))
   elseif not known then
-    find_home(ticket)
+    find_affinity(ticket)
     enqueue(ticket)
   elseif known.backend == '' and known.lane ~= ticket.lane then
     forget(known, 0)

@@ -10,7 +10,7 @@ from llm_server.routes.http.context import services
 from llm_server.workers.dispatcher import queue_unavailable
 
 _ATTEMPTS_PER_MINUTE = 10
-_MOST_REMEMBERED = 1000
+_MAX_REMEMBERED = 1000
 
 
 def admin_key(secret: str) -> Key:
@@ -20,12 +20,12 @@ def admin_key(secret: str) -> Key:
         raise Unauthorized("An admin key is required, and it is missing.", code="missing_api_key")
     network = addresses().caller(request.environ, services().settings).network
     accepted: set[tuple[str, str]] = current_app.extensions.setdefault("llm_server.admins", set())
-    key = services().directory.find_key(secret)
+    key = services().access.find_key(secret)
     if not key or (network, key.id) not in accepted:
         _count_attempt(network)
     if not key or not may_administer(key):
         raise Unauthorized("This is not an active admin key.")
-    if len(accepted) >= _MOST_REMEMBERED:
+    if len(accepted) >= _MAX_REMEMBERED:
         accepted.clear()
     accepted.add((network, key.id))
     return key
@@ -33,7 +33,7 @@ def admin_key(secret: str) -> Key:
 
 def _count_attempt(network: str) -> None:
     try:
-        wait = services().queue.throttle(f"admin:{network}", _ATTEMPTS_PER_MINUTE, 60)
+        wait = services().store.throttle(f"admin:{network}", _ATTEMPTS_PER_MINUTE, 60)
     except QueueUnavailable:
         raise queue_unavailable() from None
     if wait:

@@ -10,8 +10,8 @@ from flask import Response, request
 from pydantic import BaseModel, Field
 
 from llm_server.accounts import erasing
+from llm_server.accounts.admin_warnings import warnings_about
 from llm_server.accounts.caller import ANONYMOUS
-from llm_server.accounts.care import doubts_about
 from llm_server.accounts.tiers import in_force, known_tier
 from llm_server.database import browsing
 from llm_server.database.drains import set_drained
@@ -31,14 +31,14 @@ from llm_server.database.usage import COUNTS, DAY, Totals, key_totals
 from llm_server.errors import NotFound
 from llm_server.generation import Json
 from llm_server.queue.connection import QueueUnavailable
+from llm_server.queue.rpc import FLUSH, LOANS
 from llm_server.routes.admin.changes import announce, note
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.context import services
-from llm_server.text.tables import as_csv
-from llm_server.workers.switchboard import FLUSH, LOANS
+from llm_server.text.csv_export import as_csv
 
-_MOST_LIVE = 200
-_MOST_DAYS = 3660  # for which idle days are listed
+_MAX_LIVE = 200
+_MAX_DAYS = 3660  # for which idle days are listed
 _FROM_TIERS = ("priority", "daily_tokens", "requests_per_minute", "simultaneous", "models")
 
 
@@ -54,24 +54,24 @@ def query() -> dict[str, str]:
 
 def live() -> Json:
     """The counts are of all requests, and the list is of the first in line."""
-    found = services().switchboard.ask({"list": True})
+    found = services().rpc.ask({"list": True})
     found.sort(key=itemgetter("position", "id"))
-    survey = services().stats.survey()
+    snapshot = services().stats.snapshot()
     return {
-        "processing": survey.processing,
-        "queued": survey.waiting.total(),
-        "requests": found[:_MOST_LIVE],
+        "processing": snapshot.processing,
+        "queued": snapshot.waiting.total(),
+        "requests": found[:_MAX_LIVE],
     }
 
 
 def cancel(request_id: str) -> None:
-    if not services().switchboard.ask({"cancel": request_id}, first_only=True):
+    if not services().rpc.ask({"cancel": request_id}, first_only=True):
         raise NotFound("That request is no longer waiting or running.")
     note(f"cancelled request {request_id}")
 
 
 def backends() -> list[Json]:
-    running = services().stats.survey(fresh_seconds=0).running
+    running = services().stats.snapshot(fresh_seconds=0).running
     return [
         {
             "id": backend.id,
@@ -90,11 +90,11 @@ def backends() -> list[Json]:
             "slots": backend.slots,
             "processing": running.get(backend.id, 0),
             "tokens_per_second": round(backend.tokens_per_second, 1),
-            "prompt_tokens_per_second": round(backend.standing.prompt_tokens_per_second),
-            "cache_hit_rate": (rate := backend.standing.cache_hit_rate) and round(rate, 3),
+            "prompt_tokens_per_second": round(backend.stats.prompt_tokens_per_second),
+            "cache_hit_rate": (rate := backend.stats.cache_hit_rate) and round(rate, 3),
             "slots_are_learned": not backend.known_slots,
             "context_size": max(
-                (it.context for it in backend.offers.values() if it.context), default=None
+                (it.context for it in backend.capabilities.values() if it.context), default=None
             ),
         }
         for backend in services().cluster.backends.values()
@@ -113,18 +113,18 @@ def drain(reference: str, drained: bool) -> Json:
 
 def disconnect(reference: str) -> Json:
     """Its replies go on elsewhere. The lender can start again, unless its key is changed."""
-    roster = services().roster
+    lenders = services().lenders
     if not (
         lent := next(
-            (it for it in roster.backends.values() if reference in (it.id, it.label)), None
+            (it for it in lenders.backends.values() if reference in (it.id, it.label)), None
         )
     ):
         raise NotFound("No lent backend has that name.")
     order = {"tunnel": lent.entry.tunnel, "dismiss": "An admin has disconnected it."}
-    roster.relay.send(lent.entry.holder, order)
+    lenders.relay.send(lent.entry.holder, order)
     with contextlib.suppress(QueueUnavailable):
-        services().queue.lend(lent.id, lent.entry.tunnel, "", 0, is_new=False)
-    services().switchboard.ask(LOANS)
+        services().store.lend(lent.id, lent.entry.tunnel, "", 0, is_new=False)
+    services().rpc.ask(LOANS)
     note(f"disconnected {lent.label}")
     return {"disconnected": lent.id}
 
@@ -186,16 +186,16 @@ def erase_key(reference: str) -> Json:
 
 
 def erase(subject: Subject) -> Json:
-    flush = partial(services().switchboard.announce_change, FLUSH)
+    flush = partial(services().rpc.announce_change, FLUSH)
     erased = erasing.erase(services().database, services().settings, subject, flush)
     whose = "an address" if subject.kind == "address" else f"{subject.kind} {subject.name}"
     note(f"erased the rows of {whose}")
     return erased._asdict()
 
 
-def doubts(changes: KeyChanges, key_id: str = "") -> list[str]:
+def warnings(changes: KeyChanges, key_id: str = "") -> list[str]:
     others = [it for it in services().database.run(load_keys).values() if it.id != key_id]
-    return doubts_about(changes, others, services().cluster.served, services().settings)
+    return warnings_about(changes, others, services().cluster.served, services().settings)
 
 
 def usage(
@@ -210,7 +210,7 @@ def usage(
     by_day, last = grouped("day"), wanted.last_day
     first = wanted.first_day or (date.fromisoformat(by_day[0]["day"]) if by_day else last)
     days = max((last - first).days + 1, 0)
-    every_day = (str(last - timedelta(back)) for back in reversed(range(min(days, _MOST_DAYS))))
+    every_day = (str(last - timedelta(back)) for back in reversed(range(min(days, _MAX_DAYS))))
     idle = {day: {"day": day, **dict.fromkeys(COUNTS, 0)} for day in every_day}
     start = seconds_of(datetime.combine(first, datetime.min.time()))
     return {

@@ -6,7 +6,7 @@ from flask import Blueprint, Response, g, request
 from pydantic import BaseModel, ConfigDict
 
 from llm_server.accounts.erasing import subject_of
-from llm_server.database.invites import InviteWishes
+from llm_server.database.invites import InviteFields
 from llm_server.database.keys import KeyChanges
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Json
@@ -94,7 +94,7 @@ def keys() -> Response:
 @blueprint.post("/tokens")
 def create_key() -> Response:
     changes = validated(KeyChanges, _body())
-    warnings = actions.doubts(changes)
+    warnings = actions.warnings(changes)
     return json_response(actions.create_key(changes) | {"warnings": warnings}, 201)
 
 
@@ -107,7 +107,7 @@ def one_key(key_id: str) -> Response:
 def change_key(key_id: str) -> Response:
     changes = validated(KeyChanges, _body())
     key = actions.change_key(key_id, changes)
-    return json_response(key | {"warnings": actions.doubts(changes, key["id"])})
+    return json_response(key | {"warnings": actions.warnings(changes, key["id"])})
 
 
 @blueprint.delete("/tokens/<key_id>")
@@ -138,7 +138,7 @@ def invites() -> Response:
 
 @blueprint.post("/invites")
 def add_invite() -> Response:
-    return json_response(community.add_invite(validated(InviteWishes, _body())), 201)
+    return json_response(community.add_invite(validated(InviteFields, _body())), 201)
 
 
 @blueprint.delete("/invites/<invite_id>")
@@ -153,7 +153,7 @@ def blocks() -> Response:
 
 @blueprint.post("/blocks")
 def add_block() -> Response:
-    return json_response(community.add_block(validated(community.BlockWishes, _body())), 201)
+    return json_response(community.add_block(validated(community.BlockFields, _body())), 201)
 
 
 @blueprint.delete("/blocks/<path:address>")

@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 def announce(deed: str) -> None:
     """Returns once every process obeys."""
-    if not services().switchboard.announce_change():
+    if not services().rpc.announce_change():
         log.warning("Not every process has confirmed a change. They follow within five seconds.")
     note(deed)
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from flask import request
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
-from llm_server.accounts.care import danger_of_blocking, moment_of
+from llm_server.accounts.admin_warnings import danger_of_blocking
 from llm_server.accounts.tiers import known_tier
 from llm_server.database import blocks as stored_blocks
 from llm_server.database import invites as stored_invites
@@ -17,9 +17,10 @@ from llm_server.routes.admin.changes import announce, note
 from llm_server.routes.http.callers import addresses
 from llm_server.routes.http.context import services
 from llm_server.routes.http.origin import members_url
+from llm_server.util.durations import moment_of
 
 
-class BlockWishes(BaseModel):
+class BlockFields(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     address: str = Field(max_length=64)
@@ -40,10 +41,10 @@ def invites() -> list[Json]:
     return [it.describe() for it in services().database.run(stored_invites.load_invites)]
 
 
-def add_invite(wishes: stored_invites.InviteWishes) -> Json:
+def add_invite(fields: stored_invites.InviteFields) -> Json:
     """The only time that its code is shown."""
-    known_tier(wishes.tier, services().settings)
-    code, invite = services().database.run(stored_invites.add_invite, wishes)
+    known_tier(fields.tier, services().settings)
+    code, invite = services().database.run(stored_invites.add_invite, fields)
     note(f"made invite {invite.id}")
     return {"code": code, "link": f"{members_url()}/join/{code}", **invite.describe()}
 
@@ -58,12 +59,12 @@ def blocks() -> list[Json]:
     return [it.describe() for it in services().database.run(stored_blocks.load_blocks)]
 
 
-def add_block(wishes: BlockWishes) -> Json:
-    settings, network = services().settings, stored_blocks.network_of(wishes.address)
+def add_block(fields: BlockFields) -> Json:
+    settings, network = services().settings, stored_blocks.network_of(fields.address)
     own_address = addresses().caller(request.environ, settings).address
-    if not wishes.confirm and (danger := danger_of_blocking(network, own_address, settings)):
+    if not fields.confirm and (danger := danger_of_blocking(network, own_address, settings)):
         raise NeedsConfirming(danger, field="confirm")
-    block = stored_blocks.new_block(network, wishes.ends_at)
+    block = stored_blocks.new_block(network, fields.ends_at)
     services().database.run(stored_blocks.add_block, block)
     announce(f"blocked {network}")
     return block.describe()

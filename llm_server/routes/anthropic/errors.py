@@ -13,7 +13,7 @@ _TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
 }
-_LONGEST_OBEYED_WAIT = 60  # Claude Code gives up at once if it is told to wait longer
+_MAX_OBEYED_WAIT = 60  # Claude Code gives up at once if it is told to wait longer
 _HOPELESS_WAIT = 900
 
 
@@ -27,6 +27,6 @@ def anthropic_error(error: ServerError) -> Response:
     response = error_response(error, error_event(error))
     if error.retry_after is None:
         response.headers["x-should-retry"] = "false"
-    elif _LONGEST_OBEYED_WAIT < error.retry_after < _HOPELESS_WAIT:
-        response.headers["Retry-After"] = str(_LONGEST_OBEYED_WAIT)
+    elif _MAX_OBEYED_WAIT < error.retry_after < _HOPELESS_WAIT:
+        response.headers["Retry-After"] = str(_MAX_OBEYED_WAIT)
     return response

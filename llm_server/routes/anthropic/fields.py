@@ -9,10 +9,9 @@ from typing_extensions import TypedDict
 from llm_server.config.schema import Settings
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Generation, Json
+from llm_server.generation_options import JsonOutput, Thinking, Tools, function_tool
 from llm_server.routes.http.fields import GenerationFields, Stops, at_most, fill, needed
-from llm_server.routes.http.media import image_at
 from llm_server.sampling import FAIL_FAST, named
-from llm_server.text import wishes
 from llm_server.text.chats import Chat, Content, Image
 
 # Claude Code's first system block. It changes all the time, so no prefix would stay cached.
@@ -96,9 +95,10 @@ class MessageFields(GenerationFields):
         generation = super().generation(settings)
         generation.trim, generation.names_stop = settings.openai_silent_trim, True
         is_thinking = self.thinking.type != "disabled" if self.thinking else None
-        generation.options = self._tools() | wishes.thinking(is_thinking, self.output_config.effort)
+        generation.options.tools = self._tools()
+        generation.options.thinking = Thinking.of(is_thinking, self.output_config.effort)
         if wanted := self.output_config.format or self.output_format:
-            generation.options |= wishes.matching(wanted.json_schema)
+            generation.options.output = JsonOutput(wanted.json_schema)
         chat = Chat()
         chat.system(_without_billing(_content(self.system, settings)))
         for turn in self.messages:
@@ -106,16 +106,17 @@ class MessageFields(GenerationFields):
         fill(generation, chat, "messages")
         return generation
 
-    def _tools(self) -> Json:
+    def _tools(self) -> Tools:
         tools = [
-            wishes.tool(needed(it, "name"), it.get("description"), it["input_schema"])
+            function_tool(needed(it, "name"), it.get("description"), it["input_schema"])
             for it in self.tools
             if "input_schema" in it
         ]
         choice = self.tool_choice
-        wishes_by_type: Json = {"any": "required", "tool": wishes.forced(choice.name)}
         parallel = not choice.disable_parallel_tool_use
-        return wishes.using(tools, wishes_by_type.get(choice.type, choice.type), parallel)
+        if choice.type == "auto" or choice.type == "none":
+            return Tools(tools, choice.type, None, parallel)
+        return Tools(tools, "required", choice.name if choice.type == "tool" else None, parallel)
 
 
 def _add(turn: Turn, chat: Chat, settings: Settings) -> None:
@@ -158,7 +159,7 @@ def _medium(block: Shown, settings: Settings) -> str | Image:
         case "image", "base64":
             return Image(f"data:{needed(source, 'media_type')};base64,{needed(source, 'data')}")
         case "image", "url":
-            return image_at(needed(source, "url"), settings)
+            return Image.checked(needed(source, "url"), settings.allowed_media_hosts)
         case "document", "text":
             return needed(source, "data")
     message = "This server takes images as base64, and documents only as plain text."

@@ -25,7 +25,7 @@ _USAGE_DAYS = 30
 def health() -> Response:
     """200 when a request could be served, else 503 with the reason."""
     # In maintenance a load balancer should go on sending members here, to hear the message.
-    is_wanted = services().directory.maintenance is not None and not services().jobs.closed
+    is_wanted = services().access.maintenance is not None and not services().jobs.closed
     if not is_wanted and (problem := services().stats.problem()):
         return json_response({"status": "unavailable", "reason": problem}, 503)
     return json_response({"status": "ok"})
@@ -34,7 +34,7 @@ def health() -> Response:
 @blueprint.get("/stats")
 def stats() -> Response:
     """The queue and each model's figures."""
-    return json_response(services().stats.snapshot())
+    return json_response(services().stats.figures())
 
 
 @blueprint.get("/usage")
@@ -71,10 +71,10 @@ def _left(limit: int | None, used: int) -> int | None:
 @blueprint.get("/metrics")
 def metrics() -> Response:
     """Prometheus metrics."""
-    cluster, survey = services().cluster, services().stats.survey(fresh_seconds=0)
+    cluster, snapshot = services().cluster, services().stats.snapshot(fresh_seconds=0)
     backends = cluster.backends.values()
     backlog = services().journal.backlog_bytes()
-    depths = {name: survey.waiting[name] for name in cluster.models}
+    depths = {name: snapshot.waiting[name] for name in cluster.models}
 
     def of_backends(name: str, text: str, figure: Callable[[Backend], float | None]) -> Gauge:
         known = {it.label: value for it in backends if (value := figure(it)) is not None}
@@ -87,7 +87,7 @@ def metrics() -> Response:
         of_backends(
             "slots_in_use",
             "Generations that the backend is running, for all nodes.",
-            lambda it: survey.running.get(it.id, 0),
+            lambda it: snapshot.running.get(it.id, 0),
         ),
         of_backends(
             "tokens_per_second",
@@ -97,12 +97,12 @@ def metrics() -> Response:
         of_backends(
             "prompt_tokens_per_second",
             "The speed at which the backend reads a prompt that it has not cached.",
-            lambda it: it.standing.prompt_tokens_per_second or None,
+            lambda it: it.stats.prompt_tokens_per_second or None,
         ),
         of_backends(
             "cache_hit_rate",
             "The share of recent prompt tokens that were cached.",
-            lambda it: it.standing.cache_hit_rate,
+            lambda it: it.stats.cache_hit_rate,
         ),
         Gauge("log_backlog_bytes", "Journaled rows that are not yet in SQL.", "", {"": backlog}),
     ]

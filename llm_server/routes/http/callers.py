@@ -9,17 +9,17 @@ from wsgiref.types import WSGIEnvironment
 from flask import current_app, has_app_context
 
 from llm_server.accounts.access import check_key, needs_key
+from llm_server.accounts.access_cache import blocked
 from llm_server.accounts.addresses import PRIVATE_NETWORKS, Address, is_within, parse_address
 from llm_server.accounts.caller import Caller
-from llm_server.accounts.directory import blocked
 from llm_server.accounts.tiers import assign, check_tier
 from llm_server.config.schema import Settings
 from llm_server.errors import Forbidden, Unauthorized, Unavailable
 from llm_server.routes.http import context
 from llm_server.routes.http.paths import PATH_KEY, PREFIX
 from llm_server.routes.http.web_pages import check_origin
-from llm_server.secrecy import REDACTED, looks_issued, without_keys
 from llm_server.services import Services
+from llm_server.util.redaction import REDACTED, looks_issued, without_keys
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +29,9 @@ _FORWARDING_HEADERS = (
     *("HTTP_X_FORWARDED_FOR", "HTTP_FORWARDED", "HTTP_X_REAL_IP"),
     *("HTTP_CF_CONNECTING_IP", "HTTP_TRUE_CLIENT_IP"),
 )
-_MOST_HEADERS = 40
-_LONGEST_HEADER = 500
-_SHORTEST_SECRET = 8  # shorter ones are placeholders such as "x", and would match ordinary text
+_MAX_HEADERS = 40
+_MAX_HEADER = 500
+_MIN_SECRET = 8  # shorter ones are placeholders such as "x", and would match ordinary text
 
 
 class Addresses:
@@ -46,7 +46,10 @@ class Addresses:
         header = "HTTP_" + settings.client_ip_header.upper().replace("-", "_")
         hops = environ[header].split(",") if environ.get(header) else []
         # A proxy that names its client only in another header hides who that is.
-        is_hidden = not hops and any(map(environ.get, _FORWARDING_HEADERS))
+        others = [
+            environ[name] for name in _FORWARDING_HEADERS if name != header and name in environ
+        ]
+        is_hidden = bool(others) and not (hops and all(map(self._names_only_private, others)))
         while hops and (not found or is_within(found[0], settings.trusted_proxies)):
             if not (hop := self._parse(hops[-1].strip()[:64])):
                 break
@@ -58,11 +61,15 @@ class Addresses:
         address, network = found[1:] if found else ("local", "local")
         return Caller(address, network, is_local=is_local)
 
+    def _names_only_private(self, header: str) -> bool:
+        named = filter(None, map(self._parse, re.split(r'[\s,;="]+', header[:256])))
+        return all(is_within(address, PRIVATE_NETWORKS) for address, _, _ in named)
+
     def refuse_if_blocked(self, caller: Caller, settings: Settings) -> None:
         found = settings.blocked_addresses and self._parse(caller.address)
         if found and is_within(found[0], settings.blocked_addresses):
             raise blocked()
-        if has_app_context() and (block := context.services().directory.block_of(caller.address)):
+        if has_app_context() and (block := context.services().access.block_of(caller.address)):
             raise blocked(block.ends_at)
 
     def _warn_once(self, peer: tuple[Address, str, str], settings: Settings) -> None:
@@ -86,7 +93,7 @@ def offered_keys(environ: WSGIEnvironment) -> list[str]:
     scheme, _, token = environ.get("HTTP_AUTHORIZATION", "").strip().partition(" ")
     offered = [
         environ.get(PATH_KEY, ""),
-        token if scheme.lower() == "bearer" else "" if token else scheme,
+        token if scheme.lower() == "bearer" or looks_issued(token) else "" if token else scheme,
         environ.get("HTTP_X_API_KEY", ""),
     ]
     if query := environ.get("QUERY_STRING"):
@@ -95,24 +102,19 @@ def offered_keys(environ: WSGIEnvironment) -> list[str]:
 
 
 def identify(caller: Caller, secrets: list[str], services: Services) -> None:
-    key = next(filter(None, map(services.directory.find_key, secrets)), None)
+    key = next(filter(None, map(services.access.find_key, secrets)), None)
     assign(caller, key, services.settings)
     caller.has_damaged_key = not key and any(map(looks_issued, secrets))
 
 
-def authenticate(
+def check_access(
     caller: Caller,
     secrets: list[str],
     environ: WSGIEnvironment,
-    services: Services,
+    settings: Settings,
     required: bool | None = None,
 ) -> None:
-    """Sets the caller's key even if it is refused, so that the log shows whose it was.
-
-    Unless `required` says so, the config decides whether this caller needs a key.
-    """
-    settings = services.settings
-    identify(caller, secrets, services)
+    """Unless `required` says so, the config decides whether this caller needs a key."""
     is_required = needs_key(caller, settings) if required is None else required
     check_key(caller, sent=bool(secrets), required=is_required)
     check_tier(caller.key, settings)
@@ -128,11 +130,11 @@ def user_of(
     told = environ.get("HTTP_" + key.user_header.upper().replace("-", "_"), "")
     told = _storable(told.encode("latin-1").decode(errors="replace"), secrets)
     is_private = key.no_log or not services.settings.log_prompts
-    salt = next(filter(services.directory.find_key, secrets)) if is_private else ""
+    salt = next(filter(services.access.find_key, secrets)) if is_private else ""
     return services.users.name_of(key.id, told, salt)
 
 
-def onlooker(environ: WSGIEnvironment, services: Services) -> Caller:
+def optional_caller(environ: WSGIEnvironment, services: Services) -> Caller:
     """For discovery, which refuses nobody: a key that cannot be judged counts as none."""
     caller = addresses().caller(environ, services.settings)
     try:
@@ -148,19 +150,20 @@ def known_caller(
 ) -> Caller:
     """For routes that have no RequestHandler. Guessing at keys is bounded here too."""
     caller = addresses().caller(environ, services.settings)
+    identify(caller, secrets := offered_keys(environ), services)
     try:
-        authenticate(caller, offered_keys(environ), environ, services, required)
+        check_access(caller, secrets, environ, services.settings, required)
     except Unauthorized as error:
-        raise services.recorder.tally.answer_to(caller.network, error) from None
+        raise services.recorder.rejections.answer_to(caller.network, error) from None
     return caller
 
 
 def storable_headers(environ: WSGIEnvironment, secrets: list[str]) -> dict[str, str]:
-    names = _STORABLE_HEADER.findall("\n".join(environ))[:_MOST_HEADERS]
+    names = _STORABLE_HEADER.findall("\n".join(environ))[:_MAX_HEADERS]
     # Cleaned as one text, which is several times cheaper. No header can hold a newline.
     values = _storable("\n".join([environ[name] for name in names]), secrets).split("\n")
     pairs = zip(names, values, strict=False)
-    return {name[5:].lower().replace("_", "-"): value[:_LONGEST_HEADER] for name, value in pairs}
+    return {name[5:].lower().replace("_", "-"): value[:_MAX_HEADER] for name, value in pairs}
 
 
 def storable_url(environ: WSGIEnvironment, secrets: list[str]) -> str:
@@ -170,6 +173,6 @@ def storable_url(environ: WSGIEnvironment, secrets: list[str]) -> str:
 
 def _storable(text: str, secrets: list[str]) -> str:
     for secret in secrets:
-        if len(secret) >= _SHORTEST_SECRET:
+        if len(secret) >= _MIN_SECRET:
             text = text.replace(secret, REDACTED)
     return without_keys(text)

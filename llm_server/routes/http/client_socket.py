@@ -10,8 +10,8 @@ from wsgiref.types import WSGIEnvironment
 
 from gevent.lock import Semaphore
 
-from llm_server.deadlines import give_up_after, let_others_run, readable
-from llm_server.descriptors import has_unread_bytes
+from llm_server.util.deadlines import give_up_after, readable, yield_to_loop
+from llm_server.util.fd_limits import has_unread_bytes
 
 SOCKET = "gunicorn.socket"
 
@@ -69,5 +69,5 @@ def hang_up(client: socket.socket) -> None:
     with contextlib.suppress(OSError), give_up_after(_LINGER_SECONDS):
         client.shutdown(socket.SHUT_WR)
         while client.recv(1 << 18):
-            let_others_run()
+            yield_to_loop()
     raise StopIteration  # gunicorn's signal to close without reading on

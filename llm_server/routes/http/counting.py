@@ -36,6 +36,6 @@ def throttle_counts() -> None:
     limit = settings.token_counts_per_minute
     network = addresses().caller(request.environ, settings).network
     with contextlib.suppress(QueueUnavailable):  # counting can go on without Redis
-        if wait := services().queue.throttle(f"count:{network}", limit, 60):
+        if wait := services().store.throttle(f"count:{network}", limit, 60):
             message = f"Too many token counts: the limit is {limit} a minute."
             raise TooManyRequests(message, limit=limit, retry_after=wait)

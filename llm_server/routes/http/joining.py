@@ -10,7 +10,7 @@ from llm_server.database.keys import Key
 from llm_server.errors import Forbidden, ServerError
 from llm_server.routes.http.callers import addresses
 from llm_server.routes.http.context import services
-from llm_server.secrecy import without_keys
+from llm_server.util.redaction import without_keys
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def usable_invite(code: str) -> invites.Invite:
         invite.check()
     except ServerError as error:
         network = addresses().caller(request.environ, services().settings).network
-        raise services().recorder.tally.answer_to(network, error) from None
+        raise services().recorder.rejections.answer_to(network, error) from None
     if invite.tier and invite.tier not in services().settings.tiers:
         message = f"This invite's tier, {invite.tier}, no longer exists. Ask for a new invite."
         raise Forbidden(message, code="unknown_tier")
@@ -40,6 +40,6 @@ def join(fields: JoinFields) -> tuple[str, Key]:
     printable = "".join(it if it.isprintable() else " " for it in without_keys(fields.name))
     name = " ".join(printable.split()) or "member"
     secret, key = services().database.run(invites.join, fields.code.strip(), name, fields.lent)
-    services().switchboard.announce_change()
+    services().rpc.announce_change()
     log.info("Invite %s gave the key %s.", invite.id, key.id)
     return secret, key

@@ -12,7 +12,7 @@ from llm_server.cluster.cluster import Cluster
 from llm_server.cluster.model import Model
 from llm_server.errors import Forbidden, InvalidRequest, NotFound, ServerError
 from llm_server.generation import Generation, Kind
-from llm_server.routes.http.callers import onlooker
+from llm_server.routes.http.callers import optional_caller
 from llm_server.routes.http.context import services
 from llm_server.routes.http.paths import model_in_url
 from llm_server.tasks import Task
@@ -43,6 +43,8 @@ def model_for(
 
 def _means_default(task: Task, caller: Caller, cluster: Cluster) -> bool:
     """A misspelt name must not get another model. Many clients come with a vendor's name set."""
+    if task.model in cluster.lendable:
+        return False
     if _STOCK_NAME.match(task.model):
         return True
     usable = (it for it in _allowed(caller, cluster) if it.kind == task.kind)
@@ -60,7 +62,7 @@ def check_model(model: Model, task: Task, caller: Caller, cluster: Cluster) -> N
         raise InvalidRequest(message, code="wrong_model_kind", field="model")
 
 
-class Seen(NamedTuple):
+class VisibleModel(NamedTuple):
     """A model, as one caller may use it."""
 
     name: str
@@ -68,35 +70,33 @@ class Seen(NamedTuple):
     context: int | None
 
 
-def model_in_question(asked: str = "", *, must_be_known: bool = False) -> Seen:
+def model_in_question(asked: str = "", *, must_be_known: bool = False) -> VisibleModel:
     """For discovery and token counts. Raises if the caller could not use it now."""
     environ, cluster = request.environ, services().cluster
-    caller = onlooker(environ, services())
+    caller = optional_caller(environ, services())
     if must_be_known and not cluster.find(asked):
         raise _unknown(caller, cluster)
     model = model_for(Generation(model=asked), caller, environ, cluster, is_lenient=True)
     _check_allowed(model, caller, cluster)
-    whole, model = model, RoutingPolicy(caller).view(model)
-    if whole.backends and not model.backends:
-        raise RoutingPolicy(caller).refusal(whole)
+    model = RoutingPolicy(caller).require(model)
     if not (must_be_known or model.usable()):
         raise model.unavailable()
-    return Seen(model.name, model, caller.within_context(model.context_size))
+    return VisibleModel(model.name, model, caller.within_context(model.context_size))
 
 
-def named_model(name: str) -> Seen:
+def named_model(name: str) -> VisibleModel:
     """Whatever the URL's prefix names, and even if it is down."""
-    cluster, caller = services().cluster, onlooker(request.environ, services())
+    cluster, caller = services().cluster, optional_caller(request.environ, services())
     if not (model := cluster.find(name)):
         raise _unknown(caller, cluster)
     _check_allowed(model, caller, cluster)
     shown = name if name in model.settings.aliases else model.name
-    return Seen(shown, model, caller.within_context(model.context_size))
+    return VisibleModel(shown, model, caller.within_context(model.context_size))
 
 
-def listed_models() -> list[Seen]:
+def listed_models() -> list[VisibleModel]:
     """Those that are up, under each of their names. Some clients take the first: the default."""
-    cluster, caller = services().cluster, onlooker(request.environ, services())
+    cluster, caller = services().cluster, optional_caller(request.environ, services())
     if _in_url(request.environ, cluster, caller):
         listed = [model_in_question().model]
     elif cluster.can_serve:
@@ -106,7 +106,7 @@ def listed_models() -> list[Seen]:
     else:
         raise cluster.unavailable()
     return [
-        Seen(name, model, caller.within_context(model.context_size))
+        VisibleModel(name, model, caller.within_context(model.context_size))
         for model in map(RoutingPolicy(caller).view, listed)
         if model.usable()
         for name in (model.name, *model.settings.aliases)
@@ -138,7 +138,7 @@ def _unknown(caller: Caller, cluster: Cluster) -> ServerError:
 
 def _is_unseen(model: Model) -> bool:
     """Then only its name speaks for its kind, and its engine may yet say otherwise."""
-    is_known = any(it.engine or model.offer_of(it).kind for it in model.backends)
+    is_known = any(it.engine or model.capabilities_of(it).kind for it in model.backends)
     return not (model.settings.kind or is_known)
 
 

@@ -18,8 +18,8 @@ FORCE_CLOSE = "llm_server.force_close"  # has gunicorn say that the connection e
 
 _BEFORE_ENDPOINT = "llm_server.before_endpoint"  # the same, if a whole endpoint was the base URL
 _FILLER = ("api", "openai", "v1")
-_MOST_FILLER = 3
-_LONGEST_ROUTE = 4  # segments
+_MAX_FILLER = 3
+_MAX_ROUTE = 4  # segments
 _ONE_MODEL = re.compile(r"(.*?)(?:/v1)?/models/(.+)")
 _CORS = (("Access-Control-Allow-Origin", "*"), ("Access-Control-Expose-Headers", "*"))
 
@@ -57,14 +57,14 @@ class PrefixedRoutes:
 
     def _before_endpoint(self, prefix: str) -> str:
         segments = prefix.removesuffix("/v1").removesuffix("/api").split("/")
-        for at in range(max(len(segments) - _LONGEST_ROUTE, 0), len(segments)):
+        for at in range(max(len(segments) - _MAX_ROUTE, 0), len(segments)):
             if "/" + "/".join(segments[at:]) in self._routes:
                 return "/".join(segments[:at])
         return prefix
 
     def _split(self, segments: list[str], method: str) -> tuple[str, str]:
         path = "/" + "/".join(segments)
-        for at in range(max(len(segments) - _LONGEST_ROUTE, 0), len(segments)):
+        for at in range(max(len(segments) - _MAX_ROUTE, 0), len(segments)):
             if (route := "/" + "/".join(segments[at:])) in self._routes:
                 if method == "GET" and route in self._posted and _ONE_MODEL.fullmatch(path):
                     break  # a model may be called "rerank"
@@ -108,7 +108,7 @@ def _readings(prefix: str) -> Iterator[str]:
     """The prefix as it is, then without more and more of `api`, `openai` and `v1` at its ends."""
     yield prefix
     segments = prefix.split("/")
-    for dropped in range(1, min(len(segments), _MOST_FILLER) + 1):
+    for dropped in range(1, min(len(segments), _MAX_FILLER) + 1):
         for start in range(dropped + 1):
             end = len(segments) - (dropped - start)
             if all(segment in _FILLER for segment in segments[:start] + segments[end:]):

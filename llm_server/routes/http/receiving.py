@@ -1,6 +1,7 @@
 """Takes in a request's bytes within the limits, and gets rid of those that nobody reads."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from wsgiref.types import WSGIEnvironment
 
@@ -9,17 +10,20 @@ from flask import Response, has_request_context, request
 from gunicorn.http.body import ChunkedReader
 from gunicorn.http.errors import ParseException
 
-from llm_server.accounts.connections import Connections
-from llm_server.accounts.ledger import Holding
 from llm_server.config.schema import Settings
-from llm_server.deadlines import let_others_run
 from llm_server.errors import InvalidRequest, RequestTimeout, TooLarge, UnsupportedEncoding
+from llm_server.generation import Generation
+from llm_server.resources.byte_budget import Reservation
+from llm_server.resources.connections import ClientConnections
 from llm_server.routes.http.callers import addresses
 from llm_server.routes.http.client_socket import SOCKET, hang_up
 from llm_server.routes.http.context import services
 from llm_server.routes.http.paths import FORCE_CLOSE
+from llm_server.text.sizes import footprint
+from llm_server.util.deadlines import yield_to_loop
+from llm_server.workers.job import Job, JobState
 
-HOLDING = "llm_server.holding"
+RESERVATION = "llm_server.holding"
 
 _IS_WHOLE = "llm_server.body_is_whole"  # absent until reading begins
 _SMALL = 64 << 10
@@ -34,19 +38,31 @@ def is_small(environ: WSGIEnvironment) -> bool:
     return int(length) <= _SMALL if length else "HTTP_TRANSFER_ENCODING" not in environ
 
 
-def holding_of(environ: WSGIEnvironment) -> Holding:
+def reservation_of(environ: WSGIEnvironment) -> Reservation:
     """It lasts until the view returns, unless a RequestHandler has put its own there."""
-    if HOLDING not in environ:
+    if RESERVATION not in environ:
         network = addresses().caller(environ, services().settings).network
-        environ[HOLDING] = Holding(services().ledger, network)
-    holding: Holding = environ[HOLDING]
-    return holding
+        environ[RESERVATION] = Reservation(services().byte_budget, network)
+    reservation: Reservation = environ[RESERVATION]
+    return reservation
 
 
-def breathe() -> None:
-    """Between two steps whose cost grows with the request."""
-    if has_request_context() and (holding := request.environ.get(HOLDING)):
-        holding.breathe()
+def yield_if_large() -> None:
+    if has_request_context() and (reservation := request.environ.get(RESERVATION)):
+        reservation.yield_to_loop()
+
+
+def follow_large_job(reservation: Reservation, kept_bytes: int, job: Job) -> None:
+    """Lets others run at each change of state, and frees what was trimmed from the prompt."""
+    reservation.yield_to_loop()
+    if job.state is JobState.QUEUED and job.reply and isinstance(job.task, Generation):
+        sent = job.reply.generation  # The log then has what the engine was given.
+        memory = sent.memory[sent.pinned :]
+        job.task = replace(job.task, prompt=sent.prompt, memory=memory, messages=sent.messages)
+        size = footprint(sent) + kept_bytes
+        if reservation.size:  # The client may have left meanwhile.
+            reservation.resize(size)
+        reservation.yield_to_loop()
 
 
 def read_body(environ: WSGIEnvironment, settings: Settings) -> bytes:
@@ -61,11 +77,11 @@ def read_body(environ: WSGIEnvironment, settings: Settings) -> bytes:
             f"The request is compressed with {encoding[:32]}. Send it with no Content-Encoding."
         )
         raise UnsupportedEncoding(message)
-    holding, connections = holding_of(environ), services().connections
-    holding.announce(length)
+    reservation, connections = reservation_of(environ), services().connections
+    reservation.reserve(0, length)
     try:
         with gevent.Timeout(settings.request_timeout, TimeoutError):
-            content = _read(environ, holding, connections, length, limit)
+            content = _read(environ, reservation, connections, length, limit)
     except TimeoutError:
         seconds = settings.request_timeout
         raise RequestTimeout(f"The request did not arrive within {seconds:g} s.") from None
@@ -80,7 +96,11 @@ def read_body(environ: WSGIEnvironment, settings: Settings) -> bytes:
 
 
 def _read(
-    environ: WSGIEnvironment, holding: Holding, connections: Connections, length: int, limit: int
+    environ: WSGIEnvironment,
+    reservation: Reservation,
+    connections: ClientConnections,
+    length: int,
+    limit: int,
 ) -> bytes:
     """Room is taken before each step. Steps start small, so that silence takes little."""
     reader = getattr(environ["wsgi.input"], "reader", None)
@@ -88,17 +108,17 @@ def _read(
         reader.parser = _with_pauses(reader.parser)
     pieces, size, most = [], 0, length or limit + 1
     while step := min(most - size, max(size, _FIRST_STEP), _STEP):
-        holding.grow_to(size + step)
+        reservation.reserve(size + step, size + step)
         connections.note_idle()
         pieces.append(environ["wsgi.input"].read(step))
         size += len(pieces[-1])
         if len(pieces[-1]) < step:
             break
         if size > _STEP:  # a fast sender never makes us wait
-            let_others_run()
+            yield_to_loop()
     if size < length:
         raise ConnectionAbortedError
-    holding.settle(size)
+    reservation.resize(size)
     return b"".join(pieces)
 
 
@@ -107,7 +127,7 @@ def _with_pauses(chunks: Iterator[bytes]) -> Iterator[bytes]:
     for number, chunk in enumerate(chunks, 1):
         yield chunk
         if not number % _CHUNKS_AT_ONCE:
-            let_others_run()
+            yield_to_loop()
 
 
 def too_large(limit: int) -> TooLarge:
@@ -125,6 +145,6 @@ def hang_up_if_unread(response: Response) -> Response:
     return response
 
 
-def release_holding(_: BaseException | None) -> None:
-    if holding := request.environ.pop(HOLDING, None):
-        holding.release()
+def release_reservation(_: BaseException | None) -> None:
+    if reservation := request.environ.pop(RESERVATION, None):
+        reservation.release()

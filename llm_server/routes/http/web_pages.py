@@ -14,7 +14,15 @@ from llm_server.errors import Forbidden
 
 _KNOWN_CLIENTS = ("https://lite.koboldai.net",)
 # No stranger can register a name under these.
-_LOCAL_DOMAINS = (".local", ".lan", ".home", ".home.arpa", ".internal", ".localdomain")
+_LOCAL_DOMAINS = (
+    ".local",
+    ".lan",
+    ".home",
+    ".home.arpa",
+    ".internal",
+    ".localdomain",
+    ".fritz.box",
+)
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
@@ -56,7 +64,10 @@ def _is_our_page(page: SplitResult, environ: WSGIEnvironment, settings: Settings
     # Under a public name, only a proxy on another port can have served our page.
     peer = parse_address(environ.get("REMOTE_ADDR", ""))
     is_own_port = str(page.port or _DEFAULT_PORTS[page.scheme]) == environ["SERVER_PORT"]
-    if peer and (is_own_port or not is_within(peer[0], settings.trusted_proxies)):
+    is_forwarded = any(name.startswith("HTTP_X_FORWARDED_") for name in environ)
+    if peer and (
+        is_own_port or not is_forwarded or not is_within(peer[0], settings.trusted_proxies)
+    ):
         return False
     asked = environ.get("HTTP_X_FORWARDED_HOST") or environ.get("HTTP_HOST", "")
     return bool(page.netloc == asked.partition(",")[0].strip().lower())

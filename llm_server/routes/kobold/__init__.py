@@ -12,7 +12,7 @@ from llm_server.routes.description import (
     generating,
 )
 from llm_server.routes.http.body import read_object, validated
-from llm_server.routes.http.callers import known_caller, onlooker
+from llm_server.routes.http.callers import known_caller, optional_caller
 from llm_server.routes.http.context import json_response, services
 from llm_server.routes.http.models import model_in_question
 from llm_server.routes.http.sse import EVENT_STREAM, StreamEvent
@@ -60,7 +60,7 @@ def _ask(action: str) -> list[Json]:
     if not genkey:  # those clients also disconnect, which is what stops their generation
         return []
     caller = known_caller(environ, services(), required=False)
-    return services().switchboard.ask({action: caller.scope(genkey)}, first_only=True)
+    return services().rpc.ask({action: caller.scope(genkey)}, first_only=True)
 
 
 @blueprint.get("/v1/model")
@@ -94,7 +94,7 @@ def context_length() -> Response:
 @blueprint.get("/v1/config/max_length")
 def reply_length() -> Response:
     """The longest reply."""
-    caller = onlooker(request.environ, services())
+    caller = optional_caller(request.environ, services())
     return json_response({"value": caller.within_length(services().settings.max_new_tokens)})
 
 

@@ -9,10 +9,11 @@ from llm_server.events import Content, Failed, Finished, PartDelta, Text
 from llm_server.generation import Generation, Json
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.context import error_body, error_response, json_response
-from llm_server.routes.http.fields import GenerationFields
+from llm_server.routes.http.fields import GenerationFields, refuse
 from llm_server.routes.http.sse import EVENT_STREAM, ServerSentEvents
 from llm_server.routes.request_handler import RequestHandler
 from llm_server.sampling import Whole, named
+from llm_server.text.openai_options import OutputFields
 
 _SMALLEST_CONTEXT = 16  # a client that asks for less means "not set"
 
@@ -26,10 +27,13 @@ class GenkeyFields(BaseModel):
         return genkey[:512]  # it is kept while the request waits, and real ones have 8 letters
 
 
-class KoboldFields(GenerationFields, GenkeyFields):
+class KoboldFields(GenerationFields, OutputFields, GenkeyFields):
     prompt: str
     memory: str = ""
     max_context_length: Whole | None = named("max_context_length", "truncation_length")
+    n: Whole = Field(1, le=1)
+    images: object = Field(None, description="Refused.")
+    logprobs: object = Field(None, description="Refused.")
 
 
 class KoboldHandler(ServerSentEvents, RequestHandler):
@@ -40,7 +44,9 @@ class KoboldHandler(ServerSentEvents, RequestHandler):
         if not fields.prompt and not fields.memory:
             raise InvalidRequest("The field prompt is empty.", field="prompt")
         self.job.genkey = fields.genkey
+        refuse(fields, "images", "logprobs")
         generation = fields.generation(self.settings)
+        fields.set_options(generation)
         generation.prompt, generation.memory, generation.trim = fields.prompt, fields.memory, True
         if (fields.max_context_length or 0) >= _SMALLEST_CONTEXT:
             generation.context_limit = fields.max_context_length or 0

@@ -4,7 +4,7 @@ import hashlib
 
 from llm_server.cluster.model import Model
 from llm_server.features import Feature
-from llm_server.routes.http.models import Seen
+from llm_server.routes.http.models import VisibleModel
 from llm_server.routes.ollama.replies import OllamaModel, OllamaShown
 
 _NEVER = "1970-01-01T00:00:00Z"
@@ -17,7 +17,7 @@ _DETAILS = {
 _ABILITIES: dict[str, Feature] = {"tools": "tools", "vision": "images"}
 
 
-def tag(seen: Seen) -> OllamaModel:
+def tag(seen: VisibleModel) -> OllamaModel:
     name, model, _ = seen
     return {
         "name": name,
@@ -29,7 +29,7 @@ def tag(seen: Seen) -> OllamaModel:
     }
 
 
-def shown(seen: Seen) -> OllamaShown:
+def shown(seen: VisibleModel) -> OllamaShown:
     _, model, size = seen
     context = {f"{_ARCHITECTURE}.context_length": size} if size else {}
     return {
@@ -44,6 +44,10 @@ def shown(seen: Seen) -> OllamaShown:
 def _capabilities(model: Model) -> list[str]:
     if model.kind != "chat":
         return [model.kind]
-    offers = [model.offer_of(backend) for backend in model.backends]
-    has = (name for name, it in _ABILITIES.items() if any(it not in o.lacks for o in offers))
+    capabilities = [model.capabilities_of(backend) for backend in model.backends]
+    has = (
+        name
+        for name, it in _ABILITIES.items()
+        if any(it not in o.unsupported for o in capabilities)
+    )
     return ["completion", *has]

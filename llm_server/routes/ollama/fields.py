@@ -9,9 +9,9 @@ from typing_extensions import TypedDict
 from llm_server.config.schema import Settings
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Generation, Json
+from llm_server.generation_options import JsonOutput, Thinking, Tools, function_tool
 from llm_server.routes.http.fields import GenerationFields, at_most, fill, refuse
 from llm_server.sampling import FAIL_FAST
-from llm_server.text import wishes
 from llm_server.text.chats import Chat, Content, Image
 
 Images = Annotated[list[str], FAIL_FAST] | None
@@ -57,18 +57,20 @@ class OllamaFields(BaseModel):
     format: Literal["", "json"] | Json = ""
     think: bool | str | None = None
     truncate: bool | None = None
+    logprobs: bool = Field(False, description="Refused.")
 
     def generation(self, settings: Settings) -> Generation:
+        refuse(self, "logprobs")
         generation = self.options.generation(settings)
         generation.model = self.model
         generation.trim = settings.openai_silent_trim if self.truncate is None else self.truncate
         if wanted := self.format:
-            generation.options |= wishes.ANY_JSON if wanted == "json" else wishes.matching(wanted)
+            generation.options.output = JsonOutput(wanted if isinstance(wanted, dict) else None)
         return generation
 
-    def thinking(self) -> Json:
+    def thinking(self) -> Thinking:
         think = self.think
-        return wishes.thinking(True, think) if isinstance(think, str) else wishes.thinking(think)
+        return Thinking.of(True, think) if isinstance(think, str) else Thinking(think)
 
 
 class OllamaChatFields(OllamaFields):
@@ -80,9 +82,9 @@ class OllamaChatFields(OllamaFields):
         generation = super().generation(settings)
         offered = (tool["function"] for tool in self.tools)
         tools = [
-            wishes.tool(it["name"], it.get("description"), it.get("parameters")) for it in offered
+            function_tool(it["name"], it.get("description"), it.get("parameters")) for it in offered
         ]
-        generation.options |= wishes.using(tools) | self.thinking()
+        generation.options.tools, generation.options.thinking = Tools(tools), self.thinking()
         if self.messages:
             fill(generation, _chat_of(self.messages), "messages")
         return generation
@@ -103,18 +105,17 @@ class OllamaGenerateFields(OllamaFields):
         if self.raw or self.suffix:
             if self.images:
                 raise InvalidRequest("A raw prompt cannot have images.", field="images")
-            generation.prompt = self.prompt
-            generation.options |= {"suffix": self.suffix} if self.suffix else {}
+            generation.prompt, generation.options.suffix = self.prompt, self.suffix
         elif self.prompt or self.images:
             chat = Chat()
             chat.system([self.system])
             chat.user(_content(self.prompt, self.images))
-            generation.options |= self.thinking()
+            generation.options.thinking = self.thinking()
             fill(generation, chat, "prompt")
         return generation
 
 
-class _Calls:
+class _CallIds:
     """The SDK drops the ids of calls, so results are paired with them by name and order."""
 
     def __init__(self) -> None:
@@ -147,7 +148,7 @@ class _Calls:
 
 
 def _chat_of(messages: list[OllamaMessage]) -> Chat:
-    chat, calls = Chat(), _Calls()
+    chat, calls = Chat(), _CallIds()
     for message in messages:
         text = message.get("content") or ""
         match message["role"]:

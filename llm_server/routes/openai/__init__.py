@@ -5,7 +5,7 @@ from flask import Blueprint, Response, request
 from llm_server.generation import Json
 from llm_server.routes.description import JSON, Connection, Dialect, about_a_model, generating
 from llm_server.routes.http.context import json_response
-from llm_server.routes.http.models import Seen, listed_models, named_model
+from llm_server.routes.http.models import VisibleModel, listed_models, named_model
 from llm_server.routes.http.sse import EVENT_STREAM, StreamEvent
 from llm_server.routes.openai.chat import ChatFields, ChatHandler
 from llm_server.routes.openai.completions import CompletionFields, CompletionHandler
@@ -54,7 +54,7 @@ def one_model(name: str) -> Response:
     return json_response(_describe(named_model(name)))
 
 
-def _describe(seen: Seen) -> ListedModel:
+def _describe(seen: VisibleModel) -> ListedModel:
     name, model, context = seen
     return {
         "id": name,

@@ -8,29 +8,18 @@ from llm_server.config.schema import Settings
 from llm_server.errors import InvalidRequest
 from llm_server.events import Choice
 from llm_server.generation import Generation, Json
+from llm_server.messages import Message, normalised
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.fields import at_most, refuse
-from llm_server.routes.openai.handler import MOST_LOGPROBS, OpenAIFields, OpenAIHandler
-from llm_server.routes.openai.messages import Message, for_engine
-from llm_server.sampling import FAIL_FAST, FEW, UNSAFE_TEMPLATE_ARGUMENTS, Whole
-from llm_server.text.messages import beside_content
+from llm_server.routes.openai.handler import OpenAIFields, OpenAIHandler
+from llm_server.sampling import FAIL_FAST
+from llm_server.text.openai_options import ChatOptionFields
+from llm_server.text.openai_replies import beside_content
 
 
-class ChatFields(OpenAIFields):
+class ChatFields(OpenAIFields, ChatOptionFields):
     messages: Annotated[list[Message], Field(min_length=1), FAIL_FAST]
-    tools: Annotated[list[Json], FAIL_FAST] | None = None
     functions: Annotated[list[Json], FAIL_FAST] | None = None
-    tool_choice: str | Json | None = None
-    parallel_tool_calls: bool | None = None
-    logprobs: bool | Whole = False
-    top_logprobs: Whole | None = None
-    reasoning_effort: str | None = None
-    include_reasoning: bool | None = None
-    thinking_token_budget: Whole | None = None
-    continue_final_message: bool = False
-    add_generation_prompt: bool | None = None
-    chat_template_kwargs: Annotated[dict[str, bool | int | float | str | None], FEW] | None = None
-
     documents: object = Field(None, description="Refused.")
     audio: object = Field(None, description="Refused.")
 
@@ -41,24 +30,8 @@ class ChatFields(OpenAIFields):
             message = "The field functions is OpenAI's old form, which engines lack. Use tools."
             raise InvalidRequest(message, field="functions")
         generation = super().generation(settings)
-        generation.messages = [for_engine(message, settings) for message in self.messages]
-        options = generation.options
-        options |= self.given(
-            "reasoning_effort",
-            "include_reasoning",
-            "thinking_token_budget",
-            "add_generation_prompt",
-        )
-        if self.tools:
-            options |= self.given("tools", "tool_choice", "parallel_tool_calls")
-        if self.logprobs:
-            count = self.top_logprobs or (0 if self.logprobs is True else self.logprobs)
-            options |= {"logprobs": True, "top_logprobs": min(max(count, 0), MOST_LOGPROBS)}
-        if self.continue_final_message:
-            options |= {"continue_final_message": True, "add_generation_prompt": False}
-        if arguments := self.chat_template_kwargs:
-            safe = arguments.keys() - UNSAFE_TEMPLATE_ARGUMENTS
-            options["chat_template_kwargs"] = {name: arguments[name] for name in safe}
+        hosts = settings.allowed_media_hosts
+        generation.messages = [normalised(message, hosts) for message in self.messages]
         return generation
 
 

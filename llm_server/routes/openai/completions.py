@@ -1,26 +1,19 @@
 """`/v1/completions`."""
 
-from typing import Annotated
-
-from pydantic import Field
-
 from llm_server.config.schema import Settings
 from llm_server.errors import InvalidRequest
 from llm_server.events import Choice
-from llm_server.generation import ECHO_ONLY, Generation, Json
+from llm_server.generation import Generation, Json
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.fields import Prompts, at_most, each_of
-from llm_server.routes.openai.handler import MOST_LOGPROBS, OpenAIFields, OpenAIHandler
-from llm_server.sampling import Whole
+from llm_server.routes.openai.handler import OpenAIFields, OpenAIHandler
+from llm_server.text.openai_options import CompletionOptionFields
 
-_MOST_STOPS_WITH_ECHO = 4  # only the engine can enforce these, and vLLM takes no more
+_MAX_STOPS_WITH_ECHO = 4  # only the engine can enforce these, and vLLM takes no more
 
 
-class CompletionFields(OpenAIFields):
+class CompletionFields(OpenAIFields, CompletionOptionFields):
     prompt: Prompts
-    logprobs: Annotated[bool, Field(strict=True)] | Whole = False
-    echo: bool = False
-    suffix: str = ""
 
     def generation(self, settings: Settings) -> Generation:
         generation = super().generation(settings)
@@ -32,14 +25,9 @@ class CompletionFields(OpenAIFields):
             generation.prompt = prompts[0]
         else:
             generation.batch = prompts
-        generation.options |= self.given("suffix")
         if self.echo:
-            at_most(_MOST_STOPS_WITH_ECHO, len(generation.stop), "stop strings with echo", "stop")
-            generation.options["echo"] = True
-            if self.max_tokens == 0:
-                generation.options[ECHO_ONLY] = True
-        if self.logprobs is not False and self.logprobs >= 0:
-            generation.options["logprobs"] = min(int(self.logprobs), MOST_LOGPROBS)
+            at_most(_MAX_STOPS_WITH_ECHO, len(generation.stop), "stop strings with echo", "stop")
+            generation.options.echo_only = self.max_tokens == 0
         return generation
 
 

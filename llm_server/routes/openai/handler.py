@@ -3,14 +3,14 @@
 import math
 from abc import abstractmethod
 from functools import cached_property
-from typing import Annotated, ClassVar
+from typing import ClassVar
 
 import orjson
 from flask import Response
 from pydantic import BaseModel, Field
 
 from llm_server.config.schema import Settings
-from llm_server.errors import InvalidRequest, ServerError
+from llm_server.errors import ServerError
 from llm_server.events import Choice, Content, Failed, Finished, Logprobs, PartDelta
 from llm_server.generation import Generation, Json
 from llm_server.routes.http.context import error_body
@@ -18,28 +18,20 @@ from llm_server.routes.http.fields import GenerationFields, at_most, refuse
 from llm_server.routes.http.sse import ServerSentEvents
 from llm_server.routes.openai.errors import openai_error
 from llm_server.routes.request_handler import RequestHandler
-from llm_server.sampling import FAIL_FAST, FEW, Whole, Wholes, named
-from llm_server.text.messages import change_of, usage_fields
-
-MOST_LOGPROBS = 20
+from llm_server.sampling import Whole
+from llm_server.text.openai_options import OutputFields
+from llm_server.text.openai_replies import change_of, usage_fields
 
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class OpenAIFields(GenerationFields):
+class OpenAIFields(GenerationFields, OutputFields):
     stream: bool = False
     stream_options: StreamOptions | None = None
     n: Whole = Field(1, ge=1)
     best_of: Whole = 1
-    use_beam_search: bool = False
-    guided_regex: str | None = None
-    guided_choice: Annotated[list[str], FAIL_FAST, FEW] | None = None
-    response_format: Json | None = None
-    structured_outputs: Json | None = None
-    json_schema: Json | None = named("json_schema", "guided_json")
-    allowed_token_ids: Wholes | None = Field(None, max_length=1024)  # all that vLLM has room for
     include_stop_str_in_output: bool = Field(False, description="Refused.")
 
     def generation(self, settings: Settings) -> Generation:
@@ -48,35 +40,10 @@ class OpenAIFields(GenerationFields):
         refuse(self, "include_stop_str_in_output")
         generation = super().generation(settings)
         generation.n, generation.trim = self.n, settings.openai_silent_trim
-        generation.options = self.given("allowed_token_ids") | self._constraint(generation.samplers)
-        if self.use_beam_search:  # vLLM's: as many beams as replies, or as `best_of`
+        self.set_options(generation)
+        if self.use_beam_search:  # vLLM runs as many beams as replies, or as `best_of`
             generation.samplers.setdefault("num_beams", max(self.n, self.best_of))
-            generation.options["use_beam_search"] = True
         return generation
-
-    def _constraint(self, samplers: Json) -> Json:
-        """The one form that the reply must have, under the name that most engines know."""
-        guided = self.given("guided_regex", "guided_choice")  # vLLM's older names
-        forms = {name.removeprefix("guided_"): value for name, value in guided.items()}
-        forms |= {name: it for name, it in (self.structured_outputs or {}).items() if it}
-        if forms.keys() == {"grammar"}:
-            samplers["grammar"] = forms.pop("grammar")
-        schema = forms.pop("json") if forms.keys() == {"json"} else None
-        found = {"structured_outputs": forms, "json_schema": self.json_schema or schema}
-        kind = (self.response_format or {}).get("type", "text")
-        if kind != "text" and not (kind == "json_object" and found["json_schema"]):
-            found["response_format"] = self.response_format
-        found = {name: it for name, it in found.items() if it}
-        if len(found) > 1:
-            message = f"A reply can have only one output format, not {' and '.join(found)}."
-            raise InvalidRequest(message, field="response_format")
-        return found
-
-    def given(self, *names: str) -> Json:
-        present = self.model_fields_set.intersection(names)
-        return {
-            name: value for name in present if (value := getattr(self, name)) not in ("", [], {})
-        }
 
 
 class OpenAIHandler(ServerSentEvents, RequestHandler):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_MOST_LABELS = 5
+_MAX_LABELS = 5
 _FILLED = 0.72  # of a column's share of the width
 
 
@@ -22,7 +22,7 @@ class Chart(NamedTuple):
 
 def columns(values: Sequence[int]) -> Chart:
     top, share = _round_up(max(values)), 100 / len(values)
-    every = math.ceil(len(values) / _MOST_LABELS)
+    every = math.ceil(len(values) / _MAX_LABELS)
     return Chart(
         top,
         [

@@ -10,7 +10,7 @@ from llm_server.generation import Json
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.context import services
 from llm_server.routes.http.joining import JoinFields, join, usable_invite
-from llm_server.routes.pages.once import only_once
+from llm_server.routes.pages.idempotency import only_once
 from llm_server.routes.pages.rendering import page
 from llm_server.routes.pages.session import read_form
 from llm_server.routes.pages.status import how_to_connect, what_is_logged

@@ -11,10 +11,10 @@ from llm_server.errors import Forbidden
 from llm_server.routes.http.context import services
 from llm_server.routes.http.origin import is_secure, public_origin
 from llm_server.routes.http.receiving import read_body
-from llm_server.secrecy import digest
+from llm_server.util.redaction import digest
 
 _COOKIE = "llm_server_admin"
-_LARGEST_FORM = 65536
+_MAX_FORM_BYTES = 65536
 
 
 def signed_in_key() -> Key | None:
@@ -52,7 +52,7 @@ def csrf_token() -> str:
 def read_form() -> dict[str, str]:
     if request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site"):
         raise Forbidden("This form was sent from another site.")
-    limits = services().settings.model_copy(update={"max_request_bytes": _LARGEST_FORM})
+    limits = services().settings.model_copy(update={"max_request_bytes": _MAX_FORM_BYTES})
     fields = parse_qsl(read_body(request.environ, limits).decode(errors="replace"))
     return {name: text for name, value in fields if (text := value.strip())}
 

@@ -8,13 +8,13 @@ from llm_server.accounts.access import needs_key
 from llm_server.accounts.caller import ANONYMOUS, NO_TIER
 from llm_server.database.browsing import last_day
 from llm_server.database.connection import DatabaseError
-from llm_server.deadlines import give_up_after
 from llm_server.generation import Json
 from llm_server.routes.http.callers import addresses
 from llm_server.routes.http.context import dialects, services
 from llm_server.routes.http.origin import members_url
 from llm_server.routes.pages.connections import connections
 from llm_server.routes.pages.rendering import page
+from llm_server.util.deadlines import give_up_after
 
 blueprint = Blueprint("status", __name__)
 
@@ -45,7 +45,7 @@ def what_is_logged() -> Json:
     return {
         "logs_text": settings.log_prompts,
         "kept_days": settings.log_retention_days,
-        "has_lenders": any(key.state == "active" for key in services().directory.lenders),
+        "has_lenders": any(key.state == "active" for key in services().access.lender_keys),
         "lent_tiers": [name for name, tier in settings.tiers.items() if tier.lent],
         "has_overflow": any(it.overflow_after is not None for it in settings.cluster),
     }
@@ -54,7 +54,7 @@ def what_is_logged() -> Json:
 def _changing() -> Json:
     settings = services().settings
     return what_is_logged() | {
-        "stats": services().stats.snapshot(),
+        "stats": services().stats.figures(),
         "notice": settings.notice,
         "needs_key": needs_key(addresses().caller(request.environ, settings), settings),
         "streaming": settings.enable_streaming,

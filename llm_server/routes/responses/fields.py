@@ -11,12 +11,11 @@ from typing_extensions import TypedDict
 from llm_server.config.schema import Settings
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Generation, Json
-from llm_server.routes.http.fields import GenerationFields, at_most, fill, needed
-from llm_server.routes.http.media import image_at
+from llm_server.generation_options import JsonOutput, Thinking, Tools
+from llm_server.routes.http.fields import GenerationFields, at_most, fill, needed, refuse
 from llm_server.routes.responses.tools import ResponseTool, Toolbox, flat_name
 from llm_server.sampling import FAIL_FAST, Whole, named
-from llm_server.text import wishes
-from llm_server.text.chats import Chat, Content
+from llm_server.text.chats import Chat, Content, Image
 
 _NOTHING_STORED = "This server stores no responses, so it cannot use {}. Send the whole input."
 
@@ -82,6 +81,7 @@ class ResponseFields(GenerationFields):
     truncation: Literal["auto", "disabled"] = "disabled"
     previous_response_id: str = Field("", description="Refused.")
     conversation: str | Json = Field("", description="Refused.")
+    top_logprobs: Whole = Field(0, description="Refused.")
     background: bool = Field(False, description="Refused.")
 
     @cached_property
@@ -96,17 +96,18 @@ class ResponseFields(GenerationFields):
         for name in ("previous_response_id", "conversation", "background"):
             if getattr(self, name):
                 raise InvalidRequest(_NOTHING_STORED.format(name), field=name)
+        refuse(self, "top_logprobs")
         items = (
             self.input if isinstance(self.input, list) else [Item(role="user", content=self.input)]
         )
         at_most(settings.max_messages, len(items), "items", "input")
         generation = super().generation(settings)
         generation.trim = settings.openai_silent_trim or self.truncation == "auto"
-        generation.options = (
-            wishes.using(self.toolbox.functions, self._choice(), self.parallel_tool_calls)
-            | wishes.thinking(None, self.reasoning.effort)
-            | self._format()
-        )
+        generation.options.tools = self._tools()
+        generation.options.thinking = Thinking.of(None, self.reasoning.effort)
+        if (wanted := self.text.format) and wanted.type != "text":
+            schema = wanted.json_schema if wanted.type == "json_schema" else None
+            generation.options.output = JsonOutput(schema, wanted.name)
         chat = Chat()
         chat.system([self.instructions or ""])
         for before, item in pairwise([Item(), *items]):
@@ -115,18 +116,17 @@ class ResponseFields(GenerationFields):
         fill(generation, chat, "input", may_continue=not is_answered)
         return generation
 
-    def _choice(self) -> str | Json:
-        if isinstance(choice := self.tool_choice, str):
-            return choice
+    def _tools(self) -> Tools:
+        functions, choice, parallel = (
+            self.toolbox.functions,
+            self.tool_choice,
+            self.parallel_tool_calls,
+        )
+        if isinstance(choice, str):
+            return Tools(functions, choice, None, parallel)
         if choice.type == "allowed_tools":
-            return choice.mode
-        return wishes.forced(flat_name(choice.name, choice.namespace))
-
-    def _format(self) -> Json:
-        wanted = self.text.format or TextFormat()
-        if wanted.type == "json_schema":
-            return wishes.matching(wanted.json_schema, wanted.name)
-        return wishes.ANY_JSON if wanted.type == "json_object" else {}
+            return Tools(functions, choice.mode, None, parallel)
+        return Tools(functions, "required", flat_name(choice.name, choice.namespace), parallel)
 
 
 def _add(item: Item, before: Item, chat: Chat, settings: Settings) -> None:
@@ -159,7 +159,7 @@ def _content(pieces: Pieces, settings: Settings) -> Content:
     content: Content = []
     for piece in pieces:
         if piece["type"] == "input_image":
-            content.append(image_at(needed(piece, "image_url"), settings))
+            content.append(Image.checked(needed(piece, "image_url"), settings.allowed_media_hosts))
         elif piece["type"] in ("input_file", "input_audio"):
             message = f"This server takes text and images, but no {piece['type']}."
             raise InvalidRequest(message, field="input")

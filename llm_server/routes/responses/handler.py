@@ -65,7 +65,7 @@ class ResponsesHandler(ServerSentEvents, RequestHandler):
         self.streaming = fields.stream
         self._items = Items(self.job.id, fields.toolbox)
         self._repeated = {name: body.get(name, usual) for name, usual in _REPEATED.items()}
-        self.job.kept_bytes = size_of(self._repeated, self.job.holding.breathe)
+        self.kept_bytes = size_of(self._repeated, self.reservation.yield_to_loop)
         self._numbers = count()
         return fields.generation(self.settings)
 

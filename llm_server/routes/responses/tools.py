@@ -5,9 +5,9 @@ from typing import Annotated, NamedTuple, NotRequired
 from typing_extensions import TypedDict
 
 from llm_server.generation import Json
+from llm_server.generation_options import function_tool
 from llm_server.routes.http.fields import needed
 from llm_server.sampling import FAIL_FAST
-from llm_server.text import wishes
 
 # A custom tool takes raw text, which a function can take only as an argument.
 _RAW_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -25,7 +25,7 @@ class ResponseTool(PlainTool):
     tools: NotRequired[Annotated[list[PlainTool], FAIL_FAST]]
 
 
-class Known(NamedTuple):
+class ToolName(NamedTuple):
     name: str
     namespace: str | None = None
     is_custom: bool = False
@@ -36,7 +36,7 @@ class Toolbox:
 
     def __init__(self, tools: list[ResponseTool]) -> None:
         self.functions: list[Json] = []
-        self._known: dict[str, Known] = {}
+        self._known: dict[str, ToolName] = {}
         for tool in tools:
             if tool["type"] == "namespace":
                 for inner in tool.get("tools", ()):
@@ -44,18 +44,18 @@ class Toolbox:
             else:
                 self._add(tool, None)
 
-    def find(self, flat: str) -> Known:
-        return self._known.get(flat) or Known(flat)
+    def find(self, flat: str) -> ToolName:
+        return self._known.get(flat) or ToolName(flat)
 
     def _add(self, tool: PlainTool, namespace: str | None) -> None:
         if tool["type"] not in ("function", "custom"):
             return
-        known = Known(needed(tool, "name"), namespace, tool["type"] == "custom")
+        known = ToolName(needed(tool, "name"), namespace, tool["type"] == "custom")
         flat, description = flat_name(known.name, namespace), tool.get("description")
         if known.is_custom and (grammar := (tool.get("format") or {}).get("definition")):
             description = f"{description or ''}\n\nThe input must follow this grammar:\n{grammar}"
         parameters = _RAW_INPUT if known.is_custom else tool.get("parameters")
-        self.functions.append(wishes.tool(flat, description, parameters))
+        self.functions.append(function_tool(flat, description, parameters))
         self._known[flat] = known
 
 

@@ -33,8 +33,8 @@ class OobaHandler(KoboldHandler):
         frame, self._frame = self._frame, b""
         if isinstance(frame, ServerError):
             raise frame
-        self.job.holding.settle(len(frame))
-        body = parse_held(frame, self.job.holding, self.settings)
+        self.reservation.resize(len(frame))
+        body = parse_held(frame, self.reservation, self.settings)
         for name, value in body.items():
             if name.lower() == "x-api-key" and isinstance(value, str) and value.strip():
                 self.secrets.insert(0, value.strip())

@@ -13,16 +13,16 @@ from flask import request
 from gevent.lock import Semaphore
 from simple_websocket import ConnectionClosed, Server
 
-from llm_server.deadlines import let_others_run
 from llm_server.errors import Forbidden, ServerError
 from llm_server.routes.http.callers import addresses
 from llm_server.routes.http.client_socket import ClientSocket
-from llm_server.routes.http.receiving import holding_of, too_large
+from llm_server.routes.http.receiving import reservation_of, too_large
 from llm_server.services import Services
+from llm_server.util.deadlines import yield_to_loop
 
-_MOST_UNREAD_FRAMES = 16
+_MAX_UNREAD_FRAMES = 16
 _CLOSE_SECONDS = 1
-_MOST_IF_BLOCKED = 64 << 10
+_MAX_IF_BLOCKED = 64 << 10
 _COSTLY_READ_SECONDS = 0.002
 
 _inflating_in_turn = Semaphore()
@@ -51,7 +51,7 @@ class SafeSocket(ClientSocket):
     def recv(self, size: int) -> bytes:
         self.discarding = self.is_flooded()
         self._pause_if_costly()
-        let_others_run()  # a client that never pauses must not own the process
+        yield_to_loop()  # a client that never pauses must not own the process
         while True:
             # The timeout is for sending: a client has nothing to say during a long reply.
             with contextlib.suppress(TimeoutError):
@@ -59,13 +59,13 @@ class SafeSocket(ClientSocket):
                     with self._after_costly_read:
                         self._read_at = time.monotonic()
                     return data
-            let_others_run()
+            yield_to_loop()
 
     def _pause_if_costly(self) -> None:
         """One read may inflate to 16 MiB. Every stream moves on before the next such read."""
         if time.monotonic() - self._read_at > _COSTLY_READ_SECONDS:
             with self._after_costly_read:
-                let_others_run()
+                yield_to_loop()
         self._read_at = math.inf
 
     def close(self) -> None:
@@ -113,7 +113,7 @@ def _size_limit(services: Services) -> int:
     try:
         addresses().refuse_if_blocked(addresses().caller(request.environ, settings), settings)
     except Forbidden:
-        return min(_MOST_IF_BLOCKED, settings.max_request_bytes)
+        return min(_MAX_IF_BLOCKED, settings.max_request_bytes)
     return settings.max_request_bytes
 
 
@@ -126,21 +126,21 @@ class _Inbox:
         self._websocket = websocket
         self._services = services
         self._limit = _size_limit(services)
-        self._holding = holding_of(request.environ)
+        self._reservation = reservation_of(request.environ)
 
     def is_flooded(self) -> bool:
         unread = self._websocket.input_buffer
         size = self._websocket.incoming_message_len + sum(map(len, unread))
-        if size > self._limit or len(unread) > _MOST_UNREAD_FRAMES:
+        if size > self._limit or len(unread) > _MAX_UNREAD_FRAMES:
             self.refusal = self.refusal or too_large(self._limit)
         if not self.refusal:
             try:
-                self._holding.grow_to(self._memory())
+                self._reservation.reserve(size := self._memory(), size)
             except ServerError as error:
                 self.refusal = error.with_traceback(None)
         if self.refusal:  # at once: a single compressed read can have become 16 MiB
             _drop_unread(self._websocket)
-            self._holding.settle(0)
+            self._reservation.resize(0)
             self._websocket.event.set()
         return bool(self.refusal)
 
@@ -170,7 +170,7 @@ class _Inbox:
     def take(self) -> bytes | ServerError:
         frame: str | bytes = b"" if self.refusal else self._websocket.receive()
         content = frame.encode() if isinstance(frame, str) else frame
-        self._holding.settle(self._memory())
+        self._reservation.resize(self._memory())
         if len(content) > self._limit:
             self.refusal = too_large(self._limit)
         self.is_told = bool(self.refusal)

@@ -33,35 +33,35 @@ local function store(backend)
   call('HSET', 'llm:backends', backend.id, cjson.encode(backend.record))
 end
 
-local function clear_strikes(record)
-  record.strikes, record.failures, record.struck_at, record.rest_until, record.trial, record.hung = nil
+local function close_circuit(record)
+  record.trips, record.failures, record.failed_at, record.open_until, record.half_open_ticket, record.hung = nil
 end
 
-local function is_on_trial(backend)
-  local trial = backend.record.trial
-  return trial and call('SISMEMBER', 'llm:slots:' .. backend.id, trial) == 1
+local function is_being_tested(backend)
+  local half_open_ticket = backend.record.half_open_ticket
+  return half_open_ticket and call('SISMEMBER', 'llm:slots:' .. backend.id, half_open_ticket) == 1
 end
 
 -- Where every backend is failing they are all used, so that no request can close a model.
 local function room_on(backend, last_resort)
   local record, free = backend.record, max(backend.slots - backend.running, 0)
-  if not record.strikes or (last_resort and not record.hung) then return free end
-  if now < record.rest_until and not last_resort then return 0 end
-  return is_on_trial(backend) and 0 or min(free, 1)
+  if not record.trips or (last_resort and not record.hung) then return free end
+  if now < record.open_until and not last_resort then return 0 end
+  return is_being_tested(backend) and 0 or min(free, 1)
 end
 
 -- The backends that a ticket or a lane names. `all` are those in use and `open` those with room,
 -- trials included. The counts are of `all`.
 local function pool_of(named)
-  local pool = { all = {}, open = {}, slots = 0, running = 0, last_resort = true }
+  local pool = { all = {}, available = {}, slots = 0, running = 0, last_resort = true }
   local backends = {}
   for at, pair in ipairs(named) do
     backends[at] = backend_of(pair[1], pair[2])
-    if not backends[at].record.strikes then pool.last_resort = false end
+    if not backends[at].record.trips then pool.last_resort = false end
   end
   for _, backend in ipairs(backends) do
-    if room_on(backend, pool.last_resort) > 0 then pool.open[#pool.open + 1] = backend end
-    if pool.last_resort or not backend.record.strikes then
+    if room_on(backend, pool.last_resort) > 0 then pool.available[#pool.available + 1] = backend end
+    if pool.last_resort or not backend.record.trips then
       pool.all[#pool.all + 1] = backend
       pool.slots = pool.slots + backend.slots
       pool.running = pool.running + min(backend.running, backend.slots)

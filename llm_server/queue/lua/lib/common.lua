@@ -37,12 +37,12 @@ local function layout_of(owner)
   return string.match(owner, '^(%w+)%-')
 end
 
-local function tell(owner, message)
+local function send_to(owner, message)
   call('RPUSH', 'llm:inbox:' .. owner, cjson.encode(message))
 end
 
 -- A running average, which the first value sets.
-local function blend(average, value, weight)
+local function average_in(average, value, weight)
   return average and average + weight * (value - average) or value
 end
 

@@ -1,7 +1,7 @@
 -- granting.lua: who gets a free slot. It looks only LOOK tickets down each lane, so its cost does
 -- not grow with the queue.
 
-local LOOK = 16
+local LOOKAHEAD = 16
 local JUMP_SECONDS = 2 -- for which a ticket may be passed by others that are cached where it is not
 
 -- How far one client may get ahead of another by passing it.
@@ -16,42 +16,42 @@ local function note_passed(ticket)
 end
 
 local function is_backlogged(ticket)
-  local flow = flow_of(ticket)
-  return call('ZLEXCOUNT', 'llm:line:' .. ticket.lane, '[' .. flow, '(' .. flow .. '~') > 1
+  local prefix = client_prefix(ticket)
+  return call('ZLEXCOUNT', 'llm:line:' .. ticket.lane, '[' .. prefix, '(' .. prefix .. '~') > 1
 end
 
-local function is_barred(entry, backend, bars)
-  return entry.priority > (bars[backend] or entry.priority)
+local function is_reserved_for_better(entry, backend, reserved_for)
+  return entry.priority > (reserved_for[backend] or entry.priority)
 end
 
-local function weigh(entry, pool, awaiting, unseen)
+local function evaluate(entry, pool, awaiting, unseen)
   entry.ticket = entry.ticket or load(entry.id)
-  local open, held_back = open_to(entry.ticket, pool)
-  for at = #open, 1, -1 do
-    if is_barred(entry, open[at], pool.bars) then table.remove(open, at) end
+  local available, held_back = available_to(entry.ticket, pool)
+  for at = #available, 1, -1 do
+    if is_reserved_for_better(entry, available[at], pool.reserved_for) then table.remove(available, at) end
   end
-  entry.choice = #open > 0 and choose(entry.ticket, pool, open, awaiting, unseen)
+  entry.choice = #available > 0 and choose(entry.ticket, pool, available, awaiting, unseen)
   return held_back and not entry.choice
 end
 
-local function is_at_home(entry)
-  return entry.choice.backend.id == entry.ticket.home
+local function has_affinity(entry)
+  return entry.choice.backend.id == entry.ticket.affinity
 end
 
 -- The entry at `at` would run cold. One a little further on may be cached on that very backend.
 local function warmer_than(line, at, pool)
   local first = line[at]
   local ticket, backend = first.ticket, first.choice.backend
-  local is_due = ticket.arrival == FRONT or now - (ticket.passed_at or now) >= min(JUMP_SECONDS, ticket.patience)
-  if #ticket.backends == 1 or is_due or is_at_home(first) then return end
+  local is_due = ticket.arrival == FRONT or now - (ticket.passed_at or now) >= min(JUMP_SECONDS, ticket.max_pass_seconds)
+  if #ticket.backends == 1 or is_due or has_affinity(first) then return end
   for later = at + 1, #line do
     local entry = line[later]
     if entry.priority > first.priority then return end
     entry.ticket = entry.ticket or load(entry.id)
-    if entry.ticket.home == backend.id and is_within_lead(entry, first)
+    if entry.ticket.affinity == backend.id and is_within_lead(entry, first)
       and running_of(entry.ticket) <= running_of(ticket) then
-      weigh(entry, pool, {}, 0)
-      if entry.choice and not entry.choice.awaited and is_at_home(entry) then
+      evaluate(entry, pool, {}, 0)
+      if entry.choice and not entry.choice.awaited and has_affinity(entry) then
         note_passed(ticket)
         return entry
       end
@@ -62,14 +62,14 @@ end
 -- The entry of this lane that should start now, if any; and the priority of one that headroom holds
 -- back, since the slots that it may not take are not kept for a worse one.
 local function pick(lane, pool)
-  local line = (#lane.backends == 1 and turns_of or line_of)(lane, LOOK)
-  local awaiting, backlogged, bar = {}, nil, nil
+  local line = (#lane.backends == 1 and turns_of or line_of)(lane, LOOKAHEAD)
+  local awaiting, backlogged, held_priority = {}, nil, nil
   for at, entry in ipairs(line) do
-    if bar and entry.priority > bar then break end
+    if held_priority and entry.priority > held_priority then break end
     -- The last one seen speaks for the rest: a long line makes even a slow backend worth using.
-    local is_last = at >= LOOK or at == #line or line[at + 1].priority > entry.priority
+    local is_last = at >= LOOKAHEAD or at == #line or line[at + 1].priority > entry.priority
     local unseen = is_last and #lane.backends > 1 and max(waiting_in(lane.name, entry.priority) - at, 0) or 0
-    if weigh(entry, pool, awaiting, unseen) then bar = entry.priority end
+    if evaluate(entry, pool, awaiting, unseen) then held_priority = entry.priority end
     local awaited = entry.choice and entry.choice.awaited
     if awaited then
       awaiting[awaited] = (awaiting[awaited] or 0) + 1
@@ -79,27 +79,27 @@ local function pick(lane, pool)
       -- A client with a backlog may not be choosy until it falls behind its share.
       local is_behind = backlogged and backlogged.priority == entry.priority
         and backlogged.ticket.client ~= entry.ticket.client and not is_within_lead(entry, backlogged)
-      return is_behind and backlogged or warmer_than(line, at, pool) or entry, bar
+      return is_behind and backlogged or warmer_than(line, at, pool) or entry, held_priority
     end
   end
-  return nil, bar
+  return nil, held_priority
 end
 
 -- If a later lane bars the backend that was picked, the lanes pick again, knowing that.
 local function next_entry(lanes)
-  local bars, best = {}, nil
+  local reserved_for, best = {}, nil
   repeat
     best = nil
     for _, lane in ipairs(lanes) do
       local pool = pool_of(lane.backends)
-      if #pool.open > 0 then
-        pool.bars = bars
-        local entry, bar = pick(lane, pool)
+      if #pool.available > 0 then
+        pool.reserved_for = reserved_for
+        local entry, held_priority = pick(lane, pool)
         if entry and (not best or comes_before(entry, best)) then best = entry end
-        for _, backend in ipairs(bar and pool.open or {}) do bars[backend] = min(bars[backend] or bar, bar) end
+        for _, backend in ipairs(held_priority and pool.available or {}) do reserved_for[backend] = min(reserved_for[backend] or held_priority, held_priority) end
       end
     end
-  until not (best and is_barred(best, best.choice.backend, bars))
+  until not (best and is_reserved_for_better(best, best.choice.backend, reserved_for))
   return best
 end
 
@@ -115,7 +115,7 @@ local function grant_free_slots(asking)
     note_placement(ticket, entry.choice)
     start(ticket, entry.choice.backend, share)
     take_turn(ticket, share)
-    if ticket.id ~= asking then tell(ticket.owner, { grant = ticket.id, backend = ticket.backend }) end
+    if ticket.id ~= asking then send_to(ticket.owner, { grant = ticket.id, backend = ticket.backend }) end
   end
 end
 

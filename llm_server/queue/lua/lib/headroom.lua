@@ -5,7 +5,7 @@
 --                              scored by when they will no longer count
 
 local ACTIVE_SECONDS = 30
-local MOST_RESERVED = 6
+local MAX_RESERVED = 6
 
 local function running_of(ticket)
   return tonumber(call('HGET', 'llm:running:' .. ticket.model, ticket.client)) or 0
@@ -20,25 +20,25 @@ end
 
 local function note_active(ticket, seconds)
   local key = 'llm:active:' .. ticket.model
-  if call('ZADD', key, now + seconds, flow_of(ticket)) == 1 then
-    call('ZREMRANGEBYRANK', key, 0, -MOST_RESERVED * MOST_RESERVED - 2)
+  if call('ZADD', key, now + seconds, client_prefix(ticket)) == 1 then
+    call('ZREMRANGEBYRANK', key, 0, -MAX_RESERVED * MAX_RESERVED - 2)
   end
 end
 
 -- Its requests wait in line already, so a slot that is kept free would do nothing for it.
 local function note_backlogged(ticket)
-  call('ZREM', 'llm:active:' .. ticket.model, flow_of(ticket))
+  call('ZREM', 'llm:active:' .. ticket.model, client_prefix(ticket))
 end
 
 -- People pause between turns, so few need a slot at once: the square root of their number.
 -- Nothing is kept for a worse priority.
 local function reserve_from(ticket, pool)
   pool.active = pool.active or call('ZRANGEBYSCORE', 'llm:active:' .. ticket.model, now, '+inf')
-  local own, others = flow_of(ticket), 0
-  for _, flow in ipairs(pool.active) do
-    if flow ~= own and tonumber(string.sub(flow, 1, 6)) <= ticket.priority then others = others + 1 end
+  local own, others = client_prefix(ticket), 0
+  for _, prefix in ipairs(pool.active) do
+    if prefix ~= own and tonumber(string.sub(prefix, 1, 6)) <= ticket.priority then others = others + 1 end
   end
-  return min(math.ceil(math.sqrt(others)), math.floor(pool.slots / 2), MOST_RESERVED)
+  return min(math.ceil(math.sqrt(others)), math.floor(pool.slots / 2), MAX_RESERVED)
 end
 
 -- One slot stays free, and `reserve` stay beyond the reach of clients' second and later tickets.
@@ -63,25 +63,25 @@ local function fits_beside_others(ticket, backend, pool)
 end
 
 -- The backends with room that this ticket may take, and whether headroom keeps it from any.
-local function open_to(ticket, pool)
+local function available_to(ticket, pool)
   local fastest = #pool.all > 1 and fastest_of(pool)
   local free = fastest and fastest.slots - fastest.running or pool.slots - pool.running
-  local reserve = free <= MOST_RESERVED and running_of(ticket) > 0 and reserve_from(ticket, pool) or 0
+  local reserve = free <= MAX_RESERVED and running_of(ticket) > 0 and reserve_from(ticket, pool) or 0
   if reserve > 0 and is_held_back(ticket, pool, reserve, 0) then return {}, true end
 
   -- The reserve must not lie on the slow backends alone.
   local kept = fastest and free <= min(reserve, math.floor(fastest.slots / 8)) and fastest
-  local open, held_back = {}, false
-  for _, backend in ipairs(pool.open) do
+  local available, held_back = {}, false
+  for _, backend in ipairs(pool.available) do
     -- A ticket that has begun elsewhere is no one's trial.
-    local is_trial = backend.record.strikes and not pool.last_resort
+    local is_half_open = backend.record.trips and not pool.last_resort
     if backend == kept then
       held_back = true
-    elseif not (is_trial and ticket.replaces ~= '') and takes_model(backend, ticket.model, pool)
+    elseif not (is_half_open and ticket.replaces ~= '') and takes_model(backend, ticket.model, pool)
       and fits_beside_others(ticket, backend, pool) then
-      open[#open + 1] = backend
+      available[#available + 1] = backend
     end
   end
-  return open, held_back
+  return available, held_back
 end
 

@@ -26,14 +26,14 @@ local function usual_seconds(ticket, backend, pool)
 end
 
 local function costs_of(ticket, pool)
-  local costs, at_home = {}, 0
+  local costs, at_affinity = {}, 0
   for _, backend in ipairs(pool.all) do
-    if backend.id == ticket.home then at_home = usual_seconds(ticket, backend, pool) end
+    if backend.id == ticket.affinity then at_affinity = usual_seconds(ticket, backend, pool) end
   end
   for _, backend in ipairs(pool.all) do
     local reading, writing = seconds_on(ticket, backend, pool)
     local usual = usual_seconds(ticket, backend, pool)
-    if not is_near(at_home, usual, 2) then reading = max(reading - FUTURE_TURNS * (at_home - usual), 0) end
+    if not is_near(at_affinity, usual, 2) then reading = max(reading - FUTURE_TURNS * (at_affinity - usual), 0) end
     local record = backend.record
     -- Hope for an unmeasured backend lasts only as long as its first reply does not disprove it.
     local so_far = not record.speed and backend.running > 0 and now - (record.busy_since or now) or 0
@@ -43,11 +43,11 @@ local function costs_of(ticket, pool)
 end
 
 -- Among those that are about the cheapest: the ticket's home, else the least loaded.
-local function best_of(ticket, open, costs)
+local function best_of(ticket, available, costs)
   local cheapest, best = math.huge, nil
-  for _, backend in ipairs(open) do cheapest = min(cheapest, costs[backend]) end
-  for _, backend in ipairs(open) do
-    if backend.id == ticket.home and is_near(costs[backend], cheapest, 2) then return backend end
+  for _, backend in ipairs(available) do cheapest = min(cheapest, costs[backend]) end
+  for _, backend in ipairs(available) do
+    if backend.id == ticket.affinity and is_near(costs[backend], cheapest, 2) then return backend end
     backend.load = backend.running / backend.slots
     if is_near(costs[backend], cheapest, 1) and (not best or backend.load < best.load
       or (backend.load == best.load and (backend.record.newcomer or 0) < (best.record.newcomer or 0))) then
@@ -59,10 +59,10 @@ end
 
 -- An idle backend is tried now and then, so that its figures stay true. It waits the longer, the
 -- more the try would cost, and longer for a chat that has a home.
-local function due_for_a_try(ticket, open, costs, best)
+local function due_for_a_try(ticket, available, costs, best)
   local placements
-  for _, backend in ipairs(open) do
-    local record, rarity = backend.record, ticket.home and 2 or 1
+  for _, backend in ipairs(available) do
+    local record, rarity = backend.record, ticket.affinity and 2 or 1
     local pause = max(5 * rarity, 30 * (costs[backend] - costs[best]))
     if backend ~= best and backend.running == 0 and now - (record.tried_at or now) > pause then
       placements = placements or tonumber(call('GET', 'llm:placements')) or 0
@@ -81,8 +81,8 @@ local function worth_waiting_for(ticket, pool, costs, offered, awaiting, unseen)
       local wait = (ahead + 1) * speed_of(backend, pool).hold / backend.slots
       local total = wait + costs[backend]
       -- It gives up once it has lost what it stood to gain, or the estimate has proved far wrong.
-      local patience = min(costs[offered] - costs[backend], 2 + 4 * wait, ticket.patience)
-      if now - (ticket.passed_at or now) < patience and not is_near(costs[offered], total, 0.5)
+      local max_pass_seconds = min(costs[offered] - costs[backend], 2 + 4 * wait, ticket.max_pass_seconds)
+      if now - (ticket.passed_at or now) < max_pass_seconds and not is_near(costs[offered], total, 0.5)
         and (not least or total < least) then
         best, least = backend, total
       end
@@ -92,14 +92,14 @@ local function worth_waiting_for(ticket, pool, costs, offered, awaiting, unseen)
 end
 
 -- Returns { backend: the best of `open`, awaited: a better one that is full, exploring }.
-local function choose(ticket, pool, open, awaiting, unseen)
-  if #ticket.backends == 1 then return { backend = open[1] } end
-  for _, backend in ipairs(open) do
-    if backend.record.strikes and not pool.last_resort then return { backend = backend } end
+local function choose(ticket, pool, available, awaiting, unseen)
+  if #ticket.backends == 1 then return { backend = available[1] } end
+  for _, backend in ipairs(available) do
+    if backend.record.trips and not pool.last_resort then return { backend = backend } end
   end
   local costs = costs_of(ticket, pool)
-  local best = best_of(ticket, open, costs)
-  local stale = ticket.replaces == '' and due_for_a_try(ticket, open, costs, best)
+  local best = best_of(ticket, available, costs)
+  local stale = ticket.replaces == '' and due_for_a_try(ticket, available, costs, best)
   if stale then return { backend = stale, exploring = true } end
   local can_wait = best.record.speed and ticket.arrival ~= FRONT
   return { backend = best, awaited = can_wait and worth_waiting_for(ticket, pool, costs, best, awaiting, unseen) }
@@ -107,17 +107,17 @@ end
 
 local function note_placement(ticket, choice)
   local backend, record = choice.backend, choice.backend.record
-  if ticket.marks[1] then
+  if ticket.prefix_hashes[1] then
     -- What it should find cached, where that is known. A mere try leaves its home where it was.
-    ticket.cached = not (ticket.slid and ticket.home == backend.id) and warm_on(ticket, backend) or nil
-    if not (choice.exploring and ticket.home) then remember_home(ticket, backend) end
+    ticket.cached = not (ticket.has_dropped_turns and ticket.affinity == backend.id) and warm_on(ticket, backend) or nil
+    if not (choice.exploring and ticket.affinity) then remember_affinity(ticket, backend) end
   end
   ticket.exploring = choice.exploring
   if record.swaps then note_model(ticket, backend) end
-  if #ticket.backends == 1 and not record.strikes and not record.swaps then return end
-  if not is_on_trial(backend) then record.trial = record.strikes and ticket.id end
+  if #ticket.backends == 1 and not record.trips and not record.swaps then return end
+  if not is_being_tested(backend) then record.half_open_ticket = record.trips and ticket.id end
   record.tried, record.tried_at = call('INCR', 'llm:placements'), now
-  if ticket.home ~= backend.id then record.newcomer = record.tried end
+  if ticket.affinity ~= backend.id then record.newcomer = record.tried end
   if backend.running == 0 then record.busy_since = now end
   store(backend)
 end

@@ -13,20 +13,24 @@
 
 local SHARE_SECONDS = 600
 
-local function flow_of(ticket)
+local function client_prefix(ticket)
   return string.format('%06d %s ', ticket.priority, ticket.client)
 end
 
+local function format_turn(priority, service, arrival, id)
+  return string.format('%06d %016.0f %s %s', priority, service, arrival, id)
+end
+
 local function entry_of(ticket)
-  return string.format('%s%s %s %d', flow_of(ticket), ticket.rank or ticket.arrival, ticket.id, ticket.cost)
+  return string.format('%s%s %s %d', client_prefix(ticket), ticket.rank or ticket.arrival, ticket.id, ticket.cost)
 end
 
 -- Users behind one key take turns in its line. A rank stands there in place of the arrival: just
 -- behind the head of the line, or behind the user's last ticket by as much as that costs.
 local function rank_among_users(ticket)
   if ticket.user == '' or ticket.arrival == FRONT or ticket.rank then return end
-  local flow, key = flow_of(ticket), 'llm:ranks:' .. ticket.model .. ':' .. ticket.client
-  local head = call('ZRANGEBYLEX', 'llm:line:' .. ticket.lane, '(' .. flow .. FRONT .. '~', '(' .. flow .. '~', 'LIMIT', 0, 1)[1]
+  local prefix, key = client_prefix(ticket), 'llm:ranks:' .. ticket.model .. ':' .. ticket.client
+  local head = call('ZRANGEBYLEX', 'llm:line:' .. ticket.lane, '(' .. prefix .. FRONT .. '~', '(' .. prefix .. '~', 'LIMIT', 0, 1)[1]
   local start = head and string.match(head, '(%d+) %S+ %d+$') + 1 or tonumber(now_stamp)
   local rank = max(start, tonumber(call('HGET', key, ticket.user)) or 0)
   ticket.rank = string.format('%016.0f', rank)
@@ -55,25 +59,25 @@ end
 
 -- Gives the client's oldest waiting ticket in this lane the turn that its service has earned.
 local function take_turn(ticket, share)
-  local lane, flow = ticket.lane, flow_of(ticket)
-  local previous = call('HGET', 'llm:turn-of:' .. lane, flow)
+  local lane, prefix = ticket.lane, client_prefix(ticket)
+  local previous = call('HGET', 'llm:turn-of:' .. lane, prefix)
   if previous then call('ZREM', 'llm:turns:' .. lane, previous) end
-  local oldest = call('ZRANGEBYLEX', 'llm:line:' .. lane, '[' .. flow, '(' .. flow .. '~', 'LIMIT', 0, 1)[1]
+  local oldest = call('ZRANGEBYLEX', 'llm:line:' .. lane, '[' .. prefix, '(' .. prefix .. '~', 'LIMIT', 0, 1)[1]
   if oldest then
     local arrival, id = string.match(oldest, '(%d+) (%S+) %d+$')
     if ticket.user ~= '' then arrival = load(id).arrival end -- a rank means nothing beside other clients
     local service = arrival == FRONT and 0 or max(share.used + share.pending, 0)
-    local turn = string.format('%06d %016.0f %s %s', ticket.priority, service, arrival, id)
+    local turn = format_turn(ticket.priority, service, arrival, id)
     call('ZADD', 'llm:turns:' .. lane, 0, turn)
-    call('HSET', 'llm:turn-of:' .. lane, flow, turn)
+    call('HSET', 'llm:turn-of:' .. lane, prefix, turn)
   elseif previous then
-    call('HDEL', 'llm:turn-of:' .. lane, flow)
+    call('HDEL', 'llm:turn-of:' .. lane, prefix)
     if call('EXISTS', 'llm:line:' .. lane) == 0 then call('HDEL', 'llm:lanes', lane) end
   end
 end
 
 local function has_turn(ticket)
-  return call('HEXISTS', 'llm:turn-of:' .. ticket.lane, flow_of(ticket)) == 1
+  return call('HEXISTS', 'llm:turn-of:' .. ticket.lane, client_prefix(ticket)) == 1
 end
 
 local function waiting_in(lane, priority)
@@ -105,9 +109,7 @@ local function comes_before(one, other)
   return one.id < other.id
 end
 
--- The first `count` turns of a lane, each as { model, priority, service, arrival, id }.
-local function turns_of(lane, count)
-  local turns = call('ZRANGE', 'llm:turns:' .. lane.name, 0, count - 1)
+local function parse_turns(lane, turns)
   for at, turn in ipairs(turns) do
     local priority, service, arrival, id = string.match(turn, '(%d+) (%d+) (%d+) (%S+)')
     turns[at] = {
@@ -117,26 +119,34 @@ local function turns_of(lane, count)
   return turns
 end
 
--- The same, but where few clients wait, their further tickets follow in the order they would have.
-local function line_of(lane, count)
-  local line = turns_of(lane, count)
-  local clients = #line
-  if clients == 0 or clients == count then return line end
-  for at = 1, clients do
-    local head = line[at]
-    head.ticket = load(head.id)
-    local flow, service = flow_of(head.ticket), head.service
-    local entries = call('ZRANGEBYLEX', 'llm:line:' .. lane.name, '[' .. flow, '(' .. flow .. '~',
-      'LIMIT', 0, math.ceil(count / clients))
-    for rank, entry in ipairs(entries) do
-      local arrival, id, cost = string.match(entry, '(%d+) (%S+) (%d+)$')
-      if rank > 1 then
-        line[#line + 1] = { model = lane.model, priority = head.priority, service = service, arrival = arrival, id = id }
-      end
-      service = service + cost
-    end
+-- Returns the first `count` turns of a lane, or all for 0, as { model, priority, service, arrival, id }.
+local function turns_of(lane, count)
+  return parse_turns(lane, call('ZRANGE', 'llm:turns:' .. lane.name, 0, count - 1))
+end
+
+-- Appends to `turns` the turn that each of a line's entries will have, if every estimate of cost is
+-- right. Each client's entries stand together, and `heads` has the turn of its first, by id.
+local function add_expected_turns(turns, entries, heads)
+  local service = 0
+  for _, entry in ipairs(entries) do
+    local priority, arrival, id, cost = string.match(entry, '(%d+) %S+ (%d+) (%S+) (%d+)')
+    if heads[id] then service, arrival = heads[id].service, heads[id].arrival end
+    turns[#turns + 1] = format_turn(priority, service, arrival, id)
+    service = service + cost
   end
-  table.sort(line, comes_before)
-  return line
+end
+
+-- Returns about `count` turns. Where few clients wait, their further tickets are among them.
+local function line_of(lane, count)
+  local heads, turns = turns_of(lane, count), {}
+  if #heads == 0 or #heads == count then return heads end
+  for _, head in ipairs(heads) do
+    local prefix = client_prefix(load(head.id))
+    local entries = call('ZRANGEBYLEX', 'llm:line:' .. lane.name, '[' .. prefix, '(' .. prefix .. '~',
+      'LIMIT', 0, math.ceil(count / #heads))
+    add_expected_turns(turns, entries, { [head.id] = head })
+  end
+  table.sort(turns)
+  return parse_turns(lane, turns)
 end
 

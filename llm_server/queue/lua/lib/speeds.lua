@@ -14,46 +14,46 @@ local FASTEST_PREFILL = 1e-5
 local DOUBLING_LOAD = 16 -- a step is taken to double at this load, until loads have varied enough
 
 -- Waiting behind other prompts only ever adds time, so a quick sample is believed sooner.
-local function lower_blend(average, value, is_fresh_start)
-  return blend(average, value, is_fresh_start and 1 or value < (average or 0) and 0.3 or 0.1)
+local function average_in_low(average, value, is_fresh_start)
+  return average_in(average, value, is_fresh_start and 1 or value < (average or 0) and 0.3 or 0.1)
 end
 
 -- `leg` is as ticket.py describes it.
-local function measure(backend, ticket, leg)
+local function measure(backend, ticket, stats)
   local speed = backend.record.speed or {}
   backend.record.speed = speed
   local weight = ticket.exploring and 1 or 0.15
 
-  local cached = leg.cached >= 0 and leg.cached or ticket.cached and min(ticket.cached, leg.prompt)
-  local uncached = leg.prompt - (cached or 0)
+  local cached = stats.cached >= 0 and stats.cached or ticket.cached and min(ticket.cached, stats.prompt)
+  local uncached = stats.prompt - (cached or 0)
   if ticket.loads then -- the time went to loading the model
     cached = nil
   elseif uncached < LONG_PROMPT then
-    speed.latency = lower_blend(speed.latency, leg.first_token, ticket.exploring)
+    speed.latency = average_in_low(speed.latency, stats.first_token, ticket.exploring)
   elseif cached then
-    local seconds = max(leg.first_token - (speed.latency or 0), 0)
-    speed.prefill = lower_blend(speed.prefill, seconds / uncached, ticket.exploring)
+    local seconds = max(stats.first_token - (speed.latency or 0), 0)
+    speed.prefill = average_in_low(speed.prefill, seconds / uncached, ticket.exploring)
   end
   if cached then
-    speed.read, speed.cached = blend(speed.read, leg.prompt, 0.05), blend(speed.cached, cached, 0.05)
+    speed.read, speed.cached = average_in(speed.read, stats.prompt, 0.05), average_in(speed.cached, cached, 0.05)
   end
 
-  if leg.tokens > 1 then
-    local step = (leg.seconds - leg.first_token) / (leg.tokens - 1)
+  if stats.tokens > 1 then
+    local step = (stats.seconds - stats.first_token) / (stats.tokens - 1)
     local load = (ticket.load + backend.running) / 2
-    speed.step, speed.load = blend(speed.step, step, weight), blend(speed.load, load, weight)
-    speed.load_load = blend(speed.load_load, load * load, weight)
-    speed.load_step = blend(speed.load_step, load * step, weight)
+    speed.step, speed.load = average_in(speed.step, step, weight), average_in(speed.load, load, weight)
+    speed.load_load = average_in(speed.load_load, load * load, weight)
+    speed.load_step = average_in(speed.load_step, load * step, weight)
   end
-  speed.hold = blend(speed.hold, leg.seconds, ticket.exploring and 1 or 0.1)
+  speed.hold = average_in(speed.hold, stats.seconds, ticket.exploring and 1 or 0.1)
 end
 
 -- The seconds of a step as `base + slope * load`: a least-squares line, drawn toward the usual.
 local function step_line(speed)
   if not speed.step then return UNMEASURED.step, UNMEASURED.step / DOUBLING_LOAD end
-  local usual, doubt = speed.step / (speed.load + DOUBLING_LOAD), 4
+  local usual, prior_weight = speed.step / (speed.load + DOUBLING_LOAD), 4
   local spread = max(speed.load_load - speed.load * speed.load, 0)
-  local slope = (speed.load_step - speed.load * speed.step + doubt * usual) / (spread + doubt)
+  local slope = (speed.load_step - speed.load * speed.step + prior_weight * usual) / (spread + prior_weight)
   slope = min(max(slope, usual / 2), speed.step / (speed.load + 1))
   return speed.step - slope * speed.load, slope
 end

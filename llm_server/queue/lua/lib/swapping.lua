@@ -7,7 +7,7 @@
 --   left_at                    model -> when it last gave way
 
 local SWITCH_SECONDS = 30
-local SHORTEST_TURN_SECONDS = 1 -- so that a load is for more than one request
+local MIN_TURN_SECONDS = 1 -- so that a load is for more than one request
 local LOAD_SECONDS = 10 -- what a load is taken to cost
 
 local function has_loaded(backend, model)
@@ -24,36 +24,36 @@ end
 
 -- Returns the best priority that waits for a loaded model, and the other models that are wanted,
 -- each as { model, priority, since }.
-local function wishes_of(backend)
-  local staying, wishes = nil, {}
+local function demands_on(backend)
+  local staying, demands = nil, {}
   for _, lane in ipairs(read_lanes()) do
     local turns = serves(lane, backend) and turns_of(lane, 16) or {}
     if turns[1] and has_loaded(backend, lane.model) then
       staying = min(staying or math.huge, turns[1].priority)
     elseif turns[1] then
-      local wish = wishes[lane.model] or { model = lane.model, priority = math.huge, since = now }
-      wish.priority = min(wish.priority, turns[1].priority)
-      for _, turn in ipairs(turns) do wish.since = min(wish.since, turn.arrival / 1e6) end
-      wishes[lane.model] = wish
+      local demand = demands[lane.model] or { model = lane.model, priority = math.huge, since = now }
+      demand.priority = min(demand.priority, turns[1].priority)
+      for _, turn in ipairs(turns) do demand.since = min(demand.since, turn.arrival / 1e6) end
+      demands[lane.model] = demand
     end
   end
-  return staying, wishes
+  return staying, demands
 end
 
 -- Returns { model: the one to load when the engine is idle, is_due: the loaded one gets no more }.
 -- The models that wait share SWITCH_SECONDS, so that the last of them waits no longer than that.
 local function next_switch(backend)
-  local record, staying, wishes = backend.record, wishes_of(backend)
+  local record, staying, demands = backend.record, demands_on(backend)
   local oldest, urgent, count = nil, nil, 0
-  for model, wish in pairs(wishes) do
-    wish.since, count = max(wish.since, (record.left_at or {})[model] or 0), count + 1
-    if not oldest or wish.since < oldest.since then oldest = wish end
-    if not urgent or wish.priority < urgent.priority
-      or (wish.priority == urgent.priority and wish.since < urgent.since) then urgent = wish end
+  for model, demand in pairs(demands) do
+    demand.since, count = max(demand.since, (record.left_at or {})[model] or 0), count + 1
+    if not oldest or demand.since < oldest.since then oldest = demand end
+    if not urgent or demand.priority < urgent.priority
+      or (demand.priority == urgent.priority and demand.since < urgent.since) then urgent = demand end
   end
   if not oldest then return { is_wanted = staying } end
   local turn, waited = now - (record.switched_at or 0), now - oldest.since
-  if min(turn, waited) >= SWITCH_SECONDS / count or (waited >= SWITCH_SECONDS and turn >= SHORTEST_TURN_SECONDS) then
+  if min(turn, waited) >= SWITCH_SECONDS / count or (waited >= SWITCH_SECONDS and turn >= MIN_TURN_SECONDS) then
     return { model = oldest.model, is_due = true }
   end
   if staying and staying <= urgent.priority then return { is_wanted = true } end

@@ -35,8 +35,8 @@ local function start(ticket, backend, share)
   end
   if not next(backend.record) then store(backend) end -- its slots are found by its record
   backend.running = backend.running + 1
-  ticket.seat, ticket.started_at, ticket.load = backend.id, now, backend.running
-  ticket.marks, ticket.endings, ticket.ladder = {}, {}, ''
+  ticket.backend_id, ticket.started_at, ticket.load = backend.id, now, backend.running
+  ticket.prefix_hashes, ticket.suffix_hashes, ticket.prefix_profile = {}, {}, ''
   register(ticket)
   call('SADD', 'llm:slots:' .. backend.id, ticket.id)
   return count_running(ticket, 1)
@@ -51,9 +51,9 @@ local function forget(ticket, spent)
     call('ZREM', 'llm:line:' .. ticket.lane, entry_of(ticket))
     running = running_of(ticket)
   else
-    local seat = ticket.seat
-    local loaded = loaded_backends[seat]
-    if call('SREM', 'llm:slots:' .. seat, ticket.id) == 1 and loaded then loaded.running = loaded.running - 1 end
+    local backend_id = ticket.backend_id
+    local loaded = loaded_backends[backend_id]
+    if call('SREM', 'llm:slots:' .. backend_id, ticket.id) == 1 and loaded then loaded.running = loaded.running - 1 end
     running = count_running(ticket, -1)
     share.used, share.pending = share.used + spent, max(share.pending - ticket.cost, 0)
     -- Service that kept nobody waiting is not held against a client.
@@ -101,6 +101,6 @@ end
 local function ask_to_pause(ticket, only_unstarted)
   ticket.pausable = false
   save(ticket)
-  tell(ticket.owner, { pause = ticket.id, only_unstarted = only_unstarted })
+  send_to(ticket.owner, { pause = ticket.id, only_unstarted = only_unstarted })
 end
 

@@ -4,16 +4,16 @@ import time
 
 from flask import Response, g, request
 
-from llm_server.accounts.care import moment_of
-from llm_server.database.invites import InviteWishes
+from llm_server.database.invites import InviteFields
 from llm_server.database.keys import seconds_of
 from llm_server.errors import InvalidRequest, NeedsConfirming
 from llm_server.routes.admin import actions, community
 from llm_server.routes.http.body import validated
-from llm_server.routes.pages.admin.answers import ask, go_to, is_confirmed, reworded
-from llm_server.routes.pages.admin.entrance import blueprint
-from llm_server.routes.pages.once import only_once
+from llm_server.routes.pages.admin.form_responses import ask, go_to, is_confirmed, reworded
+from llm_server.routes.pages.admin.login import blueprint
+from llm_server.routes.pages.idempotency import only_once
 from llm_server.routes.pages.rendering import page
+from llm_server.util.durations import moment_of
 
 
 @blueprint.route("/invites", methods=["GET", "POST"])
@@ -21,7 +21,7 @@ def invites() -> Response:
     form, error = {"uses": "1", "expires": "7d"}, None
     if request.method == "POST":
         try:
-            invite = only_once(g.form, lambda: community.add_invite(_invite_wishes()))
+            invite = only_once(g.form, lambda: community.add_invite(_invite_fields()))
             return page("admin/invited.html", invite=invite)
         except InvalidRequest as refusal:
             form, error = g.form, refusal
@@ -29,7 +29,7 @@ def invites() -> Response:
     return page("admin/invites.html", error, invites=listed, tiers=tiers, form=form)
 
 
-def _invite_wishes() -> InviteWishes:
+def _invite_fields() -> InviteFields:
     try:
         end = moment_of(g.form.get("expires", "never"))
     except ValueError as problem:
@@ -37,7 +37,7 @@ def _invite_wishes() -> InviteWishes:
     if end and seconds_of(end) <= time.time():
         raise InvalidRequest("Expires: that time has passed.")
     fields = {"tier": g.form.get("tier"), "uses": g.form.get("uses", 1), "expires_at": end}
-    return validated(InviteWishes, fields)
+    return validated(InviteFields, fields)
 
 
 @blueprint.post("/invites/<invite_id>/revoke")
@@ -52,8 +52,8 @@ def blocks() -> Response:
     if request.method == "POST":
         fields = {name: g.form[name] for name in ("address", "for") if name in g.form}
         try:
-            wishes = validated(community.BlockWishes, fields | {"confirm": is_confirmed()})
-            return go_to("/blocks", f"Blocked {community.add_block(wishes)['address']}.")
+            block = validated(community.BlockFields, fields | {"confirm": is_confirmed()})
+            return go_to("/blocks", f"Blocked {community.add_block(block)['address']}.")
         except NeedsConfirming as danger:
             return ask(str(danger), "Block anyway", back="/blocks")
         except InvalidRequest as refusal:

@@ -9,14 +9,14 @@ from llm_server.database.keys import KeyChanges
 from llm_server.errors import InvalidRequest, NeedsConfirming, ServerError
 from llm_server.generation import Json
 from llm_server.routes.admin import actions
-from llm_server.routes.pages.admin.answers import ask, go_to, is_confirmed, reworded
-from llm_server.routes.pages.admin.entrance import blueprint
+from llm_server.routes.pages.admin.form_responses import ask, go_to, is_confirmed, reworded
 from llm_server.routes.pages.admin.key_form import LABELS, changes_in, texts_of
-from llm_server.routes.pages.once import only_once
+from llm_server.routes.pages.admin.login import blueprint
+from llm_server.routes.pages.idempotency import only_once
 from llm_server.routes.pages.rendering import page
-from llm_server.secrecy import digest
+from llm_server.util.redaction import digest
 
-_MOST_KEYS = 200
+_MAX_KEYS = 200
 
 
 @blueprint.get("/keys")
@@ -29,7 +29,7 @@ def keys() -> Response:
     ]
     return page(
         "admin/keys.html",
-        keys=found[:_MOST_KEYS],
+        keys=found[:_MAX_KEYS],
         found=len(found),
         search=search,
         tiers=actions.tier_names(),
@@ -68,9 +68,9 @@ def _checked_changes(key_id: str = "") -> KeyChanges:
         changes = changes_in(g.form)
     except InvalidRequest as error:
         raise reworded(error, LABELS) from None
-    doubts = "\n".join(actions.doubts(changes, key_id))
-    if doubts and g.form.get("warned") != digest(doubts):
-        raise NeedsConfirming(doubts)
+    warnings = "\n".join(actions.warnings(changes, key_id))
+    if warnings and g.form.get("warned") != digest(warnings):
+        raise NeedsConfirming(warnings)
     return changes
 
 

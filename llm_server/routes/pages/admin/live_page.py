@@ -6,8 +6,8 @@ from llm_server.errors import NotFound
 from llm_server.routes.admin import actions, community
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.context import services
-from llm_server.routes.pages.admin.answers import ask, go_to, is_confirmed
-from llm_server.routes.pages.admin.entrance import blueprint
+from llm_server.routes.pages.admin.form_responses import ask, go_to, is_confirmed
+from llm_server.routes.pages.admin.login import blueprint
 from llm_server.routes.pages.rendering import page
 
 
@@ -27,7 +27,7 @@ def _live(template: str) -> Response:
         live=actions.live(),
         backends=actions.backends(),
         names=actions.key_names(),
-        maintenance=services().directory.maintenance,
+        maintenance=services().access.maintenance,
     )
 
 

@@ -17,8 +17,8 @@ from llm_server.errors import InvalidRequest
 from llm_server.generation import Json
 from llm_server.routes.admin import actions
 from llm_server.routes.http.context import services
-from llm_server.routes.pages.admin.answers import ask, go_to, is_confirmed, reworded
-from llm_server.routes.pages.admin.entrance import blueprint
+from llm_server.routes.pages.admin.form_responses import ask, go_to, is_confirmed, reworded
+from llm_server.routes.pages.admin.login import blueprint
 from llm_server.routes.pages.rendering import page
 
 

@@ -2,12 +2,12 @@
 
 from flask import Response
 
-from llm_server.database.browsing import MOST_TIMED
+from llm_server.database.browsing import MAX_TIMED
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Json
 from llm_server.routes.admin import actions
-from llm_server.routes.pages.admin.answers import reworded
-from llm_server.routes.pages.admin.entrance import blueprint
+from llm_server.routes.pages.admin.form_responses import reworded
+from llm_server.routes.pages.admin.login import blueprint
 from llm_server.routes.pages.rendering import page
 
 
@@ -26,7 +26,7 @@ def usage() -> Response:
         groups=actions.usage_filter(wanted).by,
         names=names,
         backends={it["id"]: it["name"] for it in actions.backends()},
-        most_timed=MOST_TIMED,
+        most_timed=MAX_TIMED,
     )
 
 

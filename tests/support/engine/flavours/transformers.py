@@ -1,6 +1,6 @@
 """`transformers serve` 5.27: the least forgiving of the OpenAI-compatible servers."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tests.support.engine import tokenizer
 from tests.support.engine.flavours import compatible
@@ -30,6 +30,10 @@ CHAT_FIELDS = SHARED_FIELDS | {
 class Transformers(Compatible):
     sends_done = False
 
+    @dataclass
+    class Quirks:
+        reads_tools: bool = True  # else its template leaves them out, as SmolLM2's does
+
     def reported_model(self):
         return f"{self.engine.model}@main"
 
@@ -45,6 +49,7 @@ class Transformers(Compatible):
         body = self._read(request)
         self._check_fields(body)
         prompt = self._prompt(body, is_chat(request))
+        prompt = self.engine.quirks.reads_tools * str(body.get("tools", "")) + prompt
         size, context = tokenizer.count(prompt), self.engine.context
         if size >= context:
             message = (

@@ -1,0 +1,37 @@
+"""What an admin should hear before a change, on the command line, the admin API and the pages."""
+
+import time
+from collections.abc import Collection
+
+from llm_server.accounts.addresses import Network, parse_address
+from llm_server.cluster.names import unserved
+from llm_server.config.schema import Settings
+from llm_server.database.keys import Key, KeyChanges, seconds_of
+
+
+def danger_of_blocking(network: Network, own_address: str, settings: Settings) -> str | None:
+    if (own := parse_address(own_address)) and own[0] in network:
+        return f"This covers your own address, {own[1]}, and would shut you out."
+    if proxy := next((it for it in settings.trusted_proxies if _overlap(it, network)), None):
+        return f"This covers the trusted proxy {proxy}, and so may shut out everyone behind it."
+    return None
+
+
+def _overlap(one: Network, other: Network) -> bool:
+    return one.network_address in other or other.network_address in one
+
+
+def warnings_about(
+    changes: KeyChanges, others: Collection[Key], served: Collection[str], settings: Settings
+) -> list[str]:
+    """What is allowed, but seldom meant."""
+    warnings = []
+    if unknown := unserved(changes.models, served, settings):
+        warnings.append(
+            f"Models: this server has no {', '.join(unknown)}, only {', '.join(served)}."
+        )
+    if changes.expires_at and seconds_of(changes.expires_at) <= time.time():
+        warnings.append("Expires: that time has passed, so the key will not work.")
+    if changes.name and any(key.name.casefold() == changes.name.casefold() for key in others):
+        warnings.append(f"Name: another key is already called {changes.name}.")
+    return warnings

@@ -1,0 +1,152 @@
+"""Tells the admin's webhook of troubles and of their end.
+
+Every process reports what it sees, and Redis has just one of them tell each change.
+"""
+
+import contextlib
+import logging
+import math
+import re
+import time
+from collections import deque
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+import requests
+
+from llm_server.accounts.access_cache import AccessCache
+from llm_server.cluster.backend import Backend
+from llm_server.queue.connection import QueueUnavailable
+from llm_server.queue.shared_store import SharedStore
+from llm_server.util.deadlines import give_up_after
+from llm_server.workers.context import WorkerContext
+
+log = logging.getLogger(__name__)
+
+_LONG_WAIT_SECONDS = 60
+_DROPPING_SECONDS = 10  # for which a dropped row counts as trouble
+_OVERFLOWING_SECONDS = 15
+_SENDING_SECONDS = 5
+_MAX_PAUSE_SECONDS = 60
+_LATE_SECONDS = 8  # the least time between a trouble and its end
+_MAX_UNSENT = 100
+_MAX_MESSAGE = 1900  # Discord takes 2,000
+_MAX_NAME = 80
+
+
+class Alert(NamedTuple):
+    onset: str
+    recovery: str
+    lasting: float = 5  # seconds before it is worth telling
+
+
+class Alerts:
+    def __init__(self, context: WorkerContext, store: SharedStore, access: AccessCache) -> None:
+        self._cluster = context.cluster
+        self._dispatcher = context.dispatcher
+        self._store = store
+        self._access = access
+        self._recorder = context.recorder
+        self._unsent: deque[tuple[float, str]] = deque(maxlen=_MAX_UNSENT)
+        self._taken: dict[str, tuple[int, float]] = {}  # by a paid backend, and when that last grew
+        self._pause = 0.0
+        self._next_try = 0.0
+
+    def watch(self, is_logging_stuck: bool) -> None:
+        if self._cluster.settings.alert_webhook_url and self._dispatcher.connected.is_set():
+            with contextlib.suppress(QueueUnavailable):
+                lines = self._store.alerts(dict(self._alerts(is_logging_stuck)))
+                self._unsent += ((time.time(), line) for line in lines)
+
+    def _alerts(self, is_logging_stuck: bool) -> Iterator[tuple[str, Alert]]:
+        for backend in self._cluster.backends.values():
+            if backend.trust == "paid":
+                yield from self._overflow(backend)
+            # Lenders come and go as they please.
+            if (
+                backend.trust != "lent"
+                and not backend.drained
+                and (backend.problem or backend.is_failing)
+            ):
+                who = f"The backend {_harmless(backend.label)}"
+                how = "is down" if backend.problem else "is down: it fails its requests"
+                yield f"backend {backend.label}", Alert(f"{who} {how}.", f"{who} is back up.")
+        for model in self._cluster.models.values():
+            wanted = [it for it in model.backends if not it.drained]
+            if wanted and all(it.problem or it.is_failing for it in wanted):
+                who = f"The model {_harmless(model.name)}"
+                yield f"model {model.name}", Alert(f"{who} is down.", f"{who} is back up.")
+        if is_logging_stuck or self._access.is_cut_off:
+            yield "database", Alert("The database is away.", "The database is back.")
+        if time.monotonic() - self._recorder.dropped_at < _DROPPING_SECONDS:
+            yield "rows", Alert("Rows of the log are being dropped.", "Rows are logged again.", 0)
+        yield from self._long_waits()
+
+    def _overflow(self, backend: Backend) -> Iterator[tuple[str, Alert]]:
+        who, taken = f"The overflow backend {_harmless(backend.label)}", backend.taken_today
+        earlier, grew_at = self._taken.get(backend.id, (taken, -math.inf))
+        self._taken[backend.id] = (
+            taken,
+            (grew_at := time.monotonic() if taken > earlier else grew_at),
+        )
+        if time.monotonic() - grew_at < _OVERFLOWING_SECONDS:
+            calm = f"{who} is idle again. It has taken {taken:,} tokens today."
+            yield f"overflow {backend.label}", Alert(f"{who} is taking requests.", calm, 0)
+        if (budget := backend.settings.overflow_daily_tokens) and backend.budget_left < budget / 20:
+            spent = f"{who} has all but spent its budget: {taken:,} of {budget:,} tokens."
+            yield f"budget {backend.label}", Alert(spent, f"{who} has budget again.")
+
+    def _long_waits(self) -> Iterator[tuple[str, Alert]]:
+        long = min(_LONG_WAIT_SECONDS, self._cluster.settings.queue_timeout / 2)
+        jobs = (claim.job for claim in self._dispatcher.claims.values())
+        before = time.time() - long
+        for name in {job.model for job in jobs if job.received < before and not job.attempts}:
+            waits = f"Waits for the model {_harmless(name)}"
+            yield (
+                f"waits {name}",
+                Alert(f"{waits} are over {long:g} s.", f"{waits} are short again.", 0),
+            )
+
+    def send(self) -> None:
+        """All that has piled up goes as one message, again and again until the webhook takes it."""
+        settings = self._cluster.settings
+        if not (self._unsent and settings.alert_webhook_url) or time.monotonic() < self._next_try:
+            return
+        lines = [_dated(*it) for it in self._unsent]
+        sizes = accumulate(len(line) + 1 for line in lines)
+        count = sum(size <= _MAX_MESSAGE for size in sizes)
+        text = "\n".join([f"{_harmless(settings.title)}:", *lines[:count]])
+        if problem := _post(settings.alert_webhook_url, text):
+            log.warning("The alert webhook %s. Trying again.", problem)
+            self._pause = min(2 * self._pause + 1, _MAX_PAUSE_SECONDS)
+            self._next_try = time.monotonic() + self._pause
+        else:
+            self._pause = 0
+            for _ in range(count):
+                self._unsent.popleft()
+
+
+def _dated(at: float, line: str) -> str:
+    """One that is late may come after another process has told what followed it."""
+    is_late = time.time() - at >= _LATE_SECONDS
+    return time.strftime("At %H:%M:%S UTC: ", time.gmtime(at)) + line if is_late else line
+
+
+def _post(url: str, text: str) -> str | None:
+    """Returns what went wrong, without the URL, which is a secret."""
+    body = {"content": text, "text": text, "allowed_mentions": {"parse": []}}
+    with give_up_after(_SENDING_SECONDS):
+        try:
+            with requests.post(url, json=body, allow_redirects=False, stream=True) as response:
+                status = response.status_code
+        except OSError as error:
+            return f"failed with {type(error).__name__}"
+        return None if 200 <= status < 300 else f"answered with status {status}"
+    return "is too slow"
+
+
+def _harmless(name: str) -> str:
+    """So that it can ping nobody, in Discord or Slack, and shows no address."""
+    name = re.sub(r"\w+://\S*", "(a URL)", " ".join(name.split()))[:_MAX_NAME]
+    return name.replace("@", "(at)").replace("<", "(").replace(">", ")")

@@ -1,0 +1,127 @@
+"""A chat's messages, in the one shape that every dialect builds and every engine is given.
+
+It is OpenAI's shape. Only the fields named here reach an engine.
+"""
+
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Annotated, Any, Literal, NotRequired, cast
+
+from pydantic import BeforeValidator, Field
+from typing_extensions import TypedDict
+
+from llm_server.errors import InvalidRequest
+
+_MANY_PARTS = 40
+
+
+class Link(TypedDict):
+    url: str
+    detail: NotRequired[str | None]
+
+
+class Audio(TypedDict):
+    data: str
+    format: str
+
+
+Media = Annotated[
+    Link, BeforeValidator(lambda link: {"url": link} if isinstance(link, str) else link)
+]
+
+
+class ContentPart(TypedDict):
+    """The field that `type` names is required."""
+
+    type: Literal["text", "refusal", "image_url", "audio_url", "video_url", "input_audio"]
+    text: NotRequired[str | None]
+    refusal: NotRequired[str | None]
+    image_url: NotRequired[Media | None]
+    audio_url: NotRequired[Media | None]
+    video_url: NotRequired[Media | None]
+    input_audio: NotRequired[Audio | None]
+
+
+def _join_text_parts(parts: object) -> object:
+    """Joins them where there are very many. Engines do so too, and each costs us at every step."""
+    if not isinstance(parts, list) or len(parts) <= _MANY_PARTS:
+        return parts
+    joined: list[object] = []
+    for is_text, run in groupby(parts, _is_text):
+        if is_text:
+            joined.append({"type": "text", "text": "\n".join([part["text"] for part in run])})
+        else:
+            joined += run
+    return joined
+
+
+def _is_text(part: object) -> bool:
+    return type(part) is dict and part.get("type") == "text" and type(part.get("text")) is str
+
+
+ContentParts = Annotated[
+    list[ContentPart], Field(fail_fast=True), BeforeValidator(_join_text_parts)
+]
+
+
+class Message(TypedDict):
+    role: Annotated[str, Field(min_length=1, max_length=64)]  # a template may know unusual ones
+    content: NotRequired[str | ContentParts | None]
+    name: NotRequired[str | None]
+    tool_calls: NotRequired[Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None]
+    tool_call_id: NotRequired[str | None]
+    reasoning: NotRequired[str | None]
+    reasoning_content: NotRequired[str | None]
+
+
+def normalised(message: Message, media_hosts: Iterable[str] = ()) -> Message:
+    """Returns a validated message without its empty fields. Refuses links to other hosts."""
+    kept = cast(Message, {k: value for k, value in message.items() if value not in (None, [])})
+    if kept["role"] == "developer":  # OpenAI's newer name, which open models' templates lack
+        kept["role"] = "system"
+    if isinstance(content := kept.get("content"), list):
+        kept["content"] = [_normalised_part(part, media_hosts) for part in content]
+    elif content is None:
+        kept["content"] = None if "tool_calls" in kept else ""
+    return kept
+
+
+def _normalised_part(part: ContentPart, media_hosts: Iterable[str]) -> ContentPart:
+    kind = part["type"]
+    value: Any = part.get(kind)
+    if value is None:
+        message = f"A content part of type {kind} needs the field {kind}."
+        raise InvalidRequest(message, field="messages")
+    if kind.endswith("_url"):
+        check_link(value["url"], kind, media_hosts)
+    elif kind == "input_audio" and ":" in value["data"][:16]:  # llama.cpp would fetch this too
+        check_link(value["data"], kind, media_hosts)
+    name = "text" if kind == "refusal" else kind
+    return cast(ContentPart, {"type": name, name: value})
+
+
+def check_link(url: str, kind: str, media_hosts: Iterable[str]) -> None:
+    """An engine would fetch any other URL from inside its owner's network."""
+    # A plain prefix is compared, so that no parser can read another host out of it than we did.
+    starts = [f"{scheme}://{host}/" for scheme in ("https", "http") for host in media_hosts]
+    if not url.startswith(("data:", *starts)):
+        hosts = "".join(f", or a link to {host}" for host in media_hosts)
+        raise InvalidRequest(f"The {kind} must be a data: URL{hosts}.", field="messages")
+
+
+def content_text(message: Message) -> str:
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "\n".join([part["text"] or "" for part in content if part["type"] == "text"])
+
+
+def message_text(message: Message) -> str:
+    """Returns the text of the content, followed by any tool calls."""
+    calls = message.get("tool_calls")
+    return f"{content_text(message)}{calls}" if calls else content_text(message)
+
+
+def media_in(messages: Iterable[Message]) -> list[ContentPart]:
+    contents = [parts for message in messages if isinstance(parts := message.get("content"), list)]
+    return [part for parts in contents for part in parts if part["type"] != "text"]

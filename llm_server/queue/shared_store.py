@@ -1,0 +1,40 @@
+"""What processes share through Redis beside the queue. The scripts are in lua/shared/."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import orjson
+
+from llm_server.queue.connection import RedisClient
+
+MAX_LOANS_PER_KEY = 16
+
+
+class SharedStore:
+    """Every method may raise QueueUnavailable."""
+
+    def __init__(self, client: RedisClient) -> None:
+        self._redis = client
+
+    def put(self, name: str, value: bytes, seconds: float) -> None:
+        self._redis.execute("SET", f"llm:shared:{name}", value, "PX", math.ceil(1000 * seconds))
+
+    def get(self, name: str) -> str | None:
+        return self._redis.execute("GET", f"llm:shared:{name}") or None
+
+    def throttle(self, name: str, limit: int, window: int) -> int:
+        """Counts one use. Returns 0 if it is within the limit, else the seconds to wait."""
+        return int(self._redis.run("shared/throttle", name, limit, window))
+
+    def alerts(self, alerts: Mapping[str, Sequence[object]]) -> list[str]:
+        return list(self._redis.run("shared/alerts", orjson.dumps(alerts, default=list)))
+
+    def remember_prompt(self, caller: str, entries: list[str]) -> list[str]:
+        return list(self._redis.run("shared/prompts", caller, *entries))
+
+    def lend(self, backend: str, tunnel: str, entry: str, seconds: float, is_new: bool) -> bool:
+        arguments = (backend, tunnel, entry, seconds, int(is_new), MAX_LOANS_PER_KEY)
+        return bool(self._redis.run("shared/lend", *arguments))
+
+    def loans(self) -> list[tuple[str, bool]]:
+        return [(entry, bool(connected)) for entry, connected in self._redis.run("shared/loans")]

@@ -1,0 +1,96 @@
+"""The queue at one moment, and the waits that follow from it."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, NamedTuple
+
+import orjson
+
+from llm_server.cluster.backend_stats import BackendStats
+from llm_server.queue.backends import stats_of
+from llm_server.queue.ticket import Capacity
+
+
+class Throughput(NamedTuple):
+    """Sums over a model's recent requests, on all nodes. `seconds` is time spent holding a slot."""
+
+    requests: float = 0
+    seconds: float = 0
+    tokens: float = 0
+
+    @property
+    def seconds_per_request(self) -> float:
+        return self.seconds / self.requests if self.requests else _UNMEASURED_SECONDS
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Of one reply."""
+        return self.tokens / self.seconds if self.seconds else 0
+
+
+_UNMEASURED_SECONDS = 5.0
+_STALE_SECONDS = 1.5
+
+
+@dataclass
+class QueueSnapshot:
+    processing: int = 0
+    running: dict[str, int] = field(default_factory=dict)  # by backend
+    waiting: Counter[str] = field(default_factory=Counter)  # by model
+    throughput: dict[str, Throughput] = field(default_factory=dict)  # by model
+    positions: dict[str, int] = field(default_factory=dict)  # by ticket, from 1
+    backend_stats: dict[str, BackendStats] = field(default_factory=dict)  # by backend
+    ends: dict[str, list[float]] = field(default_factory=dict)  # seconds, by backend
+    taken_at: float = field(default_factory=time.monotonic)
+
+    @classmethod
+    def parse(cls, backends: list[str], answer: list[Any]) -> "QueueSnapshot":
+        tickets, running, throughput, waiting, orders, records, now, expected = answer
+        snapshot = cls(running=dict(zip(backends, running, strict=True)))
+        snapshot.throughput = {
+            model: Throughput(*orjson.loads(sums)) for model, sums in pairs(throughput).items()
+        }
+        for backend, record in zip(backends, records, strict=True):
+            snapshot.backend_stats[backend] = stats_of(orjson.loads(record), float(now))
+        for told in map(orjson.loads, expected):
+            if (age := float(now) - told["at"]) < _STALE_SECONDS:
+                for backend, seconds in told["seconds"].items():
+                    snapshot.ends.setdefault(backend, []).extend(it - age for it in seconds)
+        snapshot.waiting.update({model: int(n) for model, n in pairs(waiting).items()})
+        for order in orders:
+            snapshot.positions.update(zip(order, count(1)))
+        snapshot.processing = tickets - snapshot.waiting.total()
+        return snapshot
+
+    def wait(self, model: str, position: int, slots: int) -> float:
+        """Seconds until that place in line is served, if slots go on freeing as they have been."""
+        return (
+            position * self.throughput.get(model, Throughput()).seconds_per_request / max(slots, 1)
+        )
+
+    def wait_on(self, backends: Capacity, model: str, position: int) -> float:
+        """The same, from the speed of each of these backends, where that has been measured."""
+        usual = self.wait(model, 1, 1)
+        holds = (
+            (slots, self.backend_stats.get(backend, BackendStats())) for backend, slots in backends
+        )
+        rate = sum(slots / max(it.seconds_per_request or usual, 1e-3) for slots, it in holds)
+        if rate and (by_progress := self._wait_by_progress(backends, position, rate)):
+            return by_progress
+        return position / rate if rate else position * usual
+
+    def _wait_by_progress(self, backends: Capacity, position: int, rate: float) -> float | None:
+        """Where it is known of every slot when its reply should end."""
+        slots = sum(dict(backends).values())
+        ends = sorted(end for backend, _ in backends for end in self.ends.get(backend, ()))
+        if len(ends) < slots or position < 1:
+            return None
+        rounds, place = divmod(position - 1, slots)
+        left = ends[place] - (time.monotonic() - self.taken_at)
+        return left + rounds * slots / rate if left > 0 else None
+
+
+def pairs(flat: list[str]) -> dict[str, str]:
+    return dict(zip(flat[::2], flat[1::2], strict=True))

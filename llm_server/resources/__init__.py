@@ -1,0 +1,1 @@
+"""What clients may take of a process: its memory and its connections."""

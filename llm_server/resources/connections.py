@@ -1,0 +1,133 @@
+"""The clients' connections to this process: how many an address has, and which may be closed.
+
+Each is known by the greenlet that serves it. Under a gunicorn of someone else's none is known.
+"""
+
+import contextlib
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice, takewhile
+
+from greenlet import getcurrent, greenlet
+
+from llm_server.accounts.addresses import is_within, parse_address
+from llm_server.config.live import LiveConfig
+from llm_server.util import fd_limits
+from llm_server.util.counters import add_to
+
+_YOUNG_SECONDS = 0.5  # for which a request may still be on its way
+_CROWDED = 0.95
+_ORDINARY_HEAD = 4 << 10
+_MAX_HEAD_BYTES = 32 << 20  # beyond the ordinary, of all connections
+
+
+@dataclass(slots=True)
+class _Connection:
+    socket: socket.socket
+    network: str  # empty for a trusted proxy
+    idle_since: float = 0
+    has_been_answered: bool = False  # and has not begun another request
+    is_closing: bool = False
+    head_bytes: int = 0  # beyond the ordinary
+
+
+class ClientConnections:
+    def __init__(self, config: LiveConfig) -> None:
+        self.most = fd_limits.for_clients()
+        self.is_retiring = False  # others have taken over from this process
+        self._config = config
+        self._open: dict[greenlet, _Connection] = {}
+        self._idle: dict[greenlet, _Connection] = {}  # the longest first
+        self._by_network: Counter[str] = Counter()
+        self._staying = 0  # of the open ones
+        self._head_bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def admit(self, client: socket.socket, peer: str) -> bool:
+        """False if its address has too many that are not idle. `forget` must follow either way."""
+        settings, found = self._config.settings, parse_address(peer)
+        network = found[2] if found and not is_within(found[0], settings.trusted_proxies) else ""
+        self._open[getcurrent()] = _Connection(client, network)
+        self._by_network[network] += 1
+        self._staying += 1
+        self.make_room()
+        self.note_idle()
+        if not network or self._by_network[network] <= settings.max_connections_per_ip:
+            return True
+        own = next(self._quiet_for(_YOUNG_SECONDS, lambda it: it.network == network), None)
+        if own:
+            self._close(own)
+        return bool(own)
+
+    def forget(self) -> None:
+        self._idle.pop(getcurrent(), None)
+        self._uncount(connection := self._open.pop(getcurrent()))
+        self._head_bytes -= connection.head_bytes
+
+    def has_room_for_head(self, size: int) -> bool:
+        """Its largest counts until it closes: gunicorn keeps a request while it awaits the next."""
+        connection = self._open[getcurrent()]
+        if (more := size - _ORDINARY_HEAD - connection.head_bytes) > 0:
+            if self._head_bytes + more > _MAX_HEAD_BYTES:
+                return False
+            connection.head_bytes += more
+            self._head_bytes += more
+        return True
+
+    def note_idle(self, has_been_answered: bool = False) -> None:
+        """It waits for its client."""
+        if connection := self._open.get(serving := getcurrent()):
+            connection.idle_since, connection.has_been_answered = (
+                time.monotonic(),
+                has_been_answered,
+            )
+            self._idle.pop(serving, None)
+            self._idle[serving] = connection
+
+    def note_busy(self) -> None:
+        self._idle.pop(getcurrent(), None)
+
+    def make_room(self) -> None:
+        """Near the file limit, close those that have been idle for longest."""
+        if (surplus := self._staying - int(self.most * _CROWDED)) > 0:
+            for connection in list(islice(self._quiet_for(_YOUNG_SECONDS, bool), surplus)):
+                self._close(connection)
+
+    def close_answered(self, seconds: float) -> None:
+        """Those that have had their answer and have said nothing since, for that long."""
+        for connection in list(self._quiet_for(seconds, lambda it: it.has_been_answered)):
+            self._close(connection)
+
+    def _quiet_for(
+        self, seconds: float, among: Callable[[_Connection], bool]
+    ) -> Iterator[_Connection]:
+        before = time.monotonic() - seconds
+        for it in takewhile(lambda it: it.idle_since <= before, self._idle.values()):
+            if (
+                among(it)
+                and not it.is_closing
+                and not fd_limits.has_unread_bytes(it.socket.fileno())
+            ):
+                yield it
+
+    def _close(self, connection: _Connection) -> None:
+        """Its greenlet then reads the end, and finishes by itself."""
+        self._uncount(connection)
+        with contextlib.suppress(OSError, ValueError):  # it has just closed
+            # Through its own object, gevent would raise in the reader, and gunicorn log that.
+            twin = socket.socket(fileno=connection.socket.fileno())
+            try:
+                twin.shutdown(socket.SHUT_RDWR)
+            finally:
+                twin.detach()
+
+    def _uncount(self, connection: _Connection) -> None:
+        if not connection.is_closing:
+            connection.is_closing = True
+            self._staying -= 1
+            add_to(self._by_network, connection.network, -1)

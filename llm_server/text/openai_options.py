@@ -1,0 +1,186 @@
+"""Options under OpenAI's and vLLM's field names.
+
+Clients send these fields, most engines take them, and they are the form in which options reach a
+lender and the log.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from llm_server.errors import InvalidRequest
+from llm_server.generation import Generation, Json
+from llm_server.generation_options import (
+    GuidedOutput,
+    JsonOutput,
+    Thinking,
+    Tools,
+    function_of,
+)
+from llm_server.sampling import FAIL_FAST, FEW, Whole, Wholes, named
+
+_MAX_LOGPROBS = 20
+# Through these, some vLLM releases would let a client replace the template or stall the engine.
+_UNSAFE_TEMPLATE_ARGUMENTS = ("chat_template", "tokenize")
+
+
+class OutputFields(BaseModel):
+    use_beam_search: bool = False
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], FAIL_FAST, FEW] | None = None
+    response_format: Json | None = None
+    structured_outputs: Json | None = None
+    json_schema: Json | None = named("json_schema", "guided_json")
+    allowed_token_ids: Wholes | None = Field(None, max_length=1024)  # all that vLLM has room for
+
+    def set_options(self, generation: Generation) -> None:
+        options = generation.options
+        options.beam_search, options.allowed_token_ids = (
+            self.use_beam_search,
+            self.allowed_token_ids,
+        )
+        guided = {"regex": self.guided_regex, "choice": self.guided_choice}  # vLLM's older names
+        guided = {
+            k: value for k, value in (guided | (self.structured_outputs or {})).items() if value
+        }
+        if guided.keys() == {"grammar"}:
+            generation.samplers["grammar"] = guided.pop("grammar")
+        schema = self.json_schema or (guided.pop("json") if guided.keys() == {"json"} else None)
+        formats: list[JsonOutput | GuidedOutput] = [*_guided(guided)]
+        formats += [JsonOutput(schema)] if isinstance(schema, dict) else []
+        # A plain `json_object` adds nothing to a schema.
+        if (output := _format(self.response_format or {})) and not (
+            schema and output == JsonOutput()
+        ):
+            formats.append(output)
+        if len(formats) > 1:
+            raise InvalidRequest(
+                "A reply can have only one output format.", field="response_format"
+            )
+        options.output = formats[0] if formats else None
+
+
+def _guided(constraints: Json) -> list[GuidedOutput]:
+    fields = {"structured_outputs": constraints}
+    match list(constraints):
+        case []:
+            return []
+        case ["regex" | "choice" as feature]:
+            return [GuidedOutput("regex" if feature == "regex" else "choice", fields)]
+    return [GuidedOutput("structured_outputs", fields)]
+
+
+def _format(response_format: Json) -> JsonOutput | GuidedOutput | None:
+    match response_format:
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)} as about}:
+            strict = about.get("strict")
+            return JsonOutput(schema, str(about.get("name") or "reply"), strict and bool(strict))
+        case {"type": "json_object" | "json_schema", "schema": dict(schema)}:  # llama.cpp's form
+            return JsonOutput(schema)
+        case {"type": "json_object"}:
+            return JsonOutput()
+        case {"type": kind} if kind != "text":
+            return GuidedOutput("structured_outputs", {"response_format": response_format})
+    return None
+
+
+class ChatOptionFields(OutputFields):
+    tools: Annotated[list[Json], FAIL_FAST] | None = None
+    tool_choice: Literal["", "auto", "none", "required", "any"] | Json | None = None
+    parallel_tool_calls: bool = True
+    logprobs: bool | Whole = False
+    top_logprobs: Whole | None = None
+    reasoning_effort: str | None = None
+    include_reasoning: bool = True
+    thinking_token_budget: Whole | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    chat_template_kwargs: Annotated[dict[str, bool | int | float | str | None], FEW] | None = None
+
+    def set_options(self, generation: Generation) -> None:
+        super().set_options(generation)
+        options, arguments = generation.options, dict(self.chat_template_kwargs or {})
+        options.tools = self._tools(self.tools or []) if self.tools or self.tool_choice else None
+        options.prefill, options.opens_reply = (
+            self.continue_final_message,
+            self.add_generation_prompt,
+        )
+        if self.logprobs:
+            count = self.top_logprobs or (0 if self.logprobs is True else self.logprobs)
+            options.logprobs = min(max(count, 0), _MAX_LOGPROBS)
+        enabled = arguments.pop("enable_thinking", None)
+        options.thinking = Thinking(
+            None if enabled is None else bool(enabled),
+            self.reasoning_effort or None,
+            self.thinking_token_budget,
+            self.include_reasoning,
+        )
+        for name in _UNSAFE_TEMPLATE_ARGUMENTS:
+            arguments.pop(name, None)
+        options.template_arguments = arguments
+
+    def _tools(self, definitions: list[Json]) -> Tools:
+        choice, parallel = self.tool_choice, self.parallel_tool_calls
+        if isinstance(choice, dict):
+            return Tools(definitions, "required", str(function_of(choice).get("name")), parallel)
+        return Tools(
+            definitions, "required" if choice == "any" else choice or "auto", None, parallel
+        )
+
+
+class CompletionOptionFields(OutputFields):
+    logprobs: Annotated[bool, Field(strict=True)] | Whole = False
+    echo: bool = False
+    suffix: str = ""
+
+    def set_options(self, generation: Generation) -> None:
+        super().set_options(generation)
+        generation.options.echo, generation.options.suffix = self.echo, self.suffix
+        if self.logprobs is not False and self.logprobs >= 0:
+            generation.options.logprobs = min(int(self.logprobs), _MAX_LOGPROBS)
+
+
+def option_fields(generation: Generation) -> Json:
+    """Returns the fields of the options that are set. Not every engine takes the defaults."""
+    options, thinking = generation.options, generation.options.thinking
+    switch = {} if thinking.enabled is None else {"enable_thinking": thinking.enabled}
+    fields: Json = {
+        "chat_template_kwargs": options.template_arguments | switch,
+        "reasoning_effort": thinking.effort,
+        "continue_final_message": options.prefill,
+        "suffix": options.suffix,
+        "echo": options.echo,
+        "allowed_token_ids": options.allowed_token_ids,
+        "use_beam_search": options.beam_search,
+    }
+    fields = {name: value for name, value in fields.items() if value}
+    if options.prefill or not options.opens_reply:
+        fields["add_generation_prompt"] = False
+    if thinking.budget is not None:
+        fields["thinking_token_budget"] = thinking.budget
+    if options.logprobs is not None and generation.messages is None:
+        fields["logprobs"] = options.logprobs
+    elif options.logprobs is not None:
+        fields |= {"logprobs": True, "top_logprobs": options.logprobs}
+    return fields | _tool_fields(options.tools) | _output_fields(options.output)
+
+
+def _tool_fields(tools: Tools | None) -> Json:
+    if not (tools and tools.definitions):
+        return {}
+    fields: Json = {"tools": tools.definitions}
+    if tools.forced_name:
+        fields["tool_choice"] = {"type": "function", "function": {"name": tools.forced_name}}
+    elif tools.choice != "auto":
+        fields["tool_choice"] = tools.choice
+    return fields if tools.parallel else fields | {"parallel_tool_calls": False}
+
+
+def _output_fields(output: JsonOutput | GuidedOutput | None) -> Json:
+    if not isinstance(output, JsonOutput):
+        return output.fields if output else {}
+    if output.schema is None:
+        return {"response_format": {"type": "json_object"}}
+    strict = {} if output.strict is None else {"strict": output.strict}
+    about = {"name": output.name, "schema": output.schema, **strict}
+    return {"response_format": {"type": "json_schema", "json_schema": about}}

@@ -1,0 +1,19 @@
+"""Times as admins type them."""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def moment_of(text: str) -> datetime | None:
+    """A span from now, such as 30d, or a date. Raises ValueError; None stands for never."""
+    text = text.strip()
+    if text.lower() in ("none", "never"):
+        return None
+    if span := re.fullmatch(r"(\d{1,5}) ?([smhdw])", text.lower()):
+        return datetime.now(UTC) + timedelta(**{_UNITS[span[2]]: int(span[1])})
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        raise ValueError("should be a span such as 30d, or a date such as 2030-01-31") from None

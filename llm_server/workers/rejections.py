@@ -1,0 +1,81 @@
+"""Requests that cost their sender nothing, counted by address so that they cost us little too.
+
+Only a request that is refused anyway is ever touched by this.
+"""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+
+from llm_server.config.live import LiveConfig
+from llm_server.database.request_log import TEXT_COLUMNS
+from llm_server.errors import ServerError, TooManyRequests
+from llm_server.generation import Json
+
+WINDOW_SECONDS = 60
+
+_TEXT_CHARACTERS = 128 << 10  # in an address's rows of one window
+_MAX_ADDRESSES = 20  # whose allowance all together may use
+_MAX_KNOWN = 10_000
+_BARE_CHARACTERS = 100
+
+
+@dataclass(slots=True)
+class _Count:
+    answers: int = 0
+    rows: int = 0
+    characters: int = 0
+    unstored: int = 0
+    last: Json | None = None  # of those
+
+
+class RejectionLimiter:
+    def __init__(self, config: LiveConfig) -> None:
+        self._config = config
+        self._counts: dict[str, _Count] = defaultdict(_Count)
+        self._all = _Count()
+        self._began = time.monotonic()
+
+    def answer_to(self, network: str, error: ServerError) -> ServerError:
+        """The refusal itself, or a 429 once the address has had too many."""
+        count, limit = self._count_of(network), self._config.settings.refusals_per_minute
+        count.answers += 1
+        if count.answers <= limit or error.retry_after is not None:
+            return error
+        message = (
+            f"Too many of your requests were refused: over {limit} a minute. This one: {error}"
+        )
+        wait = self._began + WINDOW_SECONDS - time.monotonic()
+        return TooManyRequests(message, limit=limit, retry_after=max(wait, 1))
+
+    def to_store(self, network: str, row: Json) -> Json | None:
+        """The row; after many, the row with no text; after more, nothing."""
+        own, everyone = self._count_of(network), self._all
+        limit = self._config.settings.refusals_per_minute
+        if own.rows >= limit or everyone.rows >= limit * _MAX_ADDRESSES:
+            own.unstored, own.last = own.unstored + 1, _bare(row)
+            return None
+        if max(own.characters, everyone.characters / _MAX_ADDRESSES) >= _TEXT_CHARACTERS:
+            row = _bare(row)
+        else:
+            size = sum(len(row[column] or "") for column in (*TEXT_COLUMNS, "request_url", "error"))
+            own.characters, everyone.characters = own.characters + size, everyone.characters + size
+        own.rows, everyone.rows = own.rows + 1, everyone.rows + 1
+        return row
+
+    def end_window(self) -> list[Json]:
+        """Of each address's rows that were not stored, the last, with how many it stands for."""
+        counts, self._counts = self._counts.values(), defaultdict(_Count)
+        self._all, self._began = _Count(), time.monotonic()
+        return [
+            it.last | {"parameters": f'{{"repeats":{it.unstored}}}'} for it in counts if it.last
+        ]
+
+    def _count_of(self, network: str) -> _Count:
+        is_known = network in self._counts or len(self._counts) < _MAX_KNOWN
+        return self._counts[network if is_known else ""]
+
+
+def _bare(row: Json) -> Json:
+    cut = {name: row[name] and row[name][:_BARE_CHARACTERS] for name in ("request_url", "error")}
+    return row | dict.fromkeys(TEXT_COLUMNS) | cut
