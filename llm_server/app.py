@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import chain
 from types import MappingProxyType
 from typing import Any
 
@@ -25,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class _Flask(Flask):
-    """Without two steps that do nothing for us, and took 3% of a request's CPU."""
+    """Skips two of Flask's steps that do nothing for us, and took 3% of a request's CPU."""
 
     posted: Mapping[str, MapAdapter] = MappingProxyType({})  # by path
 
@@ -44,13 +46,14 @@ def create_app(services: Services, dialects: Sequence[Dialect] = DIALECTS) -> Fl
     app.extensions["llm_server.dialects"] = dialects
     for dialect in dialects:
         app.register_blueprint(dialect.blueprint)
-    generating = {
-        name for api in dialects for name, it in api.by_endpoint().items() if it.generates
-    }
+    operations = chain.from_iterable(api.by_endpoint().items() for api in dialects)
+    generating = {name for name, operation in operations if operation.generates}
     routes = {rule.rule for rule in app.url_map.iter_rules()}
-    posted = routes - {it.rule for it in app.url_map.iter_rules() if "GET" in (it.methods or ())}
+    fetched = {rule.rule for rule in app.url_map.iter_rules() if "GET" in (rule.methods or ())}
+    posted = routes - fetched
     app.wsgi_app = PrefixedRoutes(app.wsgi_app, routes, posted)  # type: ignore[method-assign]
-    app.posted = {it: app.url_map.bind("", path_info=it, default_method="POST") for it in posted}
+    bind = partial(app.url_map.bind, "", default_method="POST")
+    app.posted = {path: bind(path_info=path) for path in posted}
     app.register_blueprint(admin_api.blueprint)
     add_pages(app)
 

@@ -11,11 +11,11 @@ from llm_server.errors import ServerError, SetupError
 COMMANDS = {
     "block": "blocks:block",
     "config": "serving:config_group",
-    "erase": "erase:erase",
+    "erase": "tokens:erase",
     "invite": "invites:invite",
     "lend": "lend:lend",
-    "maintenance": "maintenance:maintenance",
-    "reload": "reload:reload",
+    "maintenance": "serving:maintenance",
+    "reload": "serving:reload",
     "serve": "serving:serve",
     "token": "tokens:token",
     "usage": "usage:usage",
@@ -29,9 +29,8 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in COMMANDS and cmd_name in self.list_commands(ctx):
-            self.commands.setdefault(
-                cmd_name, resolve_name(f"llm_server.commands.{COMMANDS[cmd_name]}")
-            )
+            command = resolve_name(f"llm_server.commands.{COMMANDS[cmd_name]}")
+            self.commands.setdefault(cmd_name, command)
         return self.commands.get(cmd_name)
 
 

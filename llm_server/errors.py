@@ -22,7 +22,7 @@ class BackendError(Exception):
 
 
 class _Blaming:
-    """A class, since it is entered for every token that is not plain text."""
+    """This is a class for speed: it is entered for every token that is not plain text."""
 
     def __enter__(self) -> None:
         pass
@@ -33,7 +33,7 @@ class _Blaming:
 
 
 def blaming_the_engine() -> _Blaming:
-    """Only around what reads an engine's events, or our own mistakes would look like its."""
+    """Surrounds code that reads an engine's events, and blames a wrong shape on the engine."""
     return _Blaming()
 
 
@@ -137,7 +137,7 @@ class GenerationFailed(Unavailable):
 
 
 class Crashed(GenerationFailed):
-    """Only the log ever has this: the client has just seen its connection close."""
+    """Only the log records this error, since the client just sees its connection close."""
 
     code = "interrupted"
 
@@ -151,7 +151,7 @@ class Cancelled(Unavailable):
 
 
 class CutOff(Cancelled):
-    """Its caller has been barred since it began, and hears what a new request would."""
+    """The caller was barred during the request, and gets the error that a new one would."""
 
     def __init__(self, refusal: ServerError) -> None:
         super().__init__(str(refusal), code=refusal.code)

@@ -90,7 +90,7 @@ class PartEnd:
 
 @dataclass(slots=True)
 class Logprobs:
-    """Of tokens that brought no text, or whose text is held back for now."""
+    """The logprobs of tokens that brought no text, or whose text is held back for now."""
 
     logprobs: Json
     choice: int = 0
@@ -104,7 +104,7 @@ class Queued:
 
 @dataclass(frozen=True, slots=True)
 class Working:
-    """Nothing new, but the request is alive."""
+    """A keep-alive: the request is running, but has nothing new."""
 
 
 @dataclass(slots=True)

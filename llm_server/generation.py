@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, fields
 from operator import attrgetter
 from typing import Any, ClassVar, Literal
 
+import orjson
+
 from llm_server.features import Feature
 from llm_server.generation_options import Options
 from llm_server.messages import Message, media_in, message_text
@@ -75,7 +77,6 @@ class Generation:
         return frozenset(found)
 
     def texts(self) -> Iterator[str]:
-        """All the text that the model will read, without images."""
         if self.messages is not None:
             yield from map(message_text, self.messages)
         elif self.batch is not None:
@@ -84,7 +85,7 @@ class Generation:
             yield self.memory + self.prompt
 
 
-_FIELDS_OF = attrgetter(*(it.name for it in fields(Generation)))
+_FIELDS_OF = attrgetter(*(declared.name for declared in fields(Generation)))
 
 
 @dataclass(slots=True)
@@ -99,3 +100,7 @@ class Delta:
     usage: Json | None = None
     stop_string: str | None = None  # at which the engine says that it stopped
     chunks: int = 1  # of the engine's, if several were joined
+
+
+def json_text(value: object) -> str:
+    return orjson.dumps(value).decode()

@@ -29,9 +29,8 @@ class Tools:
     def callable(self) -> list[dict[str, Any]]:
         """The tools to offer an engine that has no `tool_choice`."""
         offered = () if self.choice == "none" else self.definitions
-        return [
-            tool for tool in offered if self.forced_name in (None, function_of(tool).get("name"))
-        ]
+        name = self.forced_name
+        return [tool for tool in offered if name in (None, function_of(tool).get("name"))]
 
 
 def function_tool(name: str, description: str | None, schema: object) -> dict[str, Any]:

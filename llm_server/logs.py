@@ -58,11 +58,8 @@ def configure_logging(settings: Settings) -> None:
     handler.lock = _thread.RLock()  # gevent's is slow, and not needed
     handler.setFormatter(_Json() if settings.log_format == "json" else _Plain())
     # Libraries stay at warnings: at debug level they would write URLs and SQL values.
-    for name, level in (
-        ("llm_server", settings.log_level.upper()),
-        ("gunicorn.error", "WARNING"),
-        ("urllib3", "ERROR"),
-    ):
+    libraries = {"gunicorn.error": "WARNING", "urllib3": "ERROR"}
+    for name, level in (libraries | {"llm_server": settings.log_level.upper()}).items():
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(level)

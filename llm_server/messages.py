@@ -25,9 +25,7 @@ class Audio(TypedDict):
     format: str
 
 
-Media = Annotated[
-    Link, BeforeValidator(lambda link: {"url": link} if isinstance(link, str) else link)
-]
+Media = Annotated[Link, BeforeValidator(lambda url: {"url": url} if isinstance(url, str) else url)]
 
 
 class ContentPart(TypedDict):
@@ -43,7 +41,7 @@ class ContentPart(TypedDict):
 
 
 def _join_text_parts(parts: object) -> object:
-    """Joins them where there are very many. Engines do so too, and each costs us at every step."""
+    """Joins text parts where there are very many, as engines do. Each costs us at every step."""
     if not isinstance(parts, list) or len(parts) <= _MANY_PARTS:
         return parts
     joined: list[object] = []

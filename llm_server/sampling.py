@@ -33,7 +33,7 @@ def _whole(value: object) -> int:
 
 
 def _few(value: Any) -> Any:
-    """Checked first: each item costs microseconds, in which every stream of the process waits."""
+    """This runs before the items are validated, which would hold up every stream."""
     if isinstance(value, list | dict) and len(value) > _MAX_ITEMS:
         raise ValueError(f"should have at most {_MAX_ITEMS} items")
     return value
@@ -75,7 +75,6 @@ Strings = Annotated[
 
 
 def named(*names: str) -> Any:
-    """An optional field that goes by several names. The first one present wins."""
     description = "Also: " + ", ".join(names[1:])
     return Field(None, validation_alias=AliasChoices(*names), description=description)
 
@@ -132,12 +131,9 @@ class Samplers(BaseModel):
     grammar: str | None = named("grammar", "grammar_string", "guided_grammar")
 
     def chosen(self) -> Json:
-        """The samplers that were set, without those whose value means "not set"."""
-        values = {
-            name: value
-            for name in self.model_fields_set & SAMPLER_NAMES
-            if (value := getattr(self, name)) not in (None, "", [], {})
-        }
+        """Returns the samplers that were set, without those whose value means "not set"."""
+        given = ((name, getattr(self, name)) for name in self.model_fields_set & SAMPLER_NAMES)
+        values = {name: value for name, value in given if value not in (None, "", [], {})}
         if values.get("seed", 0) < 0:
             del values["seed"]
         if values.get("repetition_penalty", 1) <= 0:
@@ -169,9 +165,27 @@ ANY = Rule()
 FRACTION = Rule(0, 1)
 COUNT = Rule(0, INT32)
 
+_USUAL_RULES: Rules = {
+    **dict.fromkeys(("top_p", "min_p", "top_a", "typical_p", "tfs"), FRACTION),
+    **dict.fromkeys(("xtc_probability", "xtc_threshold"), FRACTION),
+    **dict.fromkeys(("top_k", "min_keep", "min_tokens", "no_repeat_ngram_size"), COUNT),
+    **dict.fromkeys(("dry_allowed_length", "dry_penalty_last_n", "seed"), COUNT),
+    **dict.fromkeys(("temperature", "dynatemp_range", "dynatemp_exponent"), Rule(0)),
+    **dict.fromkeys(("mirostat_tau", "mirostat_eta", "dry_multiplier"), Rule(0)),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha"), Rule(0)),
+    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty"), Rule(0.01)),
+    **dict.fromkeys(("dry_base", "num_beams"), Rule(1)),
+    "mirostat": Rule(0, 2),
+}
+
+
+def usual(*names: str) -> dict[str, Rule]:
+    """Returns rules for samplers that an engine takes under our names and in the usual ranges."""
+    return {name: _USUAL_RULES.get(name, ANY) for name in names}
+
 
 def translate(samplers: Json, rules: Rules) -> Json:
-    """The samplers that an engine has, under its names, each at the nearest value it takes."""
+    """Returns the samplers that an engine has, under its names and within its ranges."""
     fields = {}
     for name, value in samplers.items():
         if rule := rules.get(name):

@@ -1,23 +1,24 @@
 """Builds, starts and stops everything that one process runs behind its routes."""
 
 import contextlib
+import logging
 import platform
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import gevent
 from gevent.lock import Semaphore
 
 from llm_server.accounts.access_cache import AccessCache
+from llm_server.accounts.caller import Users
 from llm_server.accounts.prompt_cache import PromptCache
 from llm_server.accounts.quotas import Quotas
-from llm_server.accounts.users import Users
 from llm_server.background.alerts import Alerts
 from llm_server.background.health import HealthChecker
-from llm_server.background.heartbeat import Heartbeat
+from llm_server.background.heartbeat import Heartbeat, report_progress
 from llm_server.background.load_watch import LEARNING_SECONDS, LoadWatch
 from llm_server.background.log_writer import LogWriter
-from llm_server.background.periodic import PeriodicTask
-from llm_server.background.progress import report_progress
 from llm_server.background.stats import Stats
 from llm_server.cluster.cluster import Cluster
 from llm_server.cluster.model_cache import ModelCache
@@ -50,12 +51,33 @@ from llm_server.workers.preparation import Preparer
 from llm_server.workers.recorder import Recorder
 from llm_server.workers.rejections import WINDOW_SECONDS
 
+log = logging.getLogger(__name__)
+
 _RECOVERY_SECONDS = 3
 _CLEANUP_SECONDS = 1.5
 
 
+class PeriodicTask(NamedTuple):
+    name: str
+    run: Callable[[], object]
+    every: float  # seconds between runs; 0 for a task that does its own waiting
+    # Processes that name the same group share the runs. A run too many must then do no harm.
+    group: str = ""
+
+    def repeat(self, is_our_turn: "Callable[[PeriodicTask], bool]") -> None:
+        while True:
+            try:
+                if not self.group or is_our_turn(self):
+                    self.run()
+            except Exception:  # A task that ended here would be missed for the life of the process.
+                log.exception("The background task %s failed.", self.name)
+                gevent.sleep(1)
+            if self.every:
+                gevent.sleep(self.every)
+
+
 class Services:
-    """Making one starts nothing."""
+    """Nothing runs until `start` is called."""
 
     def __init__(self, config: LiveConfig, redis_url: str, started: float | None = None) -> None:
         settings = config.settings
@@ -167,7 +189,7 @@ class Services:
         self._greenlets = [gevent.spawn(task.repeat, self._is_our_turn) for task in tasks]
 
     def drain(self, grace: float) -> None:
-        """Refuse new and waiting requests, and give running ones `grace` seconds to finish."""
+        """Refuses new and waiting requests, and gives running ones `grace` seconds to finish."""
         self.jobs.close(lambda job: not job.attempts)
         wait_until(lambda: not (self.jobs or self.lenders.relay.tunnels), grace)
         self.jobs.close(lambda job: True)

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from llm_server.config.reference import reference_tables, sample_config
-from llm_server.llm.reference import feature_table, sampler_table
+from llm_server.config.reference import sample_config
+from scripts.doc_tables import feature_table, reference_tables, sampler_table
 
 ROOT = Path(__file__).resolve().parents[1]
 MARK = "<!-- Written by scripts/config_reference.py from here on. -->\n"

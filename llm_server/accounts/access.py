@@ -14,7 +14,6 @@ def needs_key(caller: Caller, settings: Settings) -> bool:
 
 
 def who_may_use(settings: Settings) -> str:
-    """One line for the admin."""
     if settings.auth_required:
         return "Only callers with a key may use this server."
     if settings.auth_required is False:

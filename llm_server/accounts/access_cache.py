@@ -13,9 +13,8 @@ from llm_server.cluster.cluster import Cluster
 from llm_server.database.blocks import Block, load_blocks
 from llm_server.database.budgets import taken_on
 from llm_server.database.connection import DatabaseError, DatabaseThread
-from llm_server.database.drains import load_drained
 from llm_server.database.keys import Key, KeyReader
-from llm_server.database.switches import cluster_secret, load_maintenance
+from llm_server.database.switches import cluster_secret, load_drained, load_maintenance
 from llm_server.database.usage import active_users, day_of
 from llm_server.errors import CutOff, Forbidden, ServerError, Unavailable
 from llm_server.util.redaction import digest
@@ -38,28 +37,24 @@ class AccessCache:
         self._reader = KeyReader()
         self._keys: dict[str, Key] | None = None
         self._by_id: dict[str, Key] = {}
-        self._failing = False
-
-    @property
-    def is_cut_off(self) -> bool:
-        return self._failing
+        self.is_cut_off = False
 
     def refresh(self) -> bool:
         """Returns whether the database could be read."""
         try:
             drained, self.active_users = self._database.run(self._read)
         except DatabaseError as error:
-            if not self._failing:
+            if not self.is_cut_off:
                 log.warning("Changes to keys cannot be read for now: %s", error.reason)
-            self._failing = True
+            self.is_cut_off = True
         else:
-            self._failing = False
+            self.is_cut_off = False
             self._cluster.set_drained(drained)
             self.on_change()
-        return not self._failing
+        return not self.is_cut_off
 
     def _read(self, sql: Any) -> tuple[set[str], dict[str, int]]:
-        """On the database's thread, which keeps readings in their order."""
+        """Runs on the database's thread, so that no reading can overtake a later one."""
         if (keys := self._reader.changed_keys(sql)) is not None:
             self._keys, self._by_id = keys, {key.id: key for key in keys.values()}
             self.version += 1
@@ -75,7 +70,7 @@ class AccessCache:
         return load_drained(sql), active_users(sql)
 
     def why_barred(self, caller: Caller) -> ServerError | None:
-        """For a request that is under way."""
+        """Returns the error that ends this caller's running requests, if they are now barred."""
         if used := caller.key:
             key = self._by_id.get(used.id)
             if not key or key.revoked or key.rotated_at != used.rotated_at:
@@ -87,7 +82,10 @@ class AccessCache:
     def block_of(self, address: str) -> Block | None:
         if not (self.blocks and (found := parse_address(address))):
             return None
-        return next((it for it in self.blocks if found[0] in it.network and it.is_in_force), None)
+        return next(
+            (block for block in self.blocks if found[0] in block.network and block.is_in_force),
+            None,
+        )
 
     def check_maintenance(self, caller: Caller) -> None:
         if self.maintenance is not None and not (caller.key and caller.key.admin):

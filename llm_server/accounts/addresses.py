@@ -24,7 +24,7 @@ PRIVATE_NETWORKS = tuple(
 
 
 def parse_address(text: str) -> tuple[Address, str, str] | None:
-    """The address, its usual spelling, and the network that counts as one client."""
+    """Returns the address, its usual spelling, and the network that counts as one client."""
     with contextlib.suppress(OSError, ValueError):  # the usual case, without the slow parser
         return IPv4Address(socket.inet_pton(socket.AF_INET, text)), text, text
     if match := _WITH_PORT.fullmatch(text):

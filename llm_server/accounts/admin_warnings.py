@@ -12,7 +12,8 @@ from llm_server.database.keys import Key, KeyChanges, seconds_of
 def danger_of_blocking(network: Network, own_address: str, settings: Settings) -> str | None:
     if (own := parse_address(own_address)) and own[0] in network:
         return f"This covers your own address, {own[1]}, and would shut you out."
-    if proxy := next((it for it in settings.trusted_proxies if _overlap(it, network)), None):
+    covered = (proxy for proxy in settings.trusted_proxies if _overlap(proxy, network))
+    if proxy := next(covered, None):
         return f"This covers the trusted proxy {proxy}, and so may shut out everyone behind it."
     return None
 
@@ -24,12 +25,11 @@ def _overlap(one: Network, other: Network) -> bool:
 def warnings_about(
     changes: KeyChanges, others: Collection[Key], served: Collection[str], settings: Settings
 ) -> list[str]:
-    """What is allowed, but seldom meant."""
+    """Returns warnings about changes that are allowed, but seldom meant."""
     warnings = []
     if unknown := unserved(changes.models, served, settings):
-        warnings.append(
-            f"Models: this server has no {', '.join(unknown)}, only {', '.join(served)}."
-        )
+        known = ", ".join(served)
+        warnings.append(f"Models: this server has no {', '.join(unknown)}, only {known}.")
     if changes.expires_at and seconds_of(changes.expires_at) <= time.time():
         warnings.append("Expires: that time has passed, so the key will not work.")
     if changes.name and any(key.name.casefold() == changes.name.casefold() for key in others):

@@ -1,10 +1,14 @@
-"""Who sent a request."""
+"""Who sent a request, and what their tier gives them."""
 
-from dataclasses import dataclass, field
+import hashlib
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 
-from llm_server.config.schema import TierSettings
+from llm_server.config.schema import Settings, TierSettings
 from llm_server.database.keys import KEYLESS_PRIORITY, Key
-from llm_server.database.usage import ADDRESS_MARK
+from llm_server.database.usage import ADDRESS_MARK, day_of
+from llm_server.errors import Forbidden, InvalidRequest
 from llm_server.util.redaction import digest
 
 ANONYMOUS = "anonymous"  # the tier of callers without a key
@@ -32,7 +36,7 @@ class Caller:
 
     @property
     def account(self) -> str:
-        """Whose quota its requests count against; empty if there is none to keep."""
+        """The account whose quota is charged. It is empty if this caller has no quota."""
         if self.key:
             return self.key.id
         has_quota = self.tier.daily_tokens is not None or self.tier.requests_per_minute is not None
@@ -46,7 +50,6 @@ class Caller:
 
     @property
     def models(self) -> tuple[str, ...]:
-        """Empty for all."""
         return self.key.models if self.key else self.tier.models
 
     @property
@@ -62,3 +65,60 @@ class Caller:
     def scope(self, genkey: str) -> str:
         """Genkeys are guessable and collide, so each caller has its own."""
         return digest(f"{self.address} {self.key and self.key.id} {genkey}")
+
+
+_LIMITS = ("daily_tokens", "requests_per_minute", "simultaneous")
+
+
+def in_force(key: Key, settings: Settings) -> Key:
+    """Returns the key, with its tier's limits wherever it has none of its own."""
+    if not (tier := settings.tiers.get(key.tier or "")):
+        return key
+    limits = {name: getattr(tier, name) for name in _LIMITS if getattr(key, name) is None}
+    priority = key.priority if key.has_own_priority or tier.priority is None else tier.priority
+    return replace(key, priority=priority, models=key.models or tier.models, **limits)
+
+
+def assign(caller: Caller, key: Key | None, settings: Settings) -> None:
+    caller.key = key and in_force(key, settings)
+    caller.tier = settings.tiers.get(caller.tier_name, NO_TIER)
+
+
+def check_tier(key: Key | None, settings: Settings) -> None:
+    """Refuses a key whose tier has left the config, since it would otherwise have no limits."""
+    if key and key.tier and key.tier not in settings.tiers:
+        message = f"This key's tier, {key.tier}, no longer exists. Ask the admin for another."
+        raise Forbidden(message, code="unknown_tier")
+
+
+def known_tier(name: str | None, settings: Settings) -> None:
+    if name and name not in settings.tiers:
+        known = ", ".join(tier for tier in settings.tiers if tier != ANONYMOUS) or "none"
+        raise InvalidRequest(f"The config has no tier {name}. It has: {known}.", field="tier")
+
+
+OTHERS = "(others)"
+
+_MAX_LENGTH = 64
+_MAX_FOR_A_KEY = 500  # in a day; further ones take their turns, and are counted, together
+
+
+class Users:
+    def __init__(self) -> None:
+        self._day = ""
+        self._seen: dict[str, set[str]] = defaultdict(set)
+
+    def name_of(self, key_id: str, told: str, salt: str = "") -> str:
+        """With a `salt`, only a hash is kept. The key is the salt, so the log reveals nobody."""
+        if not (name := told.strip()):
+            return ""
+        if salt or len(name) > _MAX_LENGTH or not name.isprintable():
+            hashed = hashlib.sha256(f"{salt} {name}".encode(errors="replace")).hexdigest()[:16]
+            is_hidden = salt or not name.isprintable()
+            name = hashed if is_hidden else f"{name[: _MAX_LENGTH - 17]}~{hashed}"
+        if self._day != (today := day_of(time.time())):
+            self._day, self._seen = today, defaultdict(set)
+        seen = self._seen[key_id]
+        if len(seen) < _MAX_FOR_A_KEY:
+            seen.add(name)
+        return name if name in seen else OTHERS

@@ -13,8 +13,8 @@ _MAX_GUESS_SECONDS = 30
 
 
 def holder_of(caller: Caller) -> str:
-    """Whose simultaneous requests these count among. A key with a limit of its own, or with none at
-    all, must not use up the places of others at its address."""
+    """Returns whose limit of simultaneous requests applies. A key with its own limit, or with none,
+    must not use up that of others at its address."""
     key = caller.key
     return key.id if key and (key.simultaneous is not None or key.priority == 0) else caller.network
 
@@ -81,11 +81,8 @@ def refusal(
                 retry_after=DAY - time.time() % DAY,
             )
         case "uses":
-            return Forbidden(
-                f"This key is spent: its quota of {limits.uses} uses is used up. "
-                "That does not renew.",
-                code="insufficient_quota",
-            )
+            message = f"This key is spent: its quota of {limits.uses} uses is used up."
+            return Forbidden(f"{message} That does not renew.", code="insufficient_quota")
         case _:
             return Unavailable(
                 "The queue is full. Try again shortly.", code="queue_full", retry_after=next_place

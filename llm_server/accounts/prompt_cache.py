@@ -28,13 +28,13 @@ class PromptCache:
         self._access = access
 
     def salt_of(self, caller: Caller) -> str:
-        """Nobody can guess it, and it is the same on every node."""
+        """Returns a salt that nobody can guess, and that is the same on every node."""
         whose = f"{caller.client} {caller.user}".encode()
         return hashlib.blake2b(whose, key=self._access.secret, digest_size=16).hexdigest()
 
     def repeated_tokens(self, generation: Generation, tokens: int) -> int:
-        """Remembers a prompt of that many tokens, and returns how many of them, at least, repeat
-        the start of a recent prompt with the same salt."""
+        """Remembers a prompt, and returns how many of its tokens repeat a recent one of that
+        caller."""
         if tokens <= _CLOSING_TOKENS:  # it is not worth a call to Redis
             return 0
         text, salt = _serialised(generation), generation.cache_salt
@@ -42,7 +42,7 @@ class PromptCache:
         entries = [f"{end} {mark} {own[end]}" for end, mark in _hashes(text, own, salt)]
         with contextlib.suppress(QueueUnavailable):
             name = hashlib.blake2b(salt.encode(), digest_size=8).hexdigest()
-            earlier = [it.split() for it in self._store.remember_prompt(name, entries)]
+            earlier = [entry.split() for entry in self._store.remember_prompt(name, entries)]
             marks = dict(_hashes(text, {int(end) for end, _, _ in earlier}, salt))
             return max((int(n) for end, mark, n in earlier if marks[int(end)] == mark), default=0)
         return 0
@@ -60,10 +60,8 @@ def _serialised(generation: Generation) -> bytes:
 
 
 def _checkpoints(size: int, tokens: int, is_text: bool) -> dict[int, int]:
-    """The least number of tokens before each of some offsets. No token is shorter than a byte.
-
-    An estimate would not do: a caller could skew it, and then read off how good a guess was.
-    """
+    """Returns a lower bound on the tokens before each of some offsets. An estimate would not do,
+    since a caller could skew it and so test a guess at another's prompt."""
     checkpoints, tail = {size: tokens}, _MIN_TAIL
     while is_text and tail < min(size, tokens - _CLOSING_TOKENS):
         checkpoints[size - tail] = tokens - _CLOSING_TOKENS - tail
@@ -72,7 +70,7 @@ def _checkpoints(size: int, tokens: int, is_text: bool) -> dict[int, int]:
 
 
 def _hashes(text: bytes, ends: Iterable[int], salt: str) -> Iterator[tuple[int, str]]:
-    """The hash of the text up to each offset, in one pass."""
+    """Returns the hash of the text up to each offset, in one pass."""
     running, start = hashlib.blake2b(key=salt.encode(), digest_size=8), 0
     for end in sorted(ends):
         running.update(memoryview(text)[start:end])

@@ -37,17 +37,16 @@ class Quotas:
         self._telling_redis = Semaphore()
 
     def charge(self, request_id: str, key_id: str, tokens: int | None) -> None:
-        """Record or correct what a request counts for. None withdraws it."""
+        """Records or corrects a request's charge. None withdraws it."""
         if tokens is None:
             self._unwritten.pop(request_id, None)
         else:
-            known = self._unwritten.setdefault(
-                request_id, _Charge(key_id, tokens, time.monotonic())
-            )
+            new = _Charge(key_id, tokens, time.monotonic())
+            known = self._unwritten.setdefault(request_id, new)
             known.tokens, known.is_set_aside = tokens, False
 
     def reserve(self, request_id: str, key_id: str, tokens: int) -> None:
-        """The most that a request in progress may come to."""
+        """Sets aside the most that a request in progress may be charged."""
         self._unwritten.setdefault(request_id, _Charge(key_id, tokens, time.monotonic(), True))
 
     def use_of(self, key_id: str) -> Use:
@@ -71,14 +70,14 @@ class Quotas:
                     entry["written"].append(row["request_id"])
 
     def settle(self) -> None:
-        """Tell Redis about rows that were written. Raises QueueUnavailable, losing nothing."""
+        """Tells Redis which rows SQL now has. After QueueUnavailable it can be called again."""
         with self._telling_redis:
             if self._unsettled:
                 self._queue.settle(day_of(time.time()), list(self._unsettled.values()))
                 self._unsettled.clear()
 
     def seed(self, key_id: str) -> None:
-        """Give Redis the past of a key that it knows nothing about."""
+        """Loads a key's totals from SQL into Redis."""
         day = day_of(time.time())
         totals, recent, is_known = Totals(), {}, False
         with contextlib.suppress(DatabaseError), give_up_after(_SEEDING_SECONDS):
@@ -90,17 +89,16 @@ class Quotas:
             "minute": {request_id: now - at for request_id, at in recent.items()},
             "lasts": DAY if is_known else _RESEED_SECONDS,
         }
-        self._queue.settle(
-            day_of(now), [_entry(key_id, totals, day) | {"written": [], "seed": seed}]
-        )
+        entry = _entry(key_id, totals, day) | {"written": [], "seed": seed}
+        self._queue.settle(day_of(now), [entry])
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[list[tuple[str, str, int, float, bool]]]:
         with self._telling_redis:
             now = time.monotonic()
             yield [
-                (it.key_id, request, it.tokens, now - it.at, it.is_set_aside)
-                for request, it in self._unwritten.items()
+                (charge.key_id, request, charge.tokens, now - charge.at, charge.is_set_aside)
+                for request, charge in self._unwritten.items()
             ]
 
 

@@ -34,7 +34,6 @@ class RoutingPolicy(NamedTuple):
         return self._is_safe_to_lend and (is_callers_gpu or has_consented(key, tier))
 
     def view(self, model: Model) -> Model:
-        """The model with only the backends that may see the request."""
         return model if model.trusts <= {"own"} else model.where(self.allows)
 
     def require(self, model: Model) -> Model:

@@ -64,17 +64,14 @@ class Alerts:
             if backend.trust == "paid":
                 yield from self._overflow(backend)
             # Lenders come and go as they please.
-            if (
-                backend.trust != "lent"
-                and not backend.drained
-                and (backend.problem or backend.is_failing)
-            ):
+            is_wanted = backend.trust != "lent" and not backend.drained
+            if is_wanted and (backend.problem or backend.is_failing):
                 who = f"The backend {_harmless(backend.label)}"
                 how = "is down" if backend.problem else "is down: it fails its requests"
                 yield f"backend {backend.label}", Alert(f"{who} {how}.", f"{who} is back up.")
         for model in self._cluster.models.values():
-            wanted = [it for it in model.backends if not it.drained]
-            if wanted and all(it.problem or it.is_failing for it in wanted):
+            wanted = [backend for backend in model.backends if not backend.drained]
+            if wanted and all(backend.problem or backend.is_failing for backend in wanted):
                 who = f"The model {_harmless(model.name)}"
                 yield f"model {model.name}", Alert(f"{who} is down.", f"{who} is back up.")
         if is_logging_stuck or self._access.is_cut_off:
@@ -86,10 +83,8 @@ class Alerts:
     def _overflow(self, backend: Backend) -> Iterator[tuple[str, Alert]]:
         who, taken = f"The overflow backend {_harmless(backend.label)}", backend.taken_today
         earlier, grew_at = self._taken.get(backend.id, (taken, -math.inf))
-        self._taken[backend.id] = (
-            taken,
-            (grew_at := time.monotonic() if taken > earlier else grew_at),
-        )
+        grew_at = time.monotonic() if taken > earlier else grew_at
+        self._taken[backend.id] = (taken, grew_at)
         if time.monotonic() - grew_at < _OVERFLOWING_SECONDS:
             calm = f"{who} is idle again. It has taken {taken:,} tokens today."
             yield f"overflow {backend.label}", Alert(f"{who} is taking requests.", calm, 0)
@@ -109,11 +104,11 @@ class Alerts:
             )
 
     def send(self) -> None:
-        """All that has piled up goes as one message, again and again until the webhook takes it."""
+        """Sends all waiting alerts as one message, and retries until the webhook accepts it."""
         settings = self._cluster.settings
         if not (self._unsent and settings.alert_webhook_url) or time.monotonic() < self._next_try:
             return
-        lines = [_dated(*it) for it in self._unsent]
+        lines = [_dated(*unsent) for unsent in self._unsent]
         sizes = accumulate(len(line) + 1 for line in lines)
         count = sum(size <= _MAX_MESSAGE for size in sizes)
         text = "\n".join([f"{_harmless(settings.title)}:", *lines[:count]])
@@ -128,7 +123,7 @@ class Alerts:
 
 
 def _dated(at: float, line: str) -> str:
-    """One that is late may come after another process has told what followed it."""
+    """A late alert carries its time, since another process may have reported its end already."""
     is_late = time.time() - at >= _LATE_SECONDS
     return time.strftime("At %H:%M:%S UTC: ", time.gmtime(at)) + line if is_late else line
 
@@ -147,6 +142,6 @@ def _post(url: str, text: str) -> str | None:
 
 
 def _harmless(name: str) -> str:
-    """So that it can ping nobody, in Discord or Slack, and shows no address."""
+    """Escapes a name, so that it pings nobody in Discord or Slack and shows no address."""
     name = re.sub(r"\w+://\S*", "(a URL)", " ".join(name.split()))[:_MAX_NAME]
     return name.replace("@", "(at)").replace("<", "(").replace(">", ")")

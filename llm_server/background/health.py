@@ -68,7 +68,7 @@ class HealthChecker:
             gevent.spawn(retry_stalled, backend).link(lambda _: self._counting.discard(backend))
 
     def _back_off(self, backend: Backend) -> None:
-        """One that refuses or limits us is asked less and less often."""
+        """A backend that refuses or rate-limits us is probed less and less often."""
         failure = backend.probe_failure
         if failure and failure.status and (backend.info.is_hosted or failure.status in _REFUSALS):
             pause = 2 * self._pauses.get(backend, min(self._cluster.settings.probe_interval, 1) / 2)
@@ -77,7 +77,7 @@ class HealthChecker:
             self._pauses.pop(backend, None)
 
     def _adopt_shared(self, backend: Backend) -> bool:
-        """Not for one that this process has seen fail: only its own probe can clear that."""
+        """Takes another process's probe, unless this process has seen the backend fail."""
         is_new = not backend.is_checked and backend.settings.mode in (None, "openai")
         if is_new or (backend.info.is_hosted and not backend.problem):
             with contextlib.suppress(QueueUnavailable, ValueError):
@@ -104,5 +104,5 @@ class HealthChecker:
 
 
 def _name(backend: Backend) -> str:
-    """Any edit to its entry calls for a new probe."""
+    """The name covers the backend's whole entry, so that any edit causes a new probe."""
     return f"probe:{digest(backend.settings.model_dump_json())}"

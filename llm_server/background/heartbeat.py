@@ -1,16 +1,20 @@
-"""Renews this process's lease, and makes Redis agree with it about its tickets."""
+"""Renews this process's lease, reconciles its tickets with Redis, and reports their progress."""
 
+import contextlib
 import logging
 import time
+from collections import defaultdict
 from dataclasses import replace
 from itertools import islice
 
 from llm_server.accounts.quotas import Quotas
-from llm_server.cluster.backend_stats import Changes
+from llm_server.cluster.backend import Changes
 from llm_server.cluster.cluster import Cluster
 from llm_server.queue.backends import Registration
 from llm_server.queue.connection import QueueUnavailable
+from llm_server.queue.snapshot import Throughput
 from llm_server.queue.ticket import Release, cost_of
+from llm_server.workers.attempt import Attempt
 from llm_server.workers.dispatcher import RETRY_SECONDS, Claim, Dispatcher
 
 log = logging.getLogger(__name__)
@@ -120,7 +124,9 @@ class Heartbeat:
     def _take_snapshot(self, audit: bool) -> None:
         """One call tells every waiting client of this process its place. Only streams show it."""
         claims = self._dispatcher.claims.values()
-        waiting = [it for it in claims if it.job.place.position and (audit or it.job.heartbeat)]
+        waiting = [
+            claim for claim in claims if claim.job.place.position and (audit or claim.job.heartbeat)
+        ]
         backends = list(self._cluster.backends)
         self._dispatcher.snapshot = self._queue.snapshot(backends, positions=bool(waiting))
         self._cluster.adopt(self._dispatcher.snapshot.backend_stats)
@@ -128,7 +134,6 @@ class Heartbeat:
 
 
 def _retarget(claims: list[Claim]) -> None:
-    """Point waiting tickets at the backends that are usable now."""
     for claim in claims:
         if claim.decided.is_set():
             continue
@@ -142,10 +147,47 @@ def _retarget(claims: list[Claim]) -> None:
 
 
 def _update_costs(claims: list[Claim]) -> None:
-    """A reply that has outgrown its estimate counts for what it has had."""
+    """Raises the estimated cost of each reply that has outgrown it."""
     for claim in claims:
         ticket = claim.ticket
         if claim.attempt and (more := claim.attempt.tokens - ticket.reply) > 0:
             ticket.reply += more
             ticket.cost += cost_of(0, more)
             claim.moved = True
+
+
+_LONG_REPLY_TOKENS = 1024
+_SHORT_QUEUE = 200  # in a longer one the running replies hardly matter, and asking is dear
+
+
+def report_progress(dispatcher: Dispatcher) -> None:
+    if not dispatcher.connected.is_set() or dispatcher.snapshot.waiting.total() > _SHORT_QUEUE:
+        return
+    ends: dict[str, list[float]] = defaultdict(list)
+    waiting = []
+    for claim in dispatcher.claims.values():
+        throughput = dispatcher.snapshot.throughput.get(claim.ticket.model, Throughput())
+        if claim.attempt and (left := _seconds_left(claim, claim.attempt, throughput)):
+            ends[claim.ticket.backend].append(left)
+        elif claim.job.place.position and claim.job.heartbeat:
+            waiting.append(claim)
+    with contextlib.suppress(QueueUnavailable):  # the heartbeat reports an outage
+        if ends:
+            dispatcher.queue.report_eta(ends)
+        if waiting:
+            backends = list(dispatcher.snapshot.running)
+            dispatcher.snapshot = dispatcher.queue.snapshot(backends, positions=True)
+            dispatcher.update_places(waiting)
+
+
+def _seconds_left(claim: Claim, attempt: Attempt, throughput: Throughput) -> float | None:
+    """A reply is assumed to have the usual length until it exceeds that, and then to be long."""
+    if not (reply := claim.job.reply) or not attempt.first_token or attempt.tokens < 2:
+        return None
+    made = reply.tokens / reply.generation.choices
+    usual = throughput.tokens / max(throughput.requests, 1)
+    # In steps, since a length that grew with the reply would make the wait count up.
+    length = usual if made < usual else max(_LONG_REPLY_TOKENS, 2 ** int(made).bit_length())
+    seconds = time.monotonic() - attempt.first_token
+    step = seconds / (attempt.tokens - 1) * reply.generation.choices
+    return (min(length, reply.generation.max_tokens) - made) * step

@@ -39,7 +39,7 @@ class LoadWatch:
         self._tells_nothing: WeakKeyDictionary[LLMBackend, bool] = WeakKeyDictionary()
 
     def watch(self) -> None:
-        """Each on its own, so that a slow engine delays no other."""
+        """Samples each backend in its own greenlet, so that a slow engine delays no other."""
         attempts = defaultdict(list)
         for claim in self._dispatcher.claims.values():
             if claim.attempt and not claim.attempt.ended:
@@ -64,16 +64,18 @@ class LoadWatch:
             self._sampling.discard(backend)
 
     def _overdue(self, backend: Backend, attempts: list[Attempt], silent: list[Attempt]) -> int:
-        """How many seem to be waiting inside the engine. One that a later request has overtaken
-        is merely slow."""
-        begun = [(it.began, it.first_token - it.began) for it in attempts if it.first_token]
+        """Counts the attempts that seem to be queued inside the engine. An attempt that a later one
+        has overtaken is merely slow."""
+        times = ((attempt.began, attempt.first_token) for attempt in attempts)
+        begun = [(began, first_token - began) for began, first_token in times if first_token]
         quickest = min([self._quickest.get(backend, math.inf), *(wait for _, wait in begun)])
         self._quickest[backend] = quickest
         latest = max((began for began, _ in begun), default=0)
         return sum(
-            it.began > latest
-            and it.seconds > 0.5 + 3 * quickest + it.prompt_tokens / _SLOW_PROMPT_TOKENS_PER_SECOND
-            for it in silent
+            attempt.began > latest
+            and attempt.seconds
+            > 0.5 + 3 * quickest + attempt.prompt_tokens / _SLOW_PROMPT_TOKENS_PER_SECOND
+            for attempt in silent
         )
 
     def _sample(self, backend: Backend, seen: Observation) -> None:
@@ -114,15 +116,13 @@ def _settled_load(engine: LLMBackend, looks: int) -> Load | None:
                 break
             gevent.sleep(_BETWEEN_LOOKS)
             if again := engine.load():
-                running, waiting = (
-                    max(load.running, again.running),
-                    min(load.waiting, again.waiting),
-                )
+                running = max(load.running, again.running)
+                waiting = min(load.waiting, again.waiting)
                 load = replace(again, running=running, waiting=waiting)
         return load
 
 
 def _is_answering(attempts: list[Attempt]) -> bool:
-    """The newest has begun its reply, and only just: an older one may be what has hung."""
+    """Tells whether the newest attempt has just begun its reply. An older one may be what hung."""
     newest = max(attempts, key=lambda attempt: attempt.began)
     return newest.first_token is not None and time.monotonic() - newest.first_token < 3

@@ -36,11 +36,7 @@ class LogWriter:
         self._quotas = quotas
         self._database = DatabaseThread(config.settings)
         self._flushing = Semaphore()
-        self._failing = False
-
-    @property
-    def is_stuck(self) -> bool:
-        return self._failing
+        self.is_stuck = False
 
     def flush(self) -> None:
         """Rows that cannot be written now stay in the journal for the next call."""
@@ -50,26 +46,25 @@ class LogWriter:
                     self._write(rows)
                 self._count_dropped()
         except DatabaseError as error:
-            if not self._failing:
+            if not self.is_stuck:
                 log.warning("Rows will wait in the journal for the database: %s", error.reason)
-            self._failing = True
+            self.is_stuck = True
         else:
-            if self._failing:
+            if self.is_stuck:
                 log.info("The database is back, and has the rows that waited.")
-            self._failing = False
+            self.is_stuck = False
 
     def recover(self) -> None:
-        """Finish the journals of processes that have died."""
         self._journal.adopt_orphans()
         self.flush()
 
     def empty_journal(self) -> bool:
-        """For an erasure. Returns whether no text or address is left in the journal."""
+        """Returns whether the journal is now free of text and addresses, as an erasure needs."""
         with contextlib.suppress(OSError):
             self._journal.running.forget_senders()
         self.recover()
         self.flush()  # the first may only have finished an older file
-        return not self._failing
+        return not self.is_stuck
 
     def _write(self, rows: list[Json]) -> None:
         try:
@@ -112,7 +107,7 @@ class LogWriter:
             self._keep_usage(rows[0])
 
     def _keep_usage(self, row: Json) -> None:
-        """The limits have counted it, so the reports must too."""
+        """The quotas have counted this request, so the reports must count it too."""
         with contextlib.suppress(KeyError, TypeError, OverflowError):
             if row["charged"]:
                 self._write_usage([row])

@@ -33,7 +33,6 @@ class Stats:
         self._snapshot_at = float("-inf")
 
     def problem(self) -> str | None:
-        """Why a request could not be served now, if it could not."""
         if self._jobs.closed:
             return str(shutting_down())
         if not self._cluster.can_serve:
@@ -52,9 +51,8 @@ class Stats:
 
     def figures(self) -> Json:
         snapshot = self.snapshot()
-        models = {
-            name: _model_figures(model, snapshot) for name, model in self._cluster.models.items()
-        }
+        served = self._cluster.models
+        models = {name: _model_figures(model, snapshot) for name, model in served.items()}
         default = None
         with contextlib.suppress(Unavailable):
             default = self._cluster.default().name if models else None
@@ -76,7 +74,7 @@ class Stats:
         }
 
     def _lenders(self) -> list[str]:
-        working = (it for it in self._cluster.backends.values() if it.is_working)
+        working = (backend for backend in self._cluster.backends.values() if backend.is_working)
         names = {backend.lender for backend in working if backend.lender}
         return sorted(names) if self._cluster.settings.thank_lenders else []
 

@@ -4,9 +4,9 @@ import logging
 import math
 import time
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from itertools import islice
 
-from llm_server.cluster.backend_stats import BackendStats, Changes
 from llm_server.cluster.capabilities import Capabilities, Trust, capabilities_by_name, spellings
 from llm_server.cluster.model_cache import CachedModel
 from llm_server.config.schema import BackendSettings
@@ -23,6 +23,30 @@ log = logging.getLogger(__name__)
 _PROBE_SECONDS = 4
 _MAX_NAMED = 12
 _FAILURES_IN_A_ROW = 2
+
+
+@dataclass(frozen=True, slots=True)
+class BackendStats:
+    learned_slots: int | None = None
+    is_circuit_open: bool = False
+    failures: int = 0  # of requests in a row
+    has_hung: bool = False  # and has not answered since
+    tokens_per_second: float = 0  # of one reply, at its usual load
+    prompt_tokens_per_second: float = 0
+    seconds_per_request: float = 0
+    cache_hit_rate: float | None = None
+    models: tuple[str, ...] = ()  # that it was last seen to serve
+    current_model: str = ""  # of one that swaps them
+    tokenizer_stalled_at: float = 0
+
+
+@dataclass(slots=True)
+class Changes:
+    """What the next heartbeat must tell the cluster about a backend."""
+
+    former_id: str = ""
+    has_returned: bool = False  # after being down, so its old failures say nothing
+    tokenizer_stalled: bool = False
 
 
 class Backend:
@@ -47,9 +71,7 @@ class Backend:
         self.tokenizer_stalled = False
         self.stats = BackendStats()
         self.changes = Changes()
-        self.capabilities: dict[
-            str, Capabilities
-        ] = {}  # by public name; kept while the engine is down
+        self.capabilities: dict[str, Capabilities] = {}  # They outlast an outage of the engine.
         self.info = EngineInfo({})
         self._refused: frozenset[Feature] = frozenset()
         self._update_capabilities()
@@ -68,23 +90,18 @@ class Backend:
         return list(self.capabilities)
 
     @property
-    def tokens_per_second(self) -> float:
-        return self.stats.tokens_per_second
-
-    @property
     def swaps_models(self) -> bool:
         told = self.settings.swaps_models
         return self.info.swaps_models if told is None else told
 
     @property
     def loaded(self) -> list[str] | None:
-        """The public names of what it holds, where it tells."""
+        """The public names of the loaded models, or None if the engine does not report them."""
         loaded = self.info.loaded
-        return (
-            None
-            if loaded is None
-            else [k for k, it in self.capabilities.items() if it.engine_model in loaded]
+        names = (
+            name for name, own in self.capabilities.items() if own.engine_model in (loaded or ())
         )
+        return None if loaded is None else list(names)
 
     @property
     def is_checked(self) -> bool:
@@ -101,7 +118,7 @@ class Backend:
 
     @property
     def is_failing(self) -> bool:
-        """It passes its health checks, but has failed its latest requests."""
+        """A failing backend passes its health checks, but has failed its latest requests."""
         return self.stats.failures >= _FAILURES_IN_A_ROW
 
     @property
@@ -119,11 +136,14 @@ class Backend:
         return model not in loaded or has_moved_on
 
     def remember(self, models: Mapping[str, CachedModel]) -> None:
-        """What it served when last seen, by whichever process."""
+        """Takes the models that any process last saw this backend serve."""
         context = self.settings.context_size
-        seen = {k: Capabilities(k, context or it.context, kind=it.kind) for k, it in models.items()}
+        seen = {
+            k: Capabilities(k, context or cached.context, kind=cached.kind)
+            for k, cached in models.items()
+        }
         self.capabilities = {
-            name: seen.get(name, it) for name, it in self.capabilities.items()
+            name: seen.get(name, known) for name, known in self.capabilities.items()
         } or seen
 
     def adopt(self, stats: BackendStats) -> None:
@@ -154,7 +174,7 @@ class Backend:
         self.probed_at = began
 
     def adopt_probe(self, info: EngineInfo) -> None:
-        """What another process has found out about a hosted API."""
+        """Takes the result of another process's probe of a hosted API."""
         self.transport.api_root = info.api_root
         self._mark_up(self.engine or BACKENDS["openai"](self.settings, self.transport), info)
         self.probed_at = time.monotonic()
@@ -170,10 +190,8 @@ class Backend:
         self.last_error = error.in_full()
 
     def note_unsupported(self, features: Iterable[Feature]) -> None:
-        if (
-            len(self.capabilities) > 1 and self.info.unsupported
-        ):  # its models differ, and its probes tell how
-            return
+        if len(self.capabilities) > 1 and self.info.unsupported:
+            return  # Its models differ, and its probes tell how.
         self._refused |= {*features}
         self._update_capabilities()
 
@@ -184,9 +202,7 @@ class Backend:
 
     def note_stalled_tokenizer(self) -> None:
         if not self.tokenizer_stalled:
-            log.warning(
-                "%s does not answer token counts. Others are asked, until it does.", self._name
-            )
+            log.warning("%s does not answer token counts, so others are asked.", self._name)
             self.tokenizer_stalled = self.changes.tokenizer_stalled = True
 
     def _check_models(self, info: EngineInfo) -> None:
@@ -197,9 +213,8 @@ class Backend:
             raise BackendError("lists no model")
         if settings.serve_as and len(info.contexts) > 1 and not _lists(info, settings.serve_as):
             listed = _some(info.contexts)
-            raise BackendError(
-                "lists several models, so serve_as needs `model` to name one", listed
-            )
+            problem = "lists several models, so serve_as needs `model` to name one"
+            raise BackendError(problem, listed)
 
     def _update_capabilities(self) -> None:
         unsupported = self._refused | (self.engine.unsupported if self.engine else frozenset())
@@ -215,15 +230,13 @@ class Backend:
         self._update_capabilities()
         if was_down:
             served = _some(self.models) or "no model"
-            log.info(
-                "%s is up: %s on %s, %d at a time.", self._name, served, engine.mode, self.slots
-            )
+            about = f"{served} on {engine.mode}, {self.slots} at a time"
+            log.info("%s is up: %s.", self._name, about)
             if advice := self._advice_on_model():
                 log.warning("%s may refuse every request. %s.", self._name, advice)
         if self.trust != "lent":
-            advice = (
-                f"lists {len(info.contexts)} models, and publishes none until `model` names one"
-            )
+            count = len(info.contexts)
+            advice = f"lists {count} models, and publishes none until `model` names one"
             self.set_notice(None if self.capabilities else advice)
 
     def _advice_on_model(self) -> str:

@@ -27,23 +27,22 @@ class Capabilities(NamedTuple):
         return self.unsupported.isdisjoint(features)
 
     def holds(self, tokens: int) -> bool:
-        """A context of unknown size is left to judge for itself."""
+        """Where the context's size is unknown, the engine is left to judge."""
         return self.context is None or tokens <= self.context
 
 
 def spellings(name: str) -> tuple[str, str]:
-    """Itself and its twin: Ollama's tag `:latest` may be left out."""
+    """Returns the name with and without Ollama's optional tag `:latest`."""
     return name, name.removesuffix(_LATEST) if name.endswith(_LATEST) else name + _LATEST
 
 
 def capabilities_by_name(
     settings: BackendSettings, info: EngineInfo, unsupported: frozenset[Feature]
 ) -> dict[str, Capabilities]:
-    """By public name."""
     named = settings.model or (settings.serve_as if len(info.contexts) != 1 else None)
     capabilities = {}
     for name in [named] if named else () if info.is_catalogue else info.contexts:
-        listed = next((it for it in spellings(name) if it in info.contexts), name)
+        listed = next((spelling for spelling in spellings(name) if spelling in info.contexts), name)
         context = settings.context_size or info.contexts.get(listed)
         unsupported_here = unsupported | info.unsupported.get(listed, frozenset())
         capabilities[settings.serve_as or name] = Capabilities(

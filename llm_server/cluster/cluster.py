@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping
+from operator import attrgetter
 from typing import get_args
 
 import gevent
 
-from llm_server.cluster.backend import Backend
-from llm_server.cluster.backend_stats import BackendStats
+from llm_server.cluster.backend import Backend, BackendStats
 from llm_server.cluster.capabilities import spellings
 from llm_server.cluster.model import RECHECK_SECONDS, Model, why_not
 from llm_server.cluster.model_cache import CachedModel, CachedModels, ModelCache
@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class Cluster:
-    def __init__(self, settings: Settings, memory: ModelCache | None = None) -> None:
-        self._cache = memory or ModelCache()
+    def __init__(self, settings: Settings, cache: ModelCache | None = None) -> None:
+        self._cache = cache or ModelCache()
         self.defaults = dict(self._cache.content.defaults)  # by kind, where the config names none
         self.backends: dict[str, Backend] = {}
         self._configured: dict[str, Backend] = {}
@@ -40,9 +40,8 @@ class Cluster:
     def configure(self, settings: Settings) -> None:
         """A backend that is no longer listed gets no new work; what it is running goes on."""
         listed = {entry.id for entry in settings.cluster}
-        unlisted = {
-            it.settings.address: it for it in self._configured.values() if it.id not in listed
-        }
+        gone = (backend for backend in self._configured.values() if backend.id not in listed)
+        unlisted = {backend.settings.address: backend for backend in gone}
         found = []
         for number, entry in enumerate(settings.cluster, 1):
             label = entry.name or f"backend-{number}"
@@ -52,7 +51,9 @@ class Cluster:
                 backend.remember(self._cache.content.capabilities.get(entry.id, {}))
             found.append((backend, earlier, entry, label))
         if self.backends:  # or a replaced backend's queue would be refused before the new one is up
-            gevent.joinall([gevent.spawn(it.probe) for it, *_ in found if it.engine is None])
+            gevent.joinall(
+                [gevent.spawn(backend.probe) for backend, *_ in found if backend.engine is None]
+            )
         # Nothing below waits, so no request sees the change half made.
         for backend, earlier, entry, label in found:
             if earlier and earlier.id != entry.id:  # what it is running must still count
@@ -81,17 +82,15 @@ class Cluster:
         self.update()
 
     def adopt_default(self, name: str) -> None:
-        """Another process may have chosen first."""
+        """Takes the cluster's default model, which another process may have chosen first."""
         if self._can_be_default(name, "chat"):
             self.defaults["chat"] = name
             self._keep_defaults()
 
     def update(self) -> None:
-        """Call after a backend's state may have changed."""
         backends = self.backends.values()
-        seen = [
-            (it, it.is_checked, it.is_working, it.known_slots, it.capabilities) for it in backends
-        ]
+        state_of = attrgetter("is_checked", "is_working", "known_slots", "capabilities")
+        seen = [(backend, state_of(backend)) for backend in backends]
         if seen == self._seen:
             return
         self._seen = seen
@@ -110,10 +109,9 @@ class Cluster:
             )
             for name in (*served, *away, *unseen)
         }
+        models = self.models.values()
         exact = {
-            bare(name): model
-            for model in self.models.values()
-            for name in (model.name, *model.settings.aliases)
+            bare(name): model for model in models for name in (model.name, *model.settings.aliases)
         }
         self._by_name = {spellings(name)[1]: model for name, model in exact.items()} | exact
         if self._configured and self.knows_every_model:
@@ -128,23 +126,24 @@ class Cluster:
     def _may_lead(self, model: Model) -> bool:
         """A lender or a paid API gives the default only where the config has nothing better."""
         configured = {backend.trust for backend in self._configured.values()}
-        return next((it for it in ("own", "paid") if it in configured), "lent") in model.trusts
+        best = next((trust for trust in ("own", "paid") if trust in configured), "lent")
+        return best in model.trusts
 
     def _keep_defaults(self) -> None:
-        """Members rely on one, so it stays while any backend of the config has it, up or not."""
+        """Members rely on a default, so it stays while any configured backend has it, up or not."""
         backends = self._configured.values()
-        for kind in get_args(Kind) if all(it.is_checked for it in backends) else ():
+        for kind in get_args(Kind) if all(backend.is_checked for backend in backends) else ():
             served = [model for model in self.of_kind(kind) if self._may_lead(model)]
             if served and not self._can_be_default(self.defaults.get(kind, ""), kind):
                 self.defaults[kind] = _first_choice(served).name
         capabilities = {
             backend.id: {
-                k: CachedModel(context=it.context, kind=it.kind)
-                for k, it in backend.capabilities.items()
+                k: CachedModel(context=served.context, kind=served.kind)
+                for k, served in backend.capabilities.items()
             }
             for backend in backends
         }
-        named = [(it.name, *it.settings.aliases) for it in self.of_kind("embedding")]
+        named = [(model.name, *model.settings.aliases) for model in self.of_kind("embedding")]
         embedders = sorted(set(self._cache.content.embedders).union(*named))
         self._cache.keep(
             CachedModels(
@@ -156,7 +155,7 @@ class Cluster:
         )
 
     def has_embedded_as(self, name: str) -> bool:
-        return any(it in self._cache.content.embedders for it in spellings(name))
+        return any(spelling in self._cache.content.embedders for spelling in spellings(name))
 
     def _warn_of_unserved_names(self) -> None:
         for name, warning in warnings_about_config(self.settings, self.served).items():
@@ -166,7 +165,7 @@ class Cluster:
 
     @property
     def served(self) -> list[str]:
-        """The names of the models that have a backend, up or not."""
+        """Returns the names of the models that have a backend, up or not."""
         return [name for name, model in self.models.items() if model.backends]
 
     def find(self, name: str) -> Model | None:
@@ -176,19 +175,19 @@ class Cluster:
         return [model for model in self.models.values() if model.kind == kind]
 
     def default(self, allowed: Collection[Model] = (), kind: Kind = "chat") -> Model:
-        """The model for a request that names none, from among `allowed` if that is given. It is of
-        another kind only if none is of this."""
+        """Returns the model for a request that names none, from among `allowed` if that is given.
+        It is of another kind only if none is of this."""
         if name := self.settings.default_model:
             model = self.find(name) or Model(name, ModelSettings(), ())
             if model.kind == kind and (not allowed or model in allowed):
                 return model
         models = allowed or [
-            it for it in self.models.values() if self._may_lead(it) or not it.backends
+            model for model in self.models.values() if self._may_lead(model) or not model.backends
         ]
         if (chosen := self.models.get(self.defaults.get(kind, ""))) and chosen in models:
             return chosen
         if models:
-            return _first_choice([it for it in models if it.kind == kind] or models)
+            return _first_choice([model for model in models if model.kind == kind] or models)
         raise self.unavailable()
 
     @property
@@ -207,15 +206,17 @@ class Cluster:
         return any(model.usable() for model in self.models.values())
 
     def unavailable(self) -> Unavailable:
-        away = tuple(it for it in self.backends.values() if not (it.is_working and it.models))
+        backends = self.backends.values()
+        away = tuple(backend for backend in backends if not (backend.is_working and backend.models))
         reason = why_not(away) if self.backends else "none is configured"
         return Unavailable(f"No backend is available: {reason}.", retry_after=RECHECK_SECONDS)
 
 
 def _first_choice(models: Collection[Model]) -> Model:
-    """Of chat models, the first with most slots. Of others, one on which every node must agree."""
+    """Picks the chat model with most slots. Other kinds go by name, so that all nodes agree."""
     chats = [model for model in models if model.kind == "chat"]
-    return max(chats, key=lambda it: it.own.slots) if chats else min(models, key=lambda it: it.name)
+    most_slots = max(chats, key=lambda model: model.own.slots, default=None)
+    return most_slots or min(models, key=attrgetter("name"))
 
 
 def _connection(settings: BackendSettings) -> object:

@@ -10,7 +10,7 @@ from llm_server.config.schema import ModelSettings
 from llm_server.errors import Unavailable
 from llm_server.features import Feature, Unsupported
 from llm_server.generation import Kind
-from llm_server.llm.kinds import kind_by_name
+from llm_server.llm.listing import kind_by_name
 
 # How soon a backend that is down is checked again, and so when a refused client should return.
 RECHECK_SECONDS = 1
@@ -29,7 +29,8 @@ class Model:
     def state(self) -> str:
         if not (usable := self.usable()):
             return "offline"
-        return "failing" if all(it.is_failing or it.is_circuit_open for it in usable) else "online"
+        is_failing = all(backend.is_failing or backend.is_circuit_open for backend in usable)
+        return "failing" if is_failing else "online"
 
     @property
     def slots(self) -> int:
@@ -54,12 +55,13 @@ class Model:
 
     @cached_property
     def regular(self) -> "Model":
-        """Without its overflow, unless it has nothing else."""
-        return self.where(lambda it: it.trust != "paid") if self.trusts - {"paid"} else self
+        """The model without its paid backends, unless it has no others."""
+        has_others = self.trusts - {"paid"}
+        return self.where(lambda backend: backend.trust != "paid") if has_others else self
 
     @property
     def context_size(self) -> int | None:
-        """The largest that a request could have now."""
+        """The largest context that a request could have now."""
         return max(self.contexts(), default=None)
 
     @cached_property
@@ -76,41 +78,35 @@ class Model:
         return backend.capabilities.get(self.name) or Capabilities(self.name)
 
     def able(self, features: frozenset[Feature]) -> Sequence[Backend]:
-        """The backends that have the features, up or not."""
-        return [it for it in self.backends if self.capabilities_of(it).has(features)]
+        """Returns the backends that support the features, up or not."""
+        return [backend for backend in self.backends if self.capabilities_of(backend).has(features)]
 
     def check(self, features: frozenset[Feature]) -> None:
         """Refuses a request that no backend could honour. A paid API only helps with what the
         others can do, or anyone could reach it at once."""
         if (regular := self.regular).backends and not regular.able(features):
-            fewest = min(
-                (features & self.capabilities_of(it).unsupported for it in regular.backends),
-                key=len,
-            )
+            lacking = (self.capabilities_of(backend).unsupported for backend in regular.backends)
+            fewest = min((features & unsupported for unsupported in lacking), key=len)
             raise Unsupported(fewest)
 
     def contexts(
         self, features: frozenset[Feature] = frozenset(), *, even_down: bool = False
     ) -> list[int]:
         able = self.regular.able(features)
-        counted = [it for it in able if it.is_working or (even_down and not it.drained)] or able
-        return [size for it in counted if (size := self.capabilities_of(it).context)]
+        counted = [
+            backend for backend in able if backend.is_working or (even_down and not backend.drained)
+        ] or able
+        return [size for backend in counted if (size := self.capabilities_of(backend).context)]
 
     def suited(self, requirements: Requirements) -> list[Backend]:
-        return [
-            it
-            for it in self.able(requirements.features)
-            if self.capabilities_of(it).holds(requirements.context)
-        ]
+        able, tokens = self.able(requirements.features), requirements.context
+        return [backend for backend in able if self.capabilities_of(backend).holds(tokens)]
 
     def unavailable(self, requirements: Requirements | None = None) -> Unavailable:
         suited = tuple(self.suited(requirements)) if requirements else self.backends
         what = "" if suited == self.backends else " for a request of this size or kind"
-        return Unavailable(
-            f"The model {self.name} is not available{what}: {why_not(suited)}.",
-            code="model_unavailable",
-            retry_after=RECHECK_SECONDS,
-        )
+        message = f"The model {self.name} is not available{what}: {why_not(suited)}."
+        return Unavailable(message, code="model_unavailable", retry_after=RECHECK_SECONDS)
 
 
 def why_not(backends: tuple[Backend, ...]) -> str:

@@ -25,7 +25,7 @@ class CachedModels(BaseModel):
 
 
 class ModelCache:
-    """It is only a help, so a file that cannot be read or written is done without."""
+    """This is only a cache, so a file that cannot be read or written is ignored."""
 
     def __init__(self, path: Path | None = None) -> None:
         self._path = path

@@ -12,7 +12,7 @@ def bare(name: str) -> str:
 
 
 def unserved(names: Iterable[str], served: Collection[str], settings: Settings) -> list[str]:
-    """While nothing is known to be served, no name can be judged."""
+    """Returns the names that no backend serves, or none while no backend is known."""
     known = _spelt(served)
     for name, model in settings.models.items():
         if bare(name) in known:
@@ -21,7 +21,6 @@ def unserved(names: Iterable[str], served: Collection[str], settings: Settings) 
 
 
 def warnings_about_config(settings: Settings, served: Collection[str]) -> dict[str, str]:
-    """By the name that is in doubt."""
     of_tiers = (name for tier in settings.tiers.values() for name in tier.models)
     names = filter(None, (settings.default_model, *settings.models, *of_tiers))
     return {
@@ -31,4 +30,4 @@ def warnings_about_config(settings: Settings, served: Collection[str]) -> dict[s
 
 
 def _spelt(names: Iterable[str]) -> set[str]:
-    return {it for name in names for it in spellings(bare(name))}
+    return {spelling for name in names for spelling in spellings(bare(name))}

@@ -1,12 +1,11 @@
 """Recognises the next turn of a conversation, so that it can go where its prefix is cached.
 
-A mark is a checksum of the client and of the prompt up to some point. The queue remembers the
-backend of each request under its deepest mark only, and the next turn, being longer, has that mark
-among its last ones. A preset that many chats share is never a deepest mark, so it draws none of
-them to one backend.
+A prefix hash covers the client and the prompt up to some point. The queue remembers a request's
+backend under its longest hash only, which the next turn has among its last ones. A system prompt
+that many chats share is never a longest prefix, so it draws none of them to one backend.
 
-A client that drops old turns changes every such mark. So there are marks of endings too, which
-cover only the text just before some point, chosen by the text itself and not by its offset.
+A client that drops old turns changes every prefix. So there are suffix hashes too, which cover only
+the text just before some point. That point is chosen by the text, not by its offset.
 """
 
 from zlib import crc32
@@ -22,7 +21,7 @@ _TAIL_BYTES = 8192
 
 
 def prefix_hashes(client: str, generation: Generation) -> list[str]:
-    """Deepest first."""
+    """Returns the hashes of the prompt's prefixes, longest first."""
     if generation.messages is not None:
         pieces = _messages(generation)
     else:
@@ -35,11 +34,12 @@ def prefix_hashes(client: str, generation: Generation) -> list[str]:
 
 
 def suffix_hashes(client: str, generation: Generation) -> list[str]:
-    """The one to remember comes first."""
+    """Returns hashes of the prompt's last passages. The queue remembers only the first."""
     if generation.messages is not None:
         messages = [text[-_BLOCK_BYTES:] for text in _messages(generation)[-_MAX_HASHES:]]
         pairs = zip([b"", *messages], messages, strict=False)
-        endings = [it if len(it) >= _TELLING_BYTES else before + it for before, it in pairs][::-1]
+        endings = [text if len(text) >= _TELLING_BYTES else before + text for before, text in pairs]
+        endings.reverse()
     else:
         tail = "".join(generation.texts())[-_TAIL_BYTES:].encode()
         lines, anchors = _last(tail, b"\n"), _last(tail.translate(_ODD_OR_EVEN), _ANCHOR)
@@ -51,13 +51,15 @@ def suffix_hashes(client: str, generation: Generation) -> list[str]:
 
 
 def prefix_profile(generation: Generation) -> str:
-    """Checksums of the prompt's start at 8 to 16 even steps, three digits each, after two for the
-    size of a step. As far as two prompts' ladders agree, the one is cached for the other."""
+    """Returns checksums of 8 to 16 evenly spaced prefixes, three digits each, after two digits for
+    the spacing. As far as two prompts' profiles agree, they share a cached prefix."""
     text = memoryview("".join(generation.texts()).encode())
     scale = (len(text) // 16).bit_length()
     step, checksum = 1 << scale, 0
-    rungs = [checksum := crc32(text[at : at + step], checksum) for at in range(0, len(text), step)]
-    return f"{scale:02x}" + "".join([f"{rung & 0xFFF:03x}" for rung in rungs])
+    checksums = [
+        checksum := crc32(text[at : at + step], checksum) for at in range(0, len(text), step)
+    ]
+    return f"{scale:02x}" + "".join([f"{value & 0xFFF:03x}" for value in checksums])
 
 
 def _seed(client: str, generation: Generation) -> int:
@@ -65,7 +67,7 @@ def _seed(client: str, generation: Generation) -> int:
 
 
 def _messages(generation: Generation) -> list[bytes]:
-    """Without closing instructions, which will stand elsewhere in the next turn."""
+    """Leaves out closing instructions, which will stand elsewhere in the next turn."""
     texts = [text.encode() for text in generation.texts()]
     roles = [message["role"] for message in generation.messages or ()]
     while len(texts) > 1 and roles[len(texts) - 1] == "system":
@@ -74,14 +76,14 @@ def _messages(generation: Generation) -> list[bytes]:
 
 
 def _cut_points(text: bytes) -> list[int]:
-    """The last line ends, since a raw prompt's final line is the one that the next turn rewrites,
-    and fixed offsets for text with few lines or long turns."""
+    """Cuts at the last line ends, since the next turn rewrites a raw prompt's final line, and at
+    fixed offsets for text that has few lines."""
     cuts = {*range(_BLOCK_BYTES, len(text), _BLOCK_BYTES)[-_MAX_HASHES:], *_last(text, b"\n")}
     return sorted(cuts) or [len(text)]
 
 
 def _last(text: bytes, wanted: bytes) -> list[int]:
-    """Where it stands, from the end back."""
+    """Returns the last offsets of `wanted`, from the end backwards."""
     places = [len(text)]
     while len(places) <= _MAX_HASHES and (at := text.rfind(wanted, 0, places[-1])) > 0:
         places.append(at)

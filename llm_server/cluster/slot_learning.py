@@ -17,7 +17,7 @@ _SAME_STREAK_SECONDS = 5
 
 @dataclass
 class Notes:
-    """Carried from one sample to the next, whichever process takes it."""
+    """What one sample leaves for the next, which another process may take."""
 
     at: float = 0
     evidence: int = 0
@@ -45,8 +45,8 @@ def learn_slots(slots: int, load: Load, is_awaited: bool, notes: Notes, now: flo
 
 
 def _try_ceiling(slots: int, load: Load, is_awaited: bool, notes: Notes, now: float) -> int:
-    """One small step at a time, and taken back unless the engine is seen to use it. A slot that
-    does not exist would come out of the headroom."""
+    """Adds a few slots, and takes them back unless the engine is seen to use them. A slot that does
+    not exist would come out of the headroom."""
     if load.running > notes.ceiling:
         notes.ceiling, notes.pause = load.running, 0
         notes.next_try = now if load.running >= slots else now + _TRY_SECONDS
@@ -77,7 +77,8 @@ def _settle(ceiling: int, notes: Notes, now: float) -> int:
 
 
 def learn_hit_rate(load: Load, notes: Notes) -> float | None:
-    """The share of recent prompt tokens that the engine found in its cache, if it counts them."""
+    """Returns the share of recent prompt tokens that the engine found in its cache, if it counts
+    them."""
     if load.prompt_tokens < notes.prompt_tokens:  # it has restarted
         notes.prompt_tokens = notes.cached_tokens = 0
     if read := load.prompt_tokens - notes.prompt_tokens:

@@ -36,7 +36,7 @@ class Tokenizer:
         )
 
     def tokenize(self, model: Model, text: str, before_asking: Callable[[], None]) -> list[int]:
-        """The ids of `text`. An engine with no tokenizer gives zeros, about as many."""
+        """Returns the ids of `text`. An engine with no tokenizer gives about as many zeros."""
         key = hashlib.blake2b(f"{model.name}\0{text}".encode(), digest_size=16).digest()
         if key in self._cache:
             return self._cache[key].tolist()
@@ -48,14 +48,16 @@ class Tokenizer:
             ids = engine.tokenize(name, text)
             return None if ids is None else array("q", ids)
 
-        if (tokens := self._ask(model, ask)) is None:
+        with self._descriptors:
+            tokens = _ask(model, ask)
+        if tokens is None:
             return [0] * estimate_tokens(Generation(prompt=text))
         with contextlib.suppress(ValueError):  # larger than the whole cache
             self._cache[key] = tokens
         return tokens.tolist()
 
     def count_prompt(self, model: Model, generation: Generation) -> int | None:
-        """None if no engine can say. Whatever is wrong with the request, generating will tell."""
+        """Returns None if no engine can count it. A bad request is refused later, when it runs."""
 
         def ask(engine: LLMBackend, name: str) -> int | None:
             named = replace(generation, model=name)
@@ -64,17 +66,13 @@ class Tokenizer:
             except NoChatTemplate:
                 return engine.count_prompt(flattened(named))
 
-        with contextlib.suppress(ServerError):
-            return self._ask(model, ask)
+        with contextlib.suppress(ServerError), self._descriptors:
+            return _ask(model, ask)
         return None
-
-    def _ask(self, model: Model, question: Callable[[LLMBackend, str], T | None]) -> T | None:
-        with self._descriptors:
-            return _ask(model, question)
 
 
 def retry_stalled(backend: Backend) -> None:
-    """The trial of a tokenizer that hung is ours, so that no member waits for it."""
+    """Retries a tokenizer that hung in the background, so that no member waits for it."""
     capabilities = next(iter(backend.capabilities.values()), None)
     if backend.tokenizer_stalled and backend.engine and capabilities:
         try:
@@ -88,7 +86,7 @@ def retry_stalled(backend: Backend) -> None:
 
 
 def _ask(model: Model, question: Callable[[LLMBackend, str], T | None]) -> T | None:
-    """The first answer from any of our own engines; None if none has a tokenizer."""
+    """Returns the first answer from any of our own engines; None if none has a tokenizer."""
     anywhere = model.usable()
     if not (model := model.own).usable() and anywhere:
         return None
@@ -96,7 +94,7 @@ def _ask(model: Model, question: Callable[[LLMBackend, str], T | None]) -> T | N
     error = None
     if not backends:
         error = _failed("does not answer") if model.usable() else model.unavailable()
-    backends = [it for it in backends if not _would_load(it, model)]
+    backends = [backend for backend in backends if not _would_load(backend, model)]
     for backend in sorted(backends, key=lambda backend: (backend.is_circuit_open, random.random())):
         assert backend.engine, "a usable backend has been probed"
         try:
@@ -114,7 +112,7 @@ def _ask(model: Model, question: Callable[[LLMBackend, str], T | None]) -> T | N
 
 
 def _would_load(backend: Backend, model: Model) -> bool:
-    """An engine that tells what it has loaded takes care of this itself."""
+    """An engine that reports its loaded models avoids loading one for a count by itself."""
     is_at_hand = backend.info.loaded is not None or backend.stats.current_model == model.name
     return backend.swaps_models and not is_at_hand
 

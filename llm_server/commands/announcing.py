@@ -28,7 +28,7 @@ def _is_serving(settings: Settings) -> bool:
 
 
 def _announce(redis_url: str, flush: bool, *, is_heard: bool) -> str | None:
-    """`is_heard` if some process is known to be there, whatever Redis says."""
+    """`is_heard` says that a process is known to be running, even if Redis lists none."""
     # Imported only now: `serve` must not import redis before gevent has patched the sockets.
     from llm_server.queue.connection import QueueUnavailable, RedisClient
     from llm_server.queue.messaging import Messaging
@@ -38,9 +38,7 @@ def _announce(redis_url: str, flush: bool, *, is_heard: bool) -> str | None:
     deadline = time.monotonic() + CONFIRM_SECONDS
     try:
         question = {"question": FLUSH if flush else CHANGED, "from": messaging.owner, "number": 0}
-        while (
-            not (awaited := messaging.post(question)) and is_heard
-        ):  # Redis has just come back empty
+        while not (awaited := messaging.post(question)) and is_heard:  # Redis has just restarted.
             if time.monotonic() > deadline:
                 return "the change is stored, but no process confirmed it"
             time.sleep(0.05)
@@ -48,8 +46,5 @@ def _announce(redis_url: str, flush: bool, *, is_heard: bool) -> str | None:
             awaited -= bool((message := messaging.receive()) and message["answer"])
     except QueueUnavailable:
         return "the change is stored, but Redis does not answer"
-    return (
-        f"the change is stored, but {awaited} of the processes did not confirm it"
-        if awaited
-        else None
-    )
+    problem = f"the change is stored, but {awaited} of the processes did not confirm it"
+    return problem if awaited else None

@@ -55,8 +55,8 @@ def add(address: str, config: Path | None, span: str, yes: bool) -> None:
 def list_blocks(config: Path | None, output: str) -> None:
     """List the blocks that are in force. The config's `blocked_addresses` hold as well."""
     rows = [
-        it.describe() | {"ends_at": iso(it.ends_at), "created_at": iso(it.created_at)}
-        for it in database_of(config).run(load_blocks)
+        stored.describe() | {"ends_at": iso(stored.ends_at), "created_at": iso(stored.created_at)}
+        for stored in database_of(config).run(load_blocks)
     ]
     show(("address", "ends_at", "created_at"), rows, output)
 

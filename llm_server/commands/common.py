@@ -45,7 +45,6 @@ def database_of(config: Path | None) -> Database:
 
 @contextmanager
 def changing(config: Path | None) -> Iterator[Database]:
-    """The block ends when every running process obeys what was changed in it."""
     settings = settings_of(config)
     yield open_database(settings)
     announce_change(settings)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from llm_server.accounts.tiers import known_tier
+from llm_server.accounts.caller import known_tier
 from llm_server.commands.common import (
     checked,
     config_option,
@@ -56,8 +56,8 @@ def add(config: Path | None, tier: str | None, uses: str, expires: str) -> None:
 def list_invites(config: Path | None, output: str) -> None:
     """List the invites with their use."""
     found = [
-        it.describe() | {"expires_at": iso(it.expires_at)}
-        for it in database_of(config).run(load_invites)
+        stored.describe() | {"expires_at": iso(stored.expires_at)}
+        for stored in database_of(config).run(load_invites)
     ]
     show(_COLUMNS, [{column: row[column] for column in _COLUMNS} for row in found], output)
 

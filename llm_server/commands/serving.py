@@ -1,5 +1,8 @@
-"""`llm-server serve` and `llm-server config`."""
+"""The commands that run the server: `serve`, `reload`, `maintenance` and `config`."""
 
+import os
+import signal
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,10 +10,14 @@ import click
 
 from llm_server.cluster.model_cache import ModelCache
 from llm_server.cluster.names import warnings_about_config
-from llm_server.commands.common import config_option
+from llm_server.commands.common import changing, config_option
 from llm_server.config import reference
 from llm_server.config.loading import ConfigSource
+from llm_server.database.switches import set_maintenance
+from llm_server.errors import SetupError
 from llm_server.runtime import node
+from llm_server.runtime.handover import outcome_since
+from llm_server.runtime.lock import published_pid, running_server
 
 
 @click.command()
@@ -30,6 +37,58 @@ def serve(
     flags = {"cluster": list(backend) or None, "host": host, "port": port}
     given = {name: value for name, value in flags.items() if value is not None}
     node.serve(replace(ConfigSource.find(config), flags=given), model)
+
+
+_TIMEOUT_SECONDS = 150
+
+
+@click.command()
+@config_option
+def reload(config: Path | None) -> None:
+    """Put the installed code and the config into service, with no request refused or cut."""
+    folder = ConfigSource.find(config).load().data_dir
+    if not running_server(folder):
+        raise SetupError(f"No server is running with the data_dir {folder}.")
+    if not (pid := published_pid(folder)):
+        raise SetupError("The server is still starting, or its release has no reload: restart it.")
+    asked_at = time.time()
+    try:
+        os.kill(pid, signal.SIGHUP)
+    except OSError as error:
+        raise SetupError(f"Cannot signal the server's process {pid}: {error.strerror}.") from None
+    while (outcome := outcome_since(folder, asked_at)) is None:
+        if not running_server(folder) or time.time() > asked_at + _TIMEOUT_SECONDS:
+            raise SetupError("The server has not answered. See its log.")
+        time.sleep(0.05)
+    if problem := outcome.problem:
+        raise SetupError(f"Nothing was changed, and the server goes on as it was.\n{problem}")
+    for warning in outcome.warnings:
+        click.echo(f"Warning: {warning}", err=True)
+    click.echo("Reloaded. The old processes finish the requests that they have.", err=True)
+
+
+@click.group()
+def maintenance() -> None:
+    """Refuse new requests on every node, but for admins'. Running ones finish."""
+
+
+@maintenance.command()
+@config_option
+@click.option("--message", default="", help="What members are told.")
+def on(config: Path | None, message: str) -> None:
+    """Begin maintenance. It lasts over restarts."""
+    with changing(config) as database:
+        database.run(set_maintenance, message)
+    click.echo("Maintenance is on.", err=True)
+
+
+@maintenance.command()
+@config_option
+def off(config: Path | None) -> None:
+    """End maintenance."""
+    with changing(config) as database:
+        database.run(set_maintenance, None)
+    click.echo("Maintenance is off.", err=True)
 
 
 @click.group("config")

@@ -1,4 +1,4 @@
-"""`llm-server token`."""
+"""`llm-server token` and `llm-server erase`."""
 
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -6,9 +6,11 @@ from typing import Any
 
 import click
 
+from llm_server.accounts import erasing
 from llm_server.accounts.admin_warnings import warnings_about
-from llm_server.accounts.tiers import in_force, known_tier
+from llm_server.accounts.caller import in_force, known_tier
 from llm_server.cluster.model_cache import ModelCache
+from llm_server.commands.announcing import announce_change
 from llm_server.commands.common import (
     changing,
     checked,
@@ -20,9 +22,9 @@ from llm_server.commands.common import (
     settings_of,
     show,
 )
-from llm_server.commands.erase import erase_and_report
 from llm_server.config.schema import Settings
 from llm_server.database.erasure import Subject
+from llm_server.database.journal import Journal
 from llm_server.database.keys import (
     Key,
     KeyChanges,
@@ -33,6 +35,7 @@ from llm_server.database.keys import (
     model_names,
     rotate_key,
 )
+from llm_server.database.request_log import insert_rows
 from llm_server.database.usage import Totals, key_totals
 from llm_server.errors import SetupError
 from llm_server.generation import Json
@@ -110,7 +113,7 @@ def edit(key: str, config: Path | None, **options: Any) -> None:
     changes = _changes(options, settings)
     with changing(config) as database:
         edited = database.run(edit_key, key, changes)
-        others = [it for it in database.run(load_keys).values() if it.id != edited.id]
+        others = [other for other in database.run(load_keys).values() if other.id != edited.id]
         _warn_of(changes, others, settings)
     click.echo(f"Changed the key with id {edited.id}.", err=True)
 
@@ -146,13 +149,40 @@ def rotate(key: str, config: Path | None) -> None:
     click.echo(f"Rotated the key with id {rotated.id}, {rotated.state}.", err=True)
 
 
-@token.command()
+@token.command("erase")
 @click.argument("key")
 @config_option
-def erase(key: str, config: Path | None) -> None:
+def erase_key(key: str, config: Path | None) -> None:
     """Remove the text, addresses and headers that are stored of KEY. Its usage totals stay."""
     key_id = database_of(config).run(find_key, key).id
     erase_and_report(config, Subject("key", key_id), f"the key with id {key_id}")
+
+
+@click.command()
+@config_option
+@click.option("--address", help="All that came from this address without a key.")
+@click.option("--request", "request_id", metavar="ID", help="One request.")
+def erase(config: Path | None, address: str | None, request_id: str | None) -> None:
+    """Remove stored text, addresses and headers. For a key, use `token erase`."""
+    subject = erasing.subject_of(address, request_id)
+    erase_and_report(config, subject, f"the {subject.kind} {subject.name}")
+
+
+def erase_and_report(config: Path | None, subject: Subject, whose: str) -> None:
+    settings, database = settings_of(config), database_of(config)
+
+    def empty_journals() -> bool:
+        is_confirmed = announce_change(settings, flush=True)
+        journal = Journal(settings.data_dir / "journal")
+        journal.adopt_orphans()  # of a server that was stopped before it could write them
+        for rows in journal.unwritten():
+            database.run(insert_rows, rows)
+        return is_confirmed
+
+    erased = erasing.erase(database, settings, subject, empty_journals)
+    click.echo(f"Erased {erased.rows} rows of {whose}.", err=True)
+    if erased.warning:
+        raise SetupError(erased.warning)
 
 
 def _changes(options: Json, settings: Settings) -> KeyChanges:

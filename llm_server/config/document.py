@@ -28,7 +28,6 @@ class Document:
     mistakes: list[tuple[int, str]] = field(default_factory=list)
 
     def line_of(self, path: KeyPath) -> int:
-        """The line of that key, or of the nearest one above it that was written."""
         while path and path not in self.lines:
             path = path[:-1]
         return self.lines.get(path, 0)
@@ -55,7 +54,6 @@ def read_document(content: bytes) -> Document:
 
 
 def read_value(text: str) -> object:
-    """One value in YAML's flow style, such as a list given in the environment."""
     document = read_document(f"value: {text}".encode())
     return text if document.mistakes else document.values.get("value")
 

@@ -27,11 +27,11 @@ class LiveConfig:
         if kept:
             running = Settings.model_validate(kept)
             self.settings = self.settings.model_copy(
-                update={it: getattr(running, it) for it in kept}
+                update={name: getattr(running, name) for name in kept}
             )
 
     def refresh(self, settle: float = SETTLE_SECONDS, *, quietly: bool = False) -> bool:
-        """Adopt the file once it has stopped changing. Returns whether the settings changed."""
+        """Adopts the file once it has stopped changing. Returns whether the settings changed."""
         try:
             content = self.source.read()
         except SetupError:

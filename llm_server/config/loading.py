@@ -69,8 +69,6 @@ class ConfigSource:
 
 
 class _Draft:
-    """Unchecked values, with where each came from."""
-
     def __init__(self, document: Document, file: Path | None) -> None:
         self._document = document
         self._file = file
@@ -80,14 +78,13 @@ class _Draft:
         self._mistakes = [f"{self._place(line)}: {what}" for line, what in document.mistakes]
 
     def fill_in_variables(self, environment: Mapping[str, str]) -> None:
-        """`${NAME}`, but not in what members and models read, where it could give a secret away."""
+        """Expands `${NAME}`, except in text that members or models read, where it could leak."""
 
         def filled(value: Any, path: KeyPath) -> Any:
             def variable(found: re.Match[str]) -> str:
                 if found[1] not in environment:
-                    self._mistakes.append(
-                        f"{self._origin(path)}: the variable {found[1]} is not set"
-                    )
+                    where = self._origin(path)
+                    self._mistakes.append(f"{where}: the variable {found[1]} is not set")
                 return environment.get(found[1], found[0])
 
             if isinstance(value, dict):
@@ -165,7 +162,8 @@ class _Draft:
             at = ("cluster", -1)  # as if it were listed
             self._moved |= {(*at, key): (key,) for key in shared}
             self._mistakes += [
-                self._describe({**it, "loc": (*at, *it["loc"])}) for it in error.errors()
+                self._describe({**problem, "loc": (*at, *problem["loc"])})
+                for problem in error.errors()
             ]
 
     def validate(self) -> Settings:
@@ -205,7 +203,7 @@ class _Draft:
         return f"{self._origin(path)}: {name}: {reason}"
 
     def _variables_of(self, section: KeyPath) -> str:
-        """Those that alone have brought about a section that the file does not have."""
+        """Names the environment variables that alone have created a section."""
         if section in self._document.lines:
             return ""
         return ", ".join(name for path, name in self._origins.items() if path[:-1] == section)

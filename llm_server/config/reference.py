@@ -1,9 +1,8 @@
-"""Settings as text: the sample config, the reference tables, and what a file was read as."""
+"""Settings as text: the sample config, and what a file was read as."""
 
 import re
 import textwrap
-from collections.abc import Iterator
-from typing import Any, cast
+from typing import cast
 
 import yaml
 from pydantic import BaseModel
@@ -20,7 +19,7 @@ from llm_server.config.schema import (
 )
 from llm_server.generation import Json
 
-_SECTIONS: dict[str, type[BaseModel]] = {
+SECTIONS: dict[str, type[BaseModel]] = {
     "cluster": BackendSettings,
     "models": ModelSettings,
     "tiers": TierSettings,
@@ -36,31 +35,19 @@ _SAMPLE_HEADER = """\
 def sample_config() -> str:
     lines = [_SAMPLE_HEADER]
     for key, info in Settings.model_fields.items():
-        if group := _extra(info)["group"]:
+        if group := extra_of(info)["group"]:
             lines.append(f"## --- {group} ---\n")
-        lines += _comment(_meaning(key, info))
-        for subkey, subinfo in _SECTIONS[key].model_fields.items() if key in _SECTIONS else ():
+        lines += _comment(meaning_of(key, info))
+        for subkey, subinfo in SECTIONS[key].model_fields.items() if key in SECTIONS else ():
             lines += _comment(f"{subkey}: {subinfo.description}", indent="  ")
-        example = _extra(info)["example"]
+        example = extra_of(info)["example"]
         value = yaml.safe_dump({key: info.default if example is None else example}, sort_keys=False)
         lines.append(textwrap.indent(value, "#"))
     return "\n".join(lines)
 
 
-def reference_tables() -> str:
-    lines: list[str] = []
-    for key, info in Settings.model_fields.items():
-        if group := _extra(info)["group"]:
-            lines += _table_head(group)
-        lines.append(_row(key, info, _meaning(key, info)))
-    for key, section in _SECTIONS.items():
-        lines += _table_head(f"Under `{key}`")
-        lines += [_row(k, info, info.description) for k, info in section.model_fields.items()]
-    return "\n".join(lines).strip() + "\n"
-
-
 def as_read(settings: Settings) -> str:
-    """What was set, so that an admin can see how their file was understood."""
+    """Returns what was set, so that an admin can see how their file was understood."""
     values = settings.model_dump(mode="json", exclude_unset=True)
     return yaml.safe_dump(_without_secrets(values), sort_keys=False, allow_unicode=True)
 
@@ -72,38 +59,20 @@ def _without_secrets(value: object, key: str = "") -> object:
         return [_without_secrets(inner) for inner in value]
     if isinstance(value, str) and key.endswith(("api_key", "password", "webhook_url")):
         return f"({len(value)} characters)"
-    return (
-        re.sub(r"\?.+", "?...", re.sub(r"//.*@", "//...@", value))
-        if key.endswith("_url") and isinstance(value, str)
-        else value
-    )
+    if isinstance(value, str) and key.endswith("_url"):
+        return re.sub(r"\?.+", "?...", re.sub(r"//.*@", "//...@", value))
+    return value
 
 
-def _extra(info: FieldInfo) -> Json:
+def extra_of(info: FieldInfo) -> Json:
     return cast(Json, info.json_schema_extra)
 
 
-def _meaning(key: str, info: FieldInfo) -> str:
+def meaning_of(key: str, info: FieldInfo) -> str:
     step = "restart" if key in KEPT_AT_RELOAD else "reload"
     return f"{info.description} Needs a {step}." if key in NEEDS_RESTART else f"{info.description}"
 
 
 def _comment(text: str, indent: str = "") -> list[str]:
-    return textwrap.wrap(
-        text, 100, initial_indent=f"## {indent}", subsequent_indent=f"## {indent * 2}"
-    )
-
-
-def _table_head(title: str) -> Iterator[str]:
-    yield from ("", f"### {title}", "", "| Key | Default | Meaning |", "|---|---|---|")
-
-
-def _row(key: str, info: FieldInfo, meaning: str | None) -> str:
-    default: Any = None if info.default_factory else info.default
-    if info.is_required():
-        shown = "required"
-    elif default in (None, "", (), [], {}):
-        shown = ""
-    else:
-        shown = f"`{yaml.safe_dump([default], default_flow_style=True).strip()[1:-1]}`"
-    return f"| `{key}` | {shown} | {meaning} |"
+    first, rest = f"## {indent}", f"## {indent * 2}"
+    return textwrap.wrap(text, 100, initial_indent=first, subsequent_indent=rest)

@@ -44,7 +44,7 @@ def _url(*schemes: str) -> AfterValidator:
 
 
 def _base_url(url: str) -> str:
-    """One spelling for each backend, since that is how nodes know that they mean the same one."""
+    """Normalises the URL, since nodes recognise a backend by it."""
     parts = urlsplit(url)
     login, at, host = parts.netloc.rpartition("@")
     host = host.lower().removesuffix(_DEFAULT_PORTS[parts.scheme])

@@ -59,7 +59,7 @@ def load_blocks(connection: sa.Connection) -> list[Block]:
 
 
 def add_block(connection: sa.Connection, block: Block) -> None:
-    """It replaces an earlier one of the same network."""
+    """A block replaces an earlier one of the same network."""
     network = str(block.network)
     connection.execute(
         blocks.delete().where((_block.network == network) | (_block.ends_at < time.time()))
@@ -69,7 +69,6 @@ def add_block(connection: sa.Connection, block: Block) -> None:
 
 
 def remove_block(connection: sa.Connection, address: str) -> None:
-    if not connection.execute(
-        blocks.delete().where(_block.network == str(network_of(address)))
-    ).rowcount:
+    delete = blocks.delete().where(_block.network == str(network_of(address)))
+    if not connection.execute(delete).rowcount:
         raise NotFound("There is no block of just that address or network.")

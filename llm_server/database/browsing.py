@@ -69,8 +69,8 @@ def request_id_in(text: str) -> str:
 
 
 def list_requests(connection: sa.Connection, wanted: LogFilter) -> Json:
-    """A page of rows, newest first. It may be short and still have a `next`: with several filters,
-    or one that has no index, one call searches only so far."""
+    """Returns a page of rows, newest first. It may be short and still have a `next`, since one
+    call searches only so far for filters that have no index."""
     wanted, tests = _without_index(connection, wanted)
     if tests or wanted.words:
         ids, cursor = _sift(connection, wanted, tests)
@@ -82,7 +82,6 @@ def list_requests(connection: sa.Connection, wanted: LogFilter) -> Json:
 
 
 def _without_index(connection: sa.Connection, wanted: LogFilter) -> tuple[LogFilter, list[_Test]]:
-    """What is left for the indexes to do, and a test for each filter that they cannot serve."""
     tests: list[_Test] = []
     if wanted.name:
         key_ids = _keys_called(connection, wanted.name)
@@ -106,13 +105,12 @@ def _is_within(network: IPv4Network | IPv6Network, address: str) -> bool:
 
 
 def _keys_called(connection: sa.Connection, name: str) -> set[str]:
-    names, name = {it.id: it.name for it in load_keys(connection).values()}, name.casefold()
-    whole = {key_id for key_id, it in names.items() if it.casefold() == name}
-    return whole or {key_id for key_id, it in names.items() if name in it.casefold()}
+    names, name = {key.id: key.name for key in load_keys(connection).values()}, name.casefold()
+    whole = {key_id for key_id, stored in names.items() if stored.casefold() == name}
+    return whole or {key_id for key_id, stored in names.items() if name in stored.casefold()}
 
 
 def _by_index(connection: sa.Connection, wanted: LogFilter) -> tuple[Sequence[_Row], str | None]:
-    """The rows, and the cursor from which to go on."""
     conditions = _period(wanted)
     equal = wanted.model_dump(include={"token", "ip", "model", "outcome"}, exclude_none=True)
     leader, horizon = next(iter(equal), None), None
@@ -142,7 +140,6 @@ def _cursor(row: _Row) -> str:
 def _sift(
     connection: sa.Connection, wanted: LogFilter, tests: list[_Test]
 ) -> tuple[list[int], str | None]:
-    """Goes through what the indexes give, until the page is full or the time is up."""
     deadline, words = time.monotonic() + SEARCH_SECONDS, (wanted.words or "").casefold().split()
     found: list[int] = []
     for rows, cursor in _batches(connection, wanted, _TEXTS_AT_ONCE if words else _SIFTED_AT_ONCE):
@@ -171,11 +168,12 @@ def _batches(
 
 
 def _with_words(connection: sa.Connection, rows: list[_Row], words: list[str]) -> list[_Row]:
-    """Not in SQL, where case and JSON's escapes would hide words, differently in each database."""
+    """Searches in Python, since in SQL letter case and JSON's escapes would hide words."""
     query = sa.select(_row.id, _row.api, _row.prompt, _row.response)
+    found = connection.execute(query.where(_row.id.in_([row.id for row in rows])))
     texts = {
-        it.id: f"{transcripts.readable(it.api, it.prompt)}\n{it.response or ''}".casefold()
-        for it in connection.execute(query.where(_row.id.in_([row.id for row in rows])))
+        row.id: f"{transcripts.readable(row.api, row.prompt)}\n{row.response or ''}".casefold()
+        for row in found
     }
     return [row for row in rows if all(word in texts.get(row.id, "") for word in words)]
 
@@ -186,7 +184,8 @@ def _listed(connection: sa.Connection, ids: list[int]) -> list[Json]:
     end = sa.case((is_long, sa.func.substr(_row.prompt, -_PREVIEWED_END)), else_=_row.prompt)
     query = sa.select(*(_row[name] for name in _LISTED), end.label("preview"))
     rows = connection.execute(query.where(_row.id.in_(ids)).order_by(*_NEWEST_FIRST)).mappings()
-    return [_plain(it) | {"preview": transcripts.preview(it["api"], it["preview"])} for it in rows]
+    preview = transcripts.preview
+    return [_plain(row) | {"preview": preview(row["api"], row["preview"])} for row in rows]
 
 
 def _period(wanted: LogFilter) -> list[sa.ColumnElement[bool]]:
@@ -203,7 +202,7 @@ def _period(wanted: LogFilter) -> list[sa.ColumnElement[bool]]:
 
 
 def _reach(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> float | None:
-    """The time of the last row that one call may search. None if there are fewer."""
+    """Returns the time of the last row that one call may search. None if there are fewer."""
     query = sa.select(_row.timestamp).where(*conditions).order_by(_row.timestamp.desc())
     last: float | None = connection.scalar(query.offset(MAX_SEARCHED - 1).limit(1))
     return last
@@ -217,15 +216,11 @@ def load_request(connection: sa.Connection, request_id: str) -> Json:
 
 
 def timings(connection: sa.Connection, since: float, until: float = 1e12) -> Json:
-    """Percentiles, in seconds, over the latest requests that were served in that time."""
     query = sa.select(_row.queue_time, _row.first_token_time)
     query = query.where(_row.outcome == "served", _row.timestamp.between(since, until))
     rows = connection.execute(query.order_by(_row.timestamp.desc()).limit(MAX_TIMED)).all()
-    return {
-        "requests": len(rows),
-        "wait": _percentiles([row[0] for row in rows]),
-        "first_token": _percentiles([row[1] for row in rows]),
-    }
+    wait, first_token = (_percentiles([row[at] for row in rows]) for at in (0, 1))
+    return {"requests": len(rows), "wait": wait, "first_token": first_token}
 
 
 def _percentiles(measured: list[float | None]) -> dict[str, float | None]:
@@ -250,7 +245,6 @@ def recent_callers(connection: sa.Connection) -> set[RecentCaller]:
 
 
 def last_day(connection: sa.Connection) -> dict[int, int]:
-    """Requests by the start of their hour, for this hour and the 23 before it."""
     now = int(time.time() // HOUR * HOUR)
     hours = range(now - 23 * HOUR, now + 1, HOUR)
     rows = connection.execute(hourly_load.select().where(hourly_load.c.hour >= hours[0]))

@@ -9,7 +9,7 @@ _row = overflow_days.c
 
 
 def set_aside(connection: sa.Connection, backend: str, day: str, budget: int, wanted: range) -> int:
-    """As many of the `wanted` tokens as are left; 0 if even the least are not."""
+    """Returns how many of the `wanted` tokens it has taken, or 0 if too few were left."""
     add_tokens(connection, backend, day, 0)  # which holds the row until the end
     taken = connection.scalar(
         sa.select(_row.tokens).where(_row.backend == backend[:255], _row.day == day)

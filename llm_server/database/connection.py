@@ -38,15 +38,8 @@ class Database:
     def __init__(self, settings: Settings) -> None:
         if server := settings.mysql:
             self.name = f"MySQL database {server.database} on {server.host}:{server.port}"
-            url = sa.URL.create(
-                "mysql+pymysql",
-                server.username,
-                server.password,
-                server.host,
-                server.port,
-                server.database,
-                {"charset": "utf8mb4"},
-            )
+            login = (server.username, server.password, server.host, server.port, server.database)
+            url = sa.URL.create("mysql+pymysql", *login, {"charset": "utf8mb4"})
             self.engine = sa.create_engine(
                 url,
                 pool_pre_ping=True,
@@ -65,7 +58,6 @@ class Database:
     def run(
         self, work: Callable[Concatenate[sa.Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Call `work` with a connection, in one transaction."""
         try:
             with self.engine.begin() as connection:
                 return work(connection, *args, **kwargs)
@@ -139,7 +131,7 @@ def upsert(
     rows: Sequence[Json],
     merge: Callable[[Any, Any], Any],
 ) -> None:
-    """Insert rows; where one exists, each other column becomes `merge(old, new)`."""
+    """Inserts rows. Where one exists, each other column becomes `merge(old, new)`."""
     if not rows:
         return
     columns = [column for column in table.c if not column.primary_key]

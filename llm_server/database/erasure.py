@@ -17,12 +17,8 @@ from llm_server.database.usage import blur_usage
 from llm_server.generation import Json
 from llm_server.util.redaction import digest
 
-_ERASED = MappingProxyType(
-    dict.fromkeys(
-        ("prompt", "response", "parameters", "headers", "error", "request_url", "end_user")
-    )
-    | {"ip": ""}
-)
+_TEXTS = ("prompt", "response", "parameters", "headers", "error", "request_url", "end_user")
+_ERASED = MappingProxyType(dict.fromkeys(_TEXTS) | {"ip": ""})
 _STEP_ROWS = 2000
 _STEP_SECONDS = 0.1
 
@@ -37,7 +33,7 @@ class Subject(NamedTuple):
 
     @property
     def mark(self) -> str:
-        """Its name in `erasures`, which must not keep an address."""
+        """The subject's name in `erasures`, a table that must not keep an address."""
         return self.name if self.kind == "key" else f"#{digest(self.name)[:15]}"
 
     @property
@@ -57,9 +53,8 @@ def begin_erasure(connection: sa.Connection, subject: Subject) -> float:
 def erase_rows(connection: sa.Connection, subject: Subject, until: float) -> list[float]:
     """Erases the latest few rows, and returns their times."""
     row, deadline = prompts.c, time.monotonic() + _STEP_SECONDS
-    left = sa.select(row.id, row.timestamp).where(
-        subject.rows, row.timestamp <= until, row.ip != ""
-    )
+    unerased = subject.rows & (row.timestamp <= until) & (row.ip != "")
+    left = sa.select(row.id, row.timestamp).where(unerased)
     erase = prompts.update().where(row.id == sa.bindparam("row_id")).values(dict(_ERASED))
     times = []
     for found in connection.execute(left.order_by(row.timestamp.desc()).limit(_STEP_ROWS)).all():
@@ -87,7 +82,7 @@ def erase_latecomers(connection: sa.Connection, rows: Sequence[Json]) -> None:
     """Erases the rows that were running, or waiting in a journal, at the time of an erasure."""
     since = min(row["timestamp"] for row in rows)
     found = connection.execute(erasures.select().where(erasures.c.erased_at >= since))
-    if erased_at := {it.token: it.erased_at for it in found}:
+    if erased_at := {erasure.token: erasure.erased_at for erasure in found}:
         for row in rows:
             sender = Subject("key", row["token"]) if row["token"] else Subject("address", row["ip"])
             marks = (sender.mark, Subject("request", row["request_id"]).mark)
@@ -106,9 +101,8 @@ def rebuild_address_indexes(connection: sa.Connection) -> None:
 
 def rewrite_once(connection: sa.Connection) -> None:
     """Earlier releases ran without `secure_delete`, and left old text all over the file."""
-    if connection.dialect.name == "sqlite" and not connection.scalar(
-        sa.text("PRAGMA user_version")
-    ):
+    is_sqlite = connection.dialect.name == "sqlite"
+    if is_sqlite and not connection.scalar(sa.text("PRAGMA user_version")):
         connection.exec_driver_sql("VACUUM")
         connection.exec_driver_sql("PRAGMA user_version = 1")
         empty_write_ahead_log(connection)

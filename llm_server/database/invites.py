@@ -39,20 +39,16 @@ class Invite:
             return "revoked"
         if self.uses >= self.max_uses:
             return "spent"
-        return (
-            "expired"
-            if self.expires_at is not None and self.expires_at <= time.time()
-            else "active"
-        )
+        has_expired = self.expires_at is not None and self.expires_at <= time.time()
+        return "expired" if has_expired else "active"
 
     def describe(self) -> Json:
         return asdict(self) | {"state": self.state}
 
     def check(self) -> None:
         if why_not := _WHY_NOT.get(self.state):
-            raise Forbidden(
-                f"This invite {why_not}. Ask for a new one.", code=f"{self.state}_invite"
-            )
+            message = f"This invite {why_not}. Ask for a new one."
+            raise Forbidden(message, code=f"{self.state}_invite")
 
 
 class InviteFields(BaseModel):
@@ -95,9 +91,8 @@ def revoke_invite(connection: sa.Connection, reference: str) -> Invite:
 
 def join(connection: sa.Connection, code: str, name: str, lent: bool = False) -> tuple[str, Key]:
     # Whoever writes this row holds it until the end, so joiners go one by one on every node.
-    upsert(
-        connection, switches, [{"name": "last_join", "value": str(time.time())}], lambda _, new: new
-    )
+    last_join = {"name": "last_join", "value": str(time.time())}
+    upsert(connection, switches, [last_join], lambda _, new: new)
     invite = invite_of(connection, code)
     invite.check()
     connection.execute(
@@ -108,11 +103,13 @@ def join(connection: sa.Connection, code: str, name: str, lent: bool = False) ->
 
 
 def _unused(connection: sa.Connection, name: str) -> str:
-    """Nor like an id: a command that is given the name would act on the key with that id."""
-    taken = {str(it or "").casefold() for it in connection.scalars(sa.select(token_auth.c.name))}
+    """Returns a name that is neither taken nor like an id, which commands would prefer to it."""
+    taken = {
+        str(other or "").casefold() for other in connection.scalars(sa.select(token_auth.c.name))
+    }
     taken |= {NO_KEY, NO_KEY_NAME, *re.findall(r"^[0-9a-f]{12}$", name.casefold())}
     names = (f"{name}-{number}" if number > 1 else name for number in count(1))
-    return next(it for it in names if it.casefold() not in taken)
+    return next(candidate for candidate in names if candidate.casefold() not in taken)
 
 
 def _select(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Invite]:

@@ -31,8 +31,6 @@ _NO_SENDER = {"ip": "", "network": "", "end_user": None}
 
 
 class Segment:
-    """One locked journal file."""
-
     def __init__(self, path: Path, descriptor: int) -> None:
         self.path = path
         self.size = os.fstat(descriptor).st_size
@@ -47,7 +45,7 @@ class Segment:
         self.size += len(line)
 
     def batches(self) -> Iterator[list[Json]]:
-        """The rows not yet committed. A batch counts as committed once the next is asked for."""
+        """Yields the uncommitted rows. A batch counts as committed once the next is asked for."""
         with open(self._descriptor, "rb", closefd=False) as file:
             file.seek(self._committed)
             while lines := file.readlines(_BATCH_BYTES)[:_BATCH_ROWS]:
@@ -106,7 +104,6 @@ class RunningRows:
             self._rewrite()
 
     def _rewrite(self) -> None:
-        """Starts a new file, with only the lines that still hold."""
         old, self._file = self._file, None
         try:
             if self._rows:
@@ -138,7 +135,8 @@ class Journal:
         self._open.append(line)
 
     def unwritten(self) -> Iterator[list[Json]]:
-        """Batches of rows to commit. What is not iterated past is offered again next time."""
+        """Yields batches of rows to commit. A batch is offered again unless the next is asked
+        for."""
         if self._open and not self._sealed:
             self._sealed.append(self._open)
             self._open = None
@@ -153,7 +151,6 @@ class Journal:
                     self._sealed.append(kind(path, _open_locked(path, os.O_RDONLY)))
 
     def backlog_bytes(self) -> int:
-        """Of all the processes that share the folder."""
         size = 0
         for path in self._folder.glob(f"*{_ENDED}"):
             with contextlib.suppress(FileNotFoundError):
@@ -163,9 +160,8 @@ class Journal:
 
 def _line_of(row: Json) -> bytes:
     line = orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE)
-    return (
-        without_issued_keys(line.decode()).encode() if IN_BOTH_PREFIXES.encode() in line else line
-    )
+    may_hold_key = IN_BOTH_PREFIXES.encode() in line
+    return without_issued_keys(line.decode()).encode() if may_hold_key else line
 
 
 def _create(folder: Path, suffix: str) -> Segment:

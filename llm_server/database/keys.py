@@ -108,7 +108,6 @@ class KeyChanges(BaseModel):
 
 
 def model_names(text: str | None) -> list[str]:
-    """As they are typed and stored: separated by commas."""
     return [name for part in (text or "").split(",") if (name := part.strip())]
 
 
@@ -118,7 +117,8 @@ def seconds_of(moment: datetime) -> float:
 
 
 def load_keys(connection: sa.Connection) -> dict[str, Key]:
-    """Every key by its hash. A stored hash that is sent as a key gets hashed again, and fails."""
+    """Returns every key by its hash. A stored hash that is sent as a key gets hashed again, and
+    fails."""
     return {hashed: _key(hashed, row) for hashed, row in _rows(connection)}
 
 
@@ -130,7 +130,8 @@ class KeyReader:
         self._by_row: dict[tuple[Any, ...], tuple[str, Key]] = {}
 
     def changed_keys(self, connection: sa.Connection) -> dict[str, Key] | None:
-        """As `load_keys`, after the hashes of rotated keys as revoked. None if nothing changed."""
+        """Returns all keys by hash, with rotated ones as revoked, or None if nothing has
+        changed."""
         if (fingerprint := _fingerprint(connection)) == self._fingerprint:
             return None
         by_row = {}
@@ -141,11 +142,13 @@ class KeyReader:
         keys = dict(by_row.values())
         by_id = {key.id: key for key in keys.values()}
         retired = connection.execute(retired_keys.select()).all()
-        return {old: replace(by_id[it], revoked=True) for old, it in retired if it in by_id} | keys
+        return {
+            old: replace(by_id[key_id], revoked=True) for old, key_id in retired if key_id in by_id
+        } | keys
 
 
 def _fingerprint(connection: sa.Connection) -> object:
-    """It changes with any edit, one made by hand too."""
+    """The fingerprint changes with any edit, even one made by hand."""
     columns = [f"QUOTE({column.name})" for column in token_auth.c]
     if connection.dialect.name == "mysql":
         summary = f"COUNT(*), SUM(CRC32(CONCAT({', '.join(columns)})))"
@@ -186,7 +189,7 @@ def find_key(connection: sa.Connection, reference: str) -> Key:
 
 
 def rotate_key(connection: sa.Connection, reference: str) -> tuple[str, Key]:
-    """Its id, limits and history stay. Whoever signed in with the old one is signed out."""
+    """The key's id, limits and history stay. Whoever signed in with the old one is signed out."""
     hashed, row = _find(connection, reference)
     secret, key_id = new_key(), _id_of(hashed, row)
     values = {"token": _HASHED + digest(secret), "key_id": key_id, "rotated_at": time.time()}
@@ -210,13 +213,9 @@ def _rows(connection: sa.Connection) -> list[tuple[str, Any]]:
 
 def _raw_rows(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Any]:
     # Untyped, because SQLAlchemy would take the text "false" in a flag for true.
-    columns = (sa.column(it.name, sa.types.NullType()) for it in token_auth.c)
-    query = (
-        sa.select(*columns)
-        .select_from(token_auth)
-        .where(*conditions)
-        .order_by(token_auth.c.created_at)
-    )
+    columns = (sa.column(column.name, sa.types.NullType()) for column in token_auth.c)
+    query = sa.select(*columns).select_from(token_auth).where(*conditions)
+    query = query.order_by(token_auth.c.created_at)
     return [row for row in connection.execute(query).all() if row.token]
 
 
@@ -232,7 +231,7 @@ def _find(connection: sa.Connection, reference: str) -> tuple[str, Any]:
     alike = [(h, row) for h, row in rows if row.name and str(row.name).casefold() == name]
     found = found or [(h, row) for h, row in alike if row.name == reference] or alike
     if len(found) > 1:
-        ids = ", ".join(_id_of(*it) for it in found)
+        ids = ", ".join(_id_of(*match) for match in found)
         raise NotFound(f"{len(found)} keys have that name. Use the id: {ids}.")
     if not found:
         raise NotFound("No key has that id or name.")

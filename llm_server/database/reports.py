@@ -29,9 +29,7 @@ _NAME_COLUMNS = {"key": ("name",), "lender": ("lender_name",)}
 
 def _date(text: object) -> object:
     """The year must come first, since 01/02 means two things."""
-    if isinstance(text, str) and (
-        found := re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)", text.strip())
-    ):
+    if found := re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)", str(text).strip()):
         return date(*map(int, found.groups()))
     if isinstance(text, str):
         raise ValueError("should be a date such as 2030-01-31")
@@ -80,7 +78,7 @@ class UsageFilter(BaseModel):
 
     @property
     def columns(self) -> list[str]:
-        groups = (name for it in self.by for name in (it, *_NAME_COLUMNS.get(it, ())))
+        groups = (name for group in self.by for name in (group, *_NAME_COLUMNS.get(group, ())))
         return [*groups, *COUNTS]
 
 
@@ -96,7 +94,7 @@ def _id_of(connection: sa.Connection, reference: str) -> str:
 
 
 def report(connection: sa.Connection, wanted: UsageFilter) -> list[Json]:
-    """Heaviest first, unless it is by day."""
+    """Returns the heaviest first, unless the report is by day."""
     key_id = wanted.key and _id_of(connection, wanted.key)
     since, until = str(wanted.first_day or ""), str(wanted.until or date.max)
     rows = usage_report(connection, wanted.by, since, key_id, until)
@@ -113,8 +111,7 @@ def _with_names(row: Json, names: Mapping[str, str]) -> Json:
         row["name"] = names.get(row["key"], "")
     if "lender" in row:
         row["lender_name"] = names.get(row["lender"], "")
-    if row.get("backend", "").startswith(LENT_MARK) and (
-        name := names.get(row["backend"].split(":")[1])
-    ):
+    backend = row.get("backend", "")
+    if backend.startswith(LENT_MARK) and (name := names.get(backend.split(":")[1])):
         row["backend"] += f" ({name})"
     return row

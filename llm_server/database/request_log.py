@@ -13,18 +13,11 @@ TEXT_COLUMNS = ("prompt", "response", "parameters", "headers")
 
 _COLUMNS = tuple(column.name for column in prompts.c if not column.primary_key)
 _PRUNE_BATCH = 500
-_WIDTHS = (
-    ("ip", 64),
-    ("model", 255),
-    ("backend_url", 2000),
-    ("request_url", 2000),
-    ("error", 2000),
-)
+_WIDTHS = {"ip": 64, "model": 255, "backend_url": 2000, "request_url": 2000, "error": 2000}
 
 
 def insert_rows(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, Totals]:
-    """Add the rows that are not there yet, and their usage, so that a repeat changes nothing.
-    Returns the new totals of their keys."""
+    """Adds the rows that are not there yet, and their usage. Returns their keys' new totals."""
     fresh = {row["request_id"]: row for row in rows}
     stored = sa.select(prompts.c.request_id).where(prompts.c.request_id.in_(list(fresh)))
     for request_id in connection.scalars(stored).all():
@@ -36,14 +29,13 @@ def insert_rows(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, To
 
 
 def insert_usage(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, Totals]:
-    """The same for requests whose rows are lost."""
+    """Adds the usage of requests whose rows are lost."""
     erase_latecomers(connection, rows)
     add_usage(connection, rows)
     return _totals(connection, rows)
 
 
 def account_of(row: Json) -> str | None:
-    """Whose quota it counts against."""
     return row.get("account") or row["token"]  # type: ignore[no-any-return]
 
 
@@ -54,7 +46,7 @@ def _totals(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, Totals
 
 def _insert(connection: sa.Connection, rows: list[Json]) -> None:
     for row in rows:
-        for column, width in _WIDTHS:
+        for column, width in _WIDTHS.items():
             if row[column] and len(row[column]) > width:
                 row[column] = row[column][:width]
     if connection.dialect.name == "mysql":
@@ -81,7 +73,6 @@ def _escaped_size(text: str | None) -> int:
 
 
 def prune(connection: sa.Connection, before: float) -> bool:
-    """Delete a few of the rows older than `before`. Returns whether more may be left."""
     old = sa.select(prompts.c.id).where(prompts.c.timestamp < before).limit(_PRUNE_BATCH)
     if ids := connection.scalars(old).all():
         connection.execute(prompts.delete().where(prompts.c.id.in_(ids)))
@@ -89,5 +80,5 @@ def prune(connection: sa.Connection, before: float) -> bool:
 
 
 def forget_old_addresses(connection: sa.Connection, before: float) -> None:
-    """In the totals of the days that had ended by then, so that none long outlives its rows."""
+    """Removes addresses from the totals of earlier days, so that none outlives its rows."""
     blur_usage(connection, usage_detail.c.day < day_of(before))

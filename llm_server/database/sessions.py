@@ -28,7 +28,7 @@ def begin_session(connection: sa.Connection, key_id: str) -> str:
 
 
 def session_key(connection: sa.Connection, cookie: str) -> Key | None:
-    """The key that signed in, as long as it could still do so."""
+    """Returns the key that signed in, as long as it could still do so."""
     current = (_session.digest == digest(cookie)) & (_session.expires_at > time.time())
     if not (key_id := connection.scalar(sa.select(_session.token).where(current))):
         return None

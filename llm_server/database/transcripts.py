@@ -23,7 +23,7 @@ class Turn(NamedTuple):
 
 
 def turns_of(api: str, prompt: str | None) -> list[Turn]:
-    """Empty for a prompt that is no chat."""
+    """Returns no turns for a prompt that is not a chat."""
     if not prompt or api.startswith(_PLAIN_APIS):
         return []
     try:
@@ -31,7 +31,7 @@ def turns_of(api: str, prompt: str | None) -> list[Turn]:
     except orjson.JSONDecodeError:
         return _salvaged(prompt)
     with contextlib.suppress(*MALFORMED):
-        return [Turn(it["role"], message_text(it)) for it in messages]
+        return [Turn(message["role"], message_text(message)) for message in messages]
     return []
 
 
@@ -59,15 +59,15 @@ def _unescaped(text: str | None) -> str:
 
 
 def readable(api: str, prompt: str | None) -> str:
-    """What its sender wrote, without the JSON around it."""
     turns = turns_of(api, prompt)
-    return "\n".join(it.text for it in turns if it.role != CUT) if turns else prompt or ""
+    return "\n".join(turn.text for turn in turns if turn.role != CUT) if turns else prompt or ""
 
 
 def preview(api: str, prompt: str | None) -> str:
-    """What was asked: the start of the user's last message, or the end of a plain prompt."""
-    turns = [it for it in turns_of(api, prompt) if it.text and it.role != CUT]
-    asked = [it for it in turns if it.role == "user"] or turns
+    """Returns what was asked: the start of the user's last message, or the end of a plain
+    prompt."""
+    turns = [turn for turn in turns_of(api, prompt) if turn.text and turn.role != CUT]
+    asked = [turn for turn in turns if turn.role == "user"] or turns
     text = " ".join((asked[-1].text if asked else prompt or "").split())
     if len(text) <= _PREVIEW_CHARACTERS:
         return text

@@ -32,9 +32,8 @@ COUNTS = ("requests", "prompt_tokens", "response_tokens")
 
 _KEY_ID_LENGTH = 12
 _LENDER = sa.func.substr(usage_detail.c.backend, len(LENT_MARK) + 1, _KEY_ID_LENGTH)
-_SERVED_FOR_OTHERS = usage_detail.c.backend.startswith(LENT_MARK) & (
-    usage_detail.c.token != _LENDER
-)
+_IS_LENT = usage_detail.c.backend.startswith(LENT_MARK)
+_SERVED_FOR_OTHERS = _IS_LENT & (usage_detail.c.token != _LENDER)
 
 
 class Totals(NamedTuple):
@@ -71,16 +70,12 @@ def add_usage(connection: sa.Connection, rows: Iterable[Json]) -> None:
     _add(connection, daily_usage, [(*key, *sums) for key, sums in sorted(days.items())])
     _add(connection, usage_detail, [(*key, *sums) for key, sums in sorted(details.items())])
     _add(connection, hourly_load, [(key, *sums) for key, sums in sorted(hours.items())])
-    _add(
-        connection,
-        visitors,
-        sorted(seen.items()),
-        lambda old, new: sa.case((new > old, new), else_=old),
-    )
+    visits = sorted(seen.items())
+    _add(connection, visitors, visits, lambda old, new: sa.case((new > old, new), else_=old))
 
 
 def _detail_of(row: Json) -> tuple[str, ...]:
-    """A row from the first release's journal has less."""
+    """A row from the first release's journal lacks some of these fields."""
     backend = row.get("backend") or row.get("backend_url") or ""
     tier = row.get("tier") or ("" if row["token"] else "anonymous")
     address = str(row.get("network", row["ip"]))
@@ -98,7 +93,6 @@ def _add(
 
 
 def blur_usage(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
-    """Forget these totals' addresses and users."""
     detail = usage_detail.c
     named = which & ((detail.address != "") | (detail.end_user != ""))
     kept = (detail.day, detail.token, detail.model, detail.backend, detail.tier)
@@ -108,7 +102,7 @@ def blur_usage(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None
     ).all()
     if rows:
         connection.execute(usage_detail.delete().where(named))
-        _add(connection, usage_detail, [(*it[:2], "", *it[2:5], "", *it[5:]) for it in rows])
+        _add(connection, usage_detail, [(*row[:2], "", *row[2:5], "", *row[5:]) for row in rows])
 
 
 def key_totals(
@@ -124,23 +118,25 @@ def key_totals(
         query = query.where(usage.token.in_(accounts))
     rows = connection.execute(query.group_by(usage.token))
     totals = {key_id: Totals(int(uses), int(tokens)) for key_id, uses, tokens in rows}
-    addresses = [it[1:] for it in accounts if it.startswith(ADDRESS_MARK)]
+    addresses = [account[1:] for account in accounts if account.startswith(ADDRESS_MARK)]
     return totals | _address_totals(connection, addresses) if addresses else totals
 
 
 def _address_totals(connection: sa.Connection, addresses: list[str]) -> dict[str, Totals]:
-    """Of today alone: a caller without a key has no quota of uses."""
+    """Counts only today, since a caller without a key has no quota of uses."""
     detail = usage_detail.c
     query = sa.select(detail.address, sa.func.sum(detail.prompt_tokens + detail.response_tokens))
     query = query.where(
         detail.day == day_of(time.time()), detail.token == "", detail.address.in_(addresses)
     )
-    found = {address: int(it) for address, it in connection.execute(query.group_by(detail.address))}
+    found = {
+        address: int(tokens)
+        for address, tokens in connection.execute(query.group_by(detail.address))
+    }
     return {ADDRESS_MARK + address: Totals(0, found.get(address, 0)) for address in addresses}
 
 
 def last_minute(connection: sa.Connection, key_id: str) -> dict[str, float]:
-    """When each of a key's requests of the last minute arrived, by request id."""
     row, address = prompts.c, key_id.removeprefix(ADDRESS_MARK)
     network = IPv6Network(address) if "/" in address else None
     whose = row.token == key_id
@@ -150,9 +146,8 @@ def last_minute(connection: sa.Connection, key_id: str) -> dict[str, float]:
         whose, row.timestamp > time.time() - 60, row.charged
     )
     found = connection.execute(query)
-    return {
-        it.request_id: it.timestamp for it in found if not network or IPv6Address(it.ip) in network
-    }
+    own = (request for request in found if not network or IPv6Address(request.ip) in network)
+    return {request.request_id: request.timestamp for request in own}
 
 
 def usage_report(
@@ -162,7 +157,8 @@ def usage_report(
     key_id: str | None = None,
     until: str = "9999",
 ) -> list[Json]:
-    """Totals of the days from `since` to `until`, grouped by any of GROUPS, and in that order."""
+    """Returns totals of the days from `since` to `until`, grouped by any of GROUPS, and in that
+    order."""
     table = daily_usage if set(by) <= {"key", "model", "day"} else usage_detail
     groups = [(_LENDER if name == "lender" else table.c[GROUPS[name]]).label(name) for name in by]
     sums = [sa.cast(sa.func.sum(table.c[n]), sa.BigInteger).label(n) for n in COUNTS]
@@ -176,7 +172,6 @@ def usage_report(
 
 
 def lent_by(connection: sa.Connection, key_id: str, since: str) -> dict[str, int]:
-    """What that key's GPUs have served for others."""
     sums = (sa.func.coalesce(sa.func.sum(usage_detail.c[name]), 0) for name in COUNTS)
     its = (_LENDER.in_([key_id]), _SERVED_FOR_OTHERS, usage_detail.c.day >= since)
     return dict(

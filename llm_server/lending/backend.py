@@ -56,7 +56,7 @@ class LentBackend(Backend):
         return min(self.known_slots or self.stats.learned_slots or usual, MAX_SLOTS)
 
     def follow(self, entry: LoanEntry, allowed: Mapping[str, Capabilities], lender: str) -> None:
-        """`allowed` is what it may serve of its loan, and `lender` its key's name."""
+        """`allowed` has the models that it may serve, and `lender` is the name of its key."""
         self.entry, self._allowed, self.lender = entry, allowed, lender
         loan = entry.loan
         if problem := _PROBLEMS.get(loan.state) if entry.is_connected else "has disconnected":
@@ -71,7 +71,7 @@ class LentBackend(Backend):
         self.probed_at = time.monotonic()
 
     def probe(self) -> None:
-        """Its lender does that, and `follow` brings the result."""
+        """The lender probes its own engine, and `follow` brings the result."""
         self.probed_at = time.monotonic()
 
     def _update_capabilities(self) -> None:

@@ -1,19 +1,56 @@
-"""Runs the server's calls on a lender's engine, no more at once than it has slots."""
+"""A lender's websocket, and the calls that arrive on it for the lender's engine."""
 
 import contextlib
+from collections.abc import Iterator
+from urllib.parse import SplitResult
 
 import gevent
+import orjson
+from websockets.exceptions import ConnectionClosed
 
 from llm_server.errors import MALFORMED, BackendError, InvalidRequest
 from llm_server.features import Unsupported
-from llm_server.lending.link import Link
+from llm_server.generation import Json
 from llm_server.lending.own_engine import OwnEngine
-from llm_server.lending.protocol import MAX_SLOTS, CallError
+from llm_server.lending.protocol import MAX_REQUEST_BYTES, MAX_SLOTS, SILENCE_SECONDS, CallError
 from llm_server.lending.validation import validated_generation
-from llm_server.util.deadlines import wait_until
+from llm_server.util.deadlines import wait_until, yield_to_loop
+from llm_server.wire.connect import drop, open_websocket
 
 _LINGERING_SECONDS = 1  # for which a reply that has ended or been cancelled may keep its slot
 _NO_ROOM = CallError(reason="has no room")
+
+
+_CONNECT_SECONDS = 10
+
+
+class Link:
+    def __init__(self, url: SplitResult, key: str) -> None:
+        """Raises HandshakeRefused, or another BackendError if there is no answer."""
+        headers = {"Authorization": f"Bearer {key}"}
+        self._websocket = open_websocket(url, _CONNECT_SECONDS, 2 * MAX_REQUEST_BYTES, headers)
+
+    def send(self, frame: Json) -> None:
+        # It is sent apart from the caller, which may be cancelled: nothing can follow half a frame.
+        gevent.spawn(self._send, orjson.dumps(frame)).join()
+
+    def _send(self, frame: bytes) -> None:
+        with contextlib.suppress(ConnectionClosed):  # then `frames` ends
+            self._websocket.send(frame)
+
+    def frames(self) -> Iterator[str | bytes]:
+        """Yields until the server closes, falls silent or sends too much at once."""
+        with contextlib.suppress(ConnectionClosed, TimeoutError):
+            while True:
+                yield self._websocket.recv(SILENCE_SECONDS)
+                yield_to_loop()
+
+    def say_goodbye(self) -> None:
+        """Waits for the server to close in answer, so that our last frames are not lost."""
+        self._websocket.close()
+
+    def close(self) -> None:
+        drop(self._websocket)
 
 
 class CallRunner:
@@ -38,7 +75,7 @@ class CallRunner:
             serving.kill(block=False)
 
     def cancel_all(self, link: Link) -> None:
-        gevent.killall([it for (its, _), it in self._open.items() if its is link])
+        gevent.killall([call for (its, _), call in self._open.items() if its is link])
 
     @property
     def _slots(self) -> int:

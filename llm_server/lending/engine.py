@@ -16,16 +16,8 @@ from llm_server.text.openai_options import option_fields
 from llm_server.util.redaction import digest
 from llm_server.wire.failures import EngineRefusal
 
-_SENT_AS_THEY_ARE = (
-    "model",
-    "prompt",
-    "memory",
-    "messages",
-    "batch",
-    "max_tokens",
-    "n",
-    "samplers",
-)
+_PROMPT_FIELDS = ("prompt", "memory", "messages", "batch")
+_SENT_AS_THEY_ARE = ("model", *_PROMPT_FIELDS, "max_tokens", "n", "samplers")
 _DELTA = TypeAdapter(Delta)
 # Not tool calls: a forged one would run on a member's machine.
 _HARMLESS = ("reasoning", "reasoning_content", "refusal")
@@ -34,12 +26,12 @@ Call = Callable[[bytes], Generator[Json, None, None]]
 
 
 class LentEngine(LLMBackend):
-    """It has no tokenizer, so that a lender sees only the prompts that it serves."""
+    """It offers no tokenizer, so that a lender sees only the prompts that it serves."""
 
     mode = "lent"
 
     def __init__(self, like: LLMBackend, call: Call) -> None:
-        """`like` is of the kind that the lender runs, and says how that behaves."""
+        """`like` is an engine of the lender's kind, which says how that kind behaves."""
         super().__init__(like.settings, like.transport)
         self.like = like
         self._call = call
@@ -96,8 +88,7 @@ def _counts(usage: Json, generation: Generation) -> Json:
     counts: Json = {"completion_tokens": usage.get("completion_tokens")}
     if isinstance(read := usage.get("prompt_tokens"), int):
         counts["prompt_tokens"] = read = min(max(read, 0), max_prompt_tokens(generation))
-        if isinstance(
-            cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens"), int
-        ):
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        if isinstance(cached, int):
             counts["prompt_tokens_details"] = {"cached_tokens": min(max(cached, 0), read)}
     return counts

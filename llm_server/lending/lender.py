@@ -14,12 +14,11 @@ import orjson
 
 from llm_server.errors import MALFORMED, BackendError, SetupError
 from llm_server.generation import Json
-from llm_server.lending.calls import CallRunner
-from llm_server.lending.link import Link
+from llm_server.lending.calls import CallRunner, Link
 from llm_server.lending.own_engine import OwnEngine
 from llm_server.lending.protocol import OFFER_SECONDS, ROUTE
 from llm_server.util.deadlines import wait_until
-from llm_server.wire.websocket import HandshakeRefused
+from llm_server.wire.connect import HandshakeRefused
 
 _MIN_PAUSE_SECONDS = 0.1
 _MAX_PAUSE_SECONDS = 15
@@ -51,28 +50,30 @@ class Lender:
         self._has_connected = False
 
     def run(self) -> None:
-        """Until `is_leaving` is set. Raises SetupError if the server will not have this loan."""
+        """Lends until `is_leaving` is set. Raises SetupError if the server refuses the loan."""
         self._probe()
-        duties: list[Any] = [gevent.spawn(self._watch_engine), gevent.spawn(self._report)]
+        tasks: list[Any] = [gevent.spawn(self._watch_engine), gevent.spawn(self._report)]
         try:
             pause = 0.0
             while not self.is_leaving:
-                has_served = self._lend_through_one_tunnel(duties)
+                has_served = self._lend_through_one_tunnel(tasks)
                 pause = 0 if has_served else min(2 * pause + 0.5, _MAX_PAUSE_SECONDS)
                 wait_until(lambda: self.is_leaving, pause or _MIN_PAUSE_SECONDS)
             self._leave()
         finally:
-            gevent.killall(duties)
+            gevent.killall(tasks)
             if self._has_connected:
                 self._say(self._totals())
 
-    def _lend_through_one_tunnel(self, duties: list[Any]) -> bool:
+    def _lend_through_one_tunnel(self, tasks: list[Any]) -> bool:
         if tunnel := self._connect():
             gevent.spawn(self._listen, tunnel)
-            wait_until(lambda: tunnel.is_over or self.is_leaving or any(it.dead for it in duties))
-        for duty in duties:
-            if isinstance(duty.value, SetupError):
-                raise duty.value
+            wait_until(
+                lambda: tunnel.is_over or self.is_leaving or any(task.dead for task in tasks)
+            )
+        for task in tasks:
+            if isinstance(task.value, SetupError):
+                raise task.value
         if self._goodbye:
             raise SetupError(f"The server has ended the loan: {self._goodbye}")
         return bool(tunnel and tunnel.has_been_accepted)
@@ -159,7 +160,10 @@ class Lender:
         if own.problem:
             self._tell("engine", f"Waiting for the engine, which {own.problem}.")
         else:
-            names = (it if it == name else f"{it} as {name}" for name, it in own.names.items())
+            names = (
+                served if served == name else f"{served} as {name}"
+                for name, served in own.names.items()
+            )
             self._tell("engine", f"Found {own.loan.mode} with {', '.join(names)}.")
         for tunnel in list(self._tunnels) if own.loan != before else ():
             self._offer(tunnel)
@@ -192,4 +196,4 @@ class Lender:
 
 def _printable(text: str) -> str:
     """The server's words must not steer the lender's terminal."""
-    return "".join(it if it.isprintable() else " " for it in text[:1000])
+    return "".join(character if character.isprintable() else " " for character in text[:1000])

@@ -1,4 +1,4 @@
-"""Keeps one tunnel's loan in the roster, for as long as it should be there."""
+"""Keeps one tunnel's loan in the registry, for as long as it should be there."""
 
 import contextlib
 import time
@@ -15,21 +15,19 @@ _LASTING_SECONDS = 3 * OFFER_SECONDS  # for which an entry outlives a process th
 
 
 class Host(Protocol):
-    """What a tunnel asks of the process that holds it."""
-
     def why_barred(self) -> str | None: ...
 
     def seconds_to_move(self) -> float | None:
-        """Once the process is leaving, how long it lends on while a new tunnel is being opened."""
+        """Once the process is leaving, returns how long it waits for a new tunnel to be opened."""
 
     def knows_every_model(self) -> bool: ...
 
     def announce(self) -> None:
-        """Have every process read the roster."""
+        """Have every process read the registry."""
 
 
 class LoanEnded(Exception):
-    """With a reason, the lender is not to come back."""
+    """If it has a message, the lender is told not to come back."""
 
 
 class Listing:
@@ -45,7 +43,6 @@ class Listing:
 
     @property
     def answer(self) -> Json:
-        """What the lender is told of its offer."""
         backend = self._entered and self._lenders.backends.get(self._entered.backend_id)
         notice = {"notice": backend.notice} if backend and backend.notice else {}
         return {"accepted": self.accepted, **notice}
@@ -59,7 +56,7 @@ class Listing:
                 self._enter(loan)
 
     def withdraw(self, for_good: bool) -> None:
-        """Otherwise it stays known for a while, so that its models' users hear that it is away."""
+        """Unless `for_good`, the loan stays listed for a while, so that members hear it is away."""
         if (entry := self._entered) and not self.ended_at:
             with contextlib.suppress(QueueUnavailable):
                 text = "" if for_good else entry.model_dump_json()
@@ -72,9 +69,8 @@ class Listing:
             key_id=self._key_id, holder=self._lenders.relay.owner, tunnel=self._tunnel, loan=loan
         )
         accepted, text, is_first = self._judged(loan), entry.model_dump_json(), not self._entered
-        if not self._lenders.store.lend(
-            entry.backend_id, self._tunnel, text, _LASTING_SECONDS, is_first
-        ):
+        store = self._lenders.store
+        if not store.lend(entry.backend_id, self._tunnel, text, _LASTING_SECONDS, is_first):
             if is_first:
                 raise LoanEnded(f"One key may lend {MAX_LOANS_PER_KEY} engines at once.")
             self.ended_at = time.monotonic()
@@ -90,10 +86,8 @@ class Listing:
         accepted = list(self._lenders.allowed(key, loan))
         if loan.models and not accepted and (key.models or self._host.knows_every_model()):
             if not (may := ", ".join(self._lenders.lendable(key))):
-                raise LoanEnded(
-                    "This key names no model to lend. Ask the admin to give it --models."
-                )
-            raise LoanEnded(
-                f"This key may lend only {may}. --serve-as gives your model another name."
-            )
+                advice = "Ask the admin to give it --models."
+                raise LoanEnded(f"This key names no model to lend. {advice}")
+            advice = "--serve-as gives your model another name."
+            raise LoanEnded(f"This key may lend only {may}. {advice}")
         return accepted if loan.state == "up" else []

@@ -12,7 +12,7 @@ from llm_server.errors import MALFORMED, BackendError, InvalidRequest, SetupErro
 from llm_server.lending.protocol import MAX_MODELS, MAX_SLOTS, LentModel, Loan
 from llm_server.llm.base import EngineInfo, LLMBackend
 from llm_server.llm.detection import connect
-from llm_server.llm.kinds import kind_by_name
+from llm_server.llm.listing import kind_by_name
 from llm_server.wire.failures import ConnectError
 from llm_server.wire.transport import Transport
 
@@ -52,11 +52,10 @@ class OwnEngine:
     def _offer(self, engine: LLMBackend, info: EngineInfo) -> None:
         settings = self._settings
         self._check_choice(info)
+        served = capabilities_by_name(settings, info, frozenset())
         capabilities = {
             name: offer
-            for name, offer in islice(
-                capabilities_by_name(settings, info, frozenset()).items(), MAX_MODELS
-            )
+            for name, offer in islice(served.items(), MAX_MODELS)
             if (offer.kind or kind_by_name(offer.engine_model)) == "chat"
             and (settings.model or offer.engine_model not in info.remote)  # the lender would pay
         }
@@ -68,18 +67,20 @@ class OwnEngine:
             instance=self.loan.instance,
             mode=engine.mode,
             models={
-                k: LentModel(context=it.context, lacks=sorted(it.unsupported & _TOLD_FEATURES))
-                for k, it in capabilities.items()
+                k: LentModel(
+                    context=offer.context, lacks=sorted(offer.unsupported & _TOLD_FEATURES)
+                )
+                for k, offer in capabilities.items()
             },
             slots=min(slots, MAX_SLOTS) if slots else None,
             swaps_models=info.swaps_models,
             loaded=None
             if info.loaded is None
-            else [k for k, it in self.names.items() if it in info.loaded],
+            else [k for k, served in self.names.items() if served in info.loaded],
         )
 
     def _check_choice(self, info: EngineInfo) -> None:
-        """Only at the start: a model that is downloaded later must not end the loan."""
+        """A wrong choice is fatal only at the start, so that a later download ends no loan."""
         model, listed = self._settings.model, ", ".join(info.contexts)
         problem = None
         if self._settings.serve_as and not model and len(info.contexts) > 1:

@@ -17,12 +17,7 @@ from pydantic import BaseModel, Field
 
 from llm_server.errors import BackendError, ContextTooLong, InvalidRequest
 from llm_server.features import Feature, Unsupported
-from llm_server.wire.failures import (
-    EngineRefusal,
-    NoChatTemplate,
-    ReplyTooLong,
-    SharedContextFull,
-)
+from llm_server.wire.failures import EngineRefusal, NoChatTemplate, ReplyTooLong, SharedContextFull
 
 ROUTE = "/v1/lend"
 OFFER_SECONDS = 2
@@ -54,15 +49,15 @@ class Loan(BaseModel):
 
 
 class CallError(BaseModel):
-    """Why a call has no whole reply."""
-
     kind: str = Field("failed", max_length=32)
     reason: str = Field("", max_length=_MAX_REASON)
     feature: Feature | None = None
 
     @classmethod
     def of(cls, error: Exception) -> "CallError":
-        kind = next((name for name, it in _KINDS.items() if isinstance(error, it)), "failed")
+        kind = next(
+            (name for name, error_type in _KINDS.items() if isinstance(error, error_type)), "failed"
+        )
         feature = error.features[0] if isinstance(error, Unsupported) else None
         return cls(kind=kind, reason=str(error)[:_MAX_REASON], feature=feature)
 

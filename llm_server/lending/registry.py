@@ -6,9 +6,8 @@ import orjson
 from gevent.lock import Semaphore
 
 from llm_server.accounts.access_cache import AccessCache
-from llm_server.accounts.caller import NO_TIER
+from llm_server.accounts.caller import NO_TIER, in_force
 from llm_server.accounts.routing import has_consented
-from llm_server.accounts.tiers import in_force
 from llm_server.cluster.capabilities import Capabilities, spellings
 from llm_server.cluster.cluster import Cluster
 from llm_server.cluster.model import Model
@@ -16,7 +15,7 @@ from llm_server.database.keys import Key
 from llm_server.lending.backend import LentBackend, LoanEntry
 from llm_server.lending.protocol import LentModel, Loan
 from llm_server.lending.relay import Relay
-from llm_server.llm.kinds import kind_by_name
+from llm_server.llm.listing import kind_by_name
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.messaging import Messaging
 from llm_server.queue.shared_store import SharedStore
@@ -40,7 +39,8 @@ class LenderRegistry:
         self._following = Semaphore()
 
     def follow(self) -> None:
-        """Without Redis nothing new is known, and nothing is granted either."""
+        """Reads the loans from Redis. Without Redis nothing is granted, so stale ones do no
+        harm."""
         with self._following, contextlib.suppress(QueueUnavailable):
             entries = [
                 LoanEntry.model_validate(orjson.loads(text) | {"is_connected": is_connected})
@@ -53,9 +53,8 @@ class LenderRegistry:
     def _adopt(self, entries: list[LoanEntry]) -> None:
         found = {}
         for entry in entries:
-            if (key := self.lending_key(entry.key_id)) and (
-                allowed := self.allowed(key, entry.loan)
-            ):
+            key = self.lending_key(entry.key_id)
+            if key and (allowed := self.allowed(key, entry.loan)):
                 backend = self.backends.get(entry.backend_id) or LentBackend(entry, self.relay)
                 backend.follow(entry, allowed, key.name)
                 backend.set_notice(None if self._has_audience(key) else _NO_AUDIENCE)
@@ -65,10 +64,10 @@ class LenderRegistry:
 
     def _has_audience(self, lender: Key) -> bool:
         tiers = self._cluster.settings.tiers
-        others = (it for it in self._access.consenting if it.id != lender.id)
+        others = (key for key in self._access.consenting if key.id != lender.id)
         return any(tier.lent for tier in tiers.values()) or any(
-            it.state == "active" and has_consented(it, tiers.get(it.tier or "", NO_TIER))
-            for it in others
+            key.state == "active" and has_consented(key, tiers.get(key.tier or "", NO_TIER))
+            for key in others
         )
 
     def lending_key(self, key_id: str) -> Key | None:
@@ -77,18 +76,19 @@ class LenderRegistry:
         return in_force(key, self._cluster.settings) if key and may_lend else None
 
     def allowed(self, key: Key, loan: Loan) -> dict[str, Capabilities]:
-        """By public name: those that the key names, or with no list, those that we serve."""
+        """Returns the models that the key names, or if it names none, those that we serve too."""
         capabilities = {}
         for lent, its in loan.models.items():
             ours = self._cluster.find(lent)
             if name := self._public_name(key, lent, ours):
-                capabilities[name] = Capabilities(
-                    lent, _context(its, ours), frozenset(its.lacks), "chat"
-                )
+                context = _context(its, ours)
+                capabilities[name] = Capabilities(lent, context, frozenset(its.lacks), "chat")
         return capabilities
 
     def lendable(self, key: Key) -> list[str]:
-        return list(key.models) or [it.name for it in self._cluster.of_kind("chat") if _is_ours(it)]
+        return list(key.models) or [
+            model.name for model in self._cluster.of_kind("chat") if _is_ours(model)
+        ]
 
     def _public_name(self, key: Key, lent: str, ours: Model | None) -> str | None:
         if (ours.kind if ours else kind_by_name(lent)) != "chat":
@@ -105,13 +105,9 @@ def _is_ours(model: Model) -> bool:
 
 
 def _context(lent: LentModel, ours: Model | None) -> int | None:
-    """Members' clients fill whatever is advertised, and then only this lender could serve them."""
-    own = (
-        [ours.capabilities_of(it).context for it in ours.backends if it.trust == "own"]
-        if ours
-        else []
-    )
+    """Caps a lender's context, since clients fill whatever is advertised."""
+    own = list(map(ours.capabilities_of, ours.own.backends)) if ours else []
     if not own:
         return lent.context
-    largest = max(filter(None, own), default=None)
+    largest = max((served.context for served in own if served.context), default=None)
     return largest and min(lent.context or largest, _MAX_GAIN * largest)

@@ -47,7 +47,7 @@ class Relay:
         self._calls: dict[str, _Call] = {}
 
     def call(self, holder: str, tunnel: str, request: bytes) -> Generator[Json, None, None]:
-        """The lender's frames, up to the one that ends the call. Closing it cancels the call."""
+        """Yields the lender's frames, up to the last. Closing the generator cancels the call."""
         name = secrets.token_hex(8)
         about = {"call": name, "tunnel": tunnel, "from": self.owner}
         self._calls[name] = call = _Call(holder, about)
@@ -58,9 +58,8 @@ class Relay:
             for number in count():
                 answer = call.answers.get()
                 if "gone" in answer or answer["number"] != number:
-                    raise (
-                        BackendError("lost its tunnel") if number else ConnectError("has no tunnel")
-                    )
+                    lost = BackendError("lost its tunnel")
+                    raise lost if number else ConnectError("has no tunnel")
                 is_over = "end" in answer
                 yield answer
                 if is_over:
@@ -94,7 +93,6 @@ class Relay:
             gevent.sleep(_RETRY_SECONDS)
 
     def check(self) -> None:
-        """Ends the calls whose holder has died, hangs, or has lost them. Call it every second."""
         for call in self._relayed():
             if (now := time.monotonic()) - call.heard_at > _QUIET_SECONDS:
                 call.heard_at, call.unanswered = now, call.unanswered + 1

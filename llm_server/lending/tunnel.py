@@ -56,7 +56,7 @@ class Tunnel:
     def run(self) -> None:
         relay = self._lenders.relay
         relay.tunnels[self._id] = self._deliver
-        helpers = [gevent.spawn(self._quietly, it) for it in (self._read, self._write)]
+        helpers = [gevent.spawn(self._quietly, work) for work in (self._read, self._write)]
         goodbye = None
         try:
             self._keep(lambda: any(helper.dead for helper in helpers))
@@ -73,7 +73,7 @@ class Tunnel:
             self._websocket.send(orjson.dumps({"goodbye": goodbye}))
 
     def _deliver(self, message: Json) -> None:
-        """From any process. It never waits for the lender."""
+        """Takes a message from any process, without ever waiting for the lender."""
         if "dismiss" in message:
             self._dismissal = message["dismiss"]
         elif "generation" in message:
@@ -81,9 +81,8 @@ class Tunnel:
             self._outbox.put({"call": message["call"], "generation": message["generation"]})
         elif "ask" in message:
             word = ALIVE if message["call"] in self._calls else GONE
-            gevent.spawn(
-                self._lenders.relay.send, message["from"], word | {"call": message["call"]}
-            )
+            answer = word | {"call": message["call"]}
+            gevent.spawn(self._lenders.relay.send, message["from"], answer)
         else:
             self._cancel(message["call"])
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from llm_server.errors import InvalidRequest
 from llm_server.events import Part, Text
@@ -15,7 +15,7 @@ from llm_server.llm.error_patterns import ErrorPatterns
 from llm_server.sampling import Rules
 from llm_server.tasks import Embedding, Outputs, Rerank
 from llm_server.text.prompts import continued
-from llm_server.wire.endpoint import Endpoint
+from llm_server.wire.endpoint import EngineSettings
 from llm_server.wire.failures import EngineRefusal
 
 # The master reads the table of engines too, and must not import requests before gevent's patches.
@@ -25,28 +25,6 @@ if TYPE_CHECKING:
 DEFAULT_SLOTS = 16
 
 Deltas = Generator[Delta, None, None]
-
-
-class EngineSettings(Endpoint, Protocol):
-    """An entry of the config's `cluster`, which describes each of these."""
-
-    @property
-    def mode(self) -> str | None: ...
-
-    @property
-    def model(self) -> str | None: ...
-
-    @property
-    def context_size(self) -> int | None: ...
-
-    @property
-    def stream_url(self) -> str | None: ...
-
-    @property
-    def do_sample(self) -> bool: ...
-
-    @property
-    def swaps_models(self) -> bool | None: ...
 
 
 @dataclass(frozen=True)
@@ -107,17 +85,17 @@ class LLMBackend(ABC):
         return frozenset(FEATURES) - self.supports
 
     def recognises(self, listed: list[Json] | None) -> bool:
-        """Whether this kind of engine is behind the URL, given its `/v1/models` if it has that.
-        One that `owned_by` gives away need not say so."""
+        """Tells whether this kind of engine is behind the URL. `listed` is its list of models, if
+        any."""
         return False
 
     @abstractmethod
     def probe(self) -> EngineInfo:
-        """Check that the engine can serve, and ask what it serves."""
+        """Checks that the engine can serve, and asks what it serves."""
 
     @abstractmethod
     def generate(self, generation: Generation) -> Deltas:
-        """Stream a reply, ending each choice with a finish reason. Closing it stops the engine."""
+        """Streams a reply, ending each choice with a finish reason. Closing it stops the engine."""
 
     def embed(self, batch: Embedding) -> Outputs:
         raise EngineRefusal("This model's engine makes no embeddings.")
@@ -126,20 +104,21 @@ class LLMBackend(ABC):
         raise EngineRefusal("This model's engine does not rerank.")
 
     def load(self) -> Load | None:
-        """None if the engine does not tell."""
+        """Returns None if the engine does not report its load."""
         return None
 
     def tokenize(self, model: str, text: str) -> list[int] | None:
-        """None if the engine does not share its tokenizer."""
+        """Returns None if the engine does not share its tokenizer."""
         return None
 
     def count_prompt(self, generation: Generation) -> int | None:
-        """The tokens that this prompt or chat takes up, or None if the engine cannot say."""
+        """Returns the tokens of this prompt or chat, or None if the engine cannot count them."""
         tokens = self.tokenize(generation.model, "\n".join(generation.texts()))
         return None if tokens is None else len(tokens)
 
     def stops_itself(self, generation: Generation) -> bool:
-        """Whether it is given the stop strings, so that it ends by itself and reports its usage."""
+        """Tells whether it is given the stop strings, so that it ends by itself and reports its
+        usage."""
         return False
 
     def resume(self, generation: Generation, parts: list[Part]) -> Generation | None:
@@ -150,15 +129,11 @@ class LLMBackend(ABC):
             return None
         texts = [part.text for part in parts if isinstance(part, Text)]
         can_prefill = generation.messages is None or "prefill" in self.supports
-        return (
-            continued(generation, "".join(texts))
-            if can_prefill and len(texts) == len(parts)
-            else None
-        )
+        can_go_on = can_prefill and len(texts) == len(parts)
+        return continued(generation, "".join(texts)) if can_go_on else None
 
     def request_body(self, generation: Generation) -> Json:
-        """Translates a request. Only an engine that has workarounds needs this."""
-        raise NotImplementedError
+        raise NotImplementedError("only an engine that has workarounds needs this")
 
     def adapted_body(self, generation: Generation) -> Json:
         body = self.request_body(generation)
@@ -180,10 +155,9 @@ class LLMBackend(ABC):
         return None
 
     def remember_workarounds(self, generation: Generation) -> None:
-        """Is called at a first token, which shows that the request's workarounds have worked."""
+        """A first token shows that the request's workarounds have worked, so they are kept."""
         if lasting := {
             name for name in generation.workarounds if self.workarounds[name].is_lasting
         }:
-            self._learned[generation.model] = (
-                self._learned.get(generation.model, frozenset()) | lasting
-            )
+            known = self._learned.get(generation.model, frozenset())
+            self._learned[generation.model] = known | lasting

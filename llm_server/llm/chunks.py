@@ -25,9 +25,8 @@ def read_chunks(
             yield event
             continue
         if event is DONE:
-            yield from (
-                Delta("", at, finish_reason=UNSTATED) for at, it in unfinished.items() if it
-            )
+            for at in filter(unfinished.get, unfinished):
+                yield Delta("", at, finish_reason=UNSTATED)
             with give_up_after(_LAST_BYTES_SECONDS):  # so that the connection can be used again
                 for _ in chunks:
                     pass
@@ -95,13 +94,13 @@ def delta_of(choice: Json, usage: Json | None) -> Delta:
 
 
 def _taken_apart(message: Json) -> tuple[Any, Json]:
-    """Its text, and all else, with reasoning under one of its two usual names wherever it stood."""
+    """Returns the text and the other fields, with any reasoning under one of its usual names."""
     extra = {name: message[name] for name in _EXTRA_FIELDS if message.get(name)}
     text = message.get("content")
     thought = _text_in(message.get("thinking") or message.get("reasoning_details"))
     if isinstance(text, list):
-        thought += _text_in([it for it in text if _is_thinking(it)])
-        text = _text_in([it for it in text if not _is_thinking(it)])
+        thought += _text_in([part for part in text if _is_thinking(part)])
+        text = _text_in([part for part in text if not _is_thinking(part)])
     for name in extra.keys() & {"reasoning", "reasoning_content"}:
         extra[name], thought = _text_in(extra[name]), ""
     if thought:
@@ -124,7 +123,7 @@ def _text_in(value: Any) -> str:
 
 
 def completion_logprobs(entries: list[Json], offset: int) -> Json:
-    """For engines that give chat's shape on both routes."""
+    """Converts the logprobs of an engine that gives them in chat's shape on both routes."""
     return {
         "tokens": [entry["token"] for entry in entries],
         "token_logprobs": [entry["logprob"] for entry in entries],

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from llm_server.errors import MALFORMED, BackendError, InvalidRequest
-from llm_server.llm.base import EngineSettings, LLMBackend
+from llm_server.llm.base import LLMBackend
 from llm_server.llm.koboldcpp import KoboldCppBackend
 from llm_server.llm.listing import listed_models
 from llm_server.llm.llamacpp import LlamaCppBackend
@@ -19,6 +19,7 @@ from llm_server.llm.tabbyapi import TabbyAPIBackend
 from llm_server.llm.transformers import TransformersBackend
 from llm_server.llm.vllm import VLLMBackend
 from llm_server.llm.vllm_legacy import LegacyVLLMBackend
+from llm_server.wire.endpoint import EngineSettings
 
 if TYPE_CHECKING:
     from llm_server.wire.transport import Transport
@@ -60,7 +61,7 @@ def connect(settings: EngineSettings, transport: "Transport") -> LLMBackend:
 
 
 def _is_ollamas_api(transport: "Transport") -> bool:
-    """Its docs give that URL, under which its /generate would pass for old vLLM's."""
+    """Ollama's docs give a URL under which its /generate would pass for old vLLM's."""
     with suppress(BackendError, InvalidRequest, *MALFORMED):
         return "models" in transport.call("/tags")
     return False

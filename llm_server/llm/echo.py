@@ -11,11 +11,8 @@ from llm_server.text.stop_strings import StopFilter
 
 def echoing(engine: LLMBackend, generation: Generation) -> Deltas:
     options = generation.options
-    prompts = [
-        it
-        for it in generation.batch or [generation.memory + generation.prompt]
-        for _ in range(generation.n)
-    ]
+    given = generation.batch or [generation.memory + generation.prompt]
+    prompts = [prompt for prompt in given for _ in range(generation.n)]
     is_text = all(isinstance(prompt, str) for prompt in prompts)
     if is_text and options.logprobs is None:  # ours to do: some engines ignore it in silence
         options = replace(options, echo=False)
@@ -25,9 +22,7 @@ def echoing(engine: LLMBackend, generation: Generation) -> Deltas:
         yield from deltas if options.echo else _after(prompts, deltas, generation.stop)
         return
     # The engine makes one token, which is then taken off.
-    echoes = [
-        Delta("", index, logprobs={}, finish_reason="length") for index in range(len(prompts))
-    ]
+    echoes = [Delta("", at, logprobs={}, finish_reason="length") for at in range(len(prompts))]
     # Only logprobs tell the text of a prompt that was given as token ids.
     asked = options if is_text else replace(options, logprobs=options.logprobs or 0)
     with closing(engine.generate(replace(generation, options=asked))) as deltas:

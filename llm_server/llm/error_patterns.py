@@ -25,8 +25,6 @@ _MISSING_FLAG = re.compile(r"Start it with `(--embeddings|--reranking)`")
 
 @dataclass(frozen=True)
 class ErrorPatterns:
-    """An engine's own words, as regular expressions."""
-
     requests: str = _REQUESTS  # the request's fault, though the status blames the engine
     overfull: str = r"Context size has been exceeded"  # llama.cpp's, under whichever mode
     missing: Mapping[str, Feature] = field(default_factory=dict)
@@ -37,9 +35,8 @@ class ErrorPatterns:
         elif isinstance(error, BackendError) and error.status in (403, 500, 501):
             words = error.detail
             if _says(self.overfull, words):
-                return SharedContextFull(
-                    "ran out of context for all its replies", words, error.status
-                )
+                problem = "ran out of context for all its replies"
+                return SharedContextFull(problem, words, error.status)
             if flag := _MISSING_FLAG.search(words[:_TELLING_CHARACTERS]):
                 return BackendError(f"runs this model without {flag[1]}", words, error.status)
         elif isinstance(error, BackendError) and error.status == 404:  # a gateway's "no route"
@@ -52,11 +49,8 @@ class ErrorPatterns:
             if _says(pattern, words):
                 return Unsupported([feature], message)
         if isinstance(error, EngineRefusal):
-            return (
-                BackendError("cannot serve the model", words, 404)
-                if _says(_ENGINES, words)
-                else error
-            )
+            is_engines_fault = _says(_ENGINES, words)
+            return BackendError("cannot serve the model", words, 404) if is_engines_fault else error
         return EngineRefusal(message) if _says(f"{self.requests}|{_REQUESTS}", words) else error
 
 

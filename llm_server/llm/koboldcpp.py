@@ -9,41 +9,22 @@ from typing import Any
 from llm_server.generation import Generation, Json
 from llm_server.llm.base import EngineInfo, without
 from llm_server.llm.openai import OpenAIBackend
-from llm_server.sampling import ANY, COUNT, FRACTION, INT32, Rule, Rules
+from llm_server.sampling import INT32, Rule, Rules, usual
 from llm_server.text.prompts import flattened
 
 RULES: Rules = {
-    "temperature": Rule(0),
-    "top_p": FRACTION,
-    "top_k": COUNT,
-    "min_p": FRACTION,
-    "top_a": FRACTION,
+    **usual("temperature", "top_p", "top_k", "min_p", "top_a", "tfs", "presence_penalty"),
+    **usual("frequency_penalty", "mirostat_tau", "mirostat_eta", "dynatemp_range"),
+    **usual("dynatemp_exponent", "xtc_probability", "xtc_threshold", "dry_multiplier", "dry_base"),
+    **usual("dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers", "negative_prompt"),
+    **usual("seed", "logit_bias", "banned_strings", "grammar"),
     "typical_p": Rule(0, 1, "typical"),
-    "tfs": FRACTION,
     "top_n_sigma": Rule(0, name="nsigma"),
     "repetition_penalty": Rule(1),
     "repetition_range": Rule(0, INT32, "rep_pen_range"),
-    "presence_penalty": ANY,
-    "frequency_penalty": ANY,
     "mirostat": Rule(0, 2, "mirostat_mode"),
-    "mirostat_tau": Rule(0),
-    "mirostat_eta": Rule(0),
-    "dynatemp_range": Rule(0),
-    "dynatemp_exponent": Rule(0),
-    "xtc_probability": FRACTION,
-    "xtc_threshold": FRACTION,
-    "dry_multiplier": Rule(0),
-    "dry_base": Rule(1),
-    "dry_allowed_length": COUNT,
-    "dry_penalty_last_n": COUNT,
-    "dry_sequence_breakers": ANY,
     "guidance_scale": Rule(0),
-    "negative_prompt": ANY,
-    "seed": Rule(0, INT32),
     "ignore_eos": Rule(name="ban_eos_token"),
-    "logit_bias": ANY,
-    "banned_strings": ANY,
-    "grammar": ANY,
 }
 
 

@@ -1,8 +1,11 @@
-"""An engine's list of models in OpenAI's form, wherever it keeps it and however it shapes it."""
+"""An engine's list of models, and whether each of them chats, embeds or ranks."""
 
+import re
 from typing import TYPE_CHECKING, Any
 
-from llm_server.generation import Json
+from llm_server.errors import MALFORMED, BackendError, InvalidRequest
+from llm_server.generation import Json, Kind
+from llm_server.wire.failures import ConnectError, RemoteDisconnected
 
 if TYPE_CHECKING:
     from llm_server.wire.transport import Transport
@@ -11,20 +14,22 @@ _CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "max_con
 
 
 def listed_models(transport: "Transport") -> list[Json] | None:
-    """None if it has no list. Where the list is found settles the transport's `api_root`."""
+    """Returns None if it has no list. Where the list is found settles the transport's
+    `api_root`."""
     for root in (transport.api_root, transport.other_root):
         if (answer := transport.call_if_there(f"{root}/models")) is not None:
             transport.api_root = root
-            return [_entry(it) for it in _entries(answer) or ()]
+            return [_entry(entry) for entry in _entries(answer) or ()]
     return None
 
 
 def context_sizes(listed: list[Json]) -> dict[str, int | None]:
     """An adapter has the context of the model that it adapts."""
     own = {
-        it["id"]: next(map(int, filter(None, map(it.get, _CONTEXT_FIELDS))), None) for it in listed
+        model["id"]: next(map(int, filter(None, map(model.get, _CONTEXT_FIELDS))), None)
+        for model in listed
     }
-    return {it["id"]: own[it["id"]] or own.get(it.get("parent")) for it in listed}
+    return {model["id"]: own[model["id"]] or own.get(model.get("parent")) for model in listed}
 
 
 def is_llama_swap(listed: list[Json]) -> bool:
@@ -39,3 +44,34 @@ def _entry(entry: Any) -> Json:
     if isinstance(entry, str):
         return {"id": entry}
     return {**entry, "id": str(entry.get("id") or entry["name"])}
+
+
+def kind_by_name(model: str) -> Kind:
+    if "rerank" in model.lower():
+        return "rerank"
+    return "embedding" if re.search("embed(?!ded)", model, re.IGNORECASE) else "chat"
+
+
+def may_pass(error: Exception) -> bool:
+    """Tells whether the same question could get an answer later."""
+    is_busy = isinstance(error, BackendError) and error.status in (408, 429, 502, 503, 504)
+    return is_busy or isinstance(error, RemoteDisconnected | ConnectError)
+
+
+def kind_by_trial(transport: "Transport", model: str, if_both: Kind) -> Kind | None:
+    """Asks for one word's vector and score. None if the engine gives neither.
+
+    Raises if either is left open: half an answer would make an embedding model of a reranker.
+    """
+
+    def answers(route: str, body: Json, field: str) -> bool:
+        try:
+            return bool(transport.call(transport.api_root + route, {"model": model, **body})[field])
+        except (BackendError, InvalidRequest, *MALFORMED) as error:
+            if may_pass(error):
+                raise
+        return False
+
+    embeds = answers("/embeddings", {"input": "a"}, "data")
+    ranks = answers("/rerank", {"query": "a", "documents": ["a"]}, "results")
+    return if_both if embeds and ranks else "embedding" if embeds else "rerank" if ranks else None

@@ -11,45 +11,28 @@ from llm_server.errors import BackendError
 from llm_server.features import Feature
 from llm_server.generation import Generation, Json, Kind
 from llm_server.generation_options import JsonOutput
-from llm_server.llm.base import Deltas, EngineInfo, EngineSettings
+from llm_server.llm.base import Deltas, EngineInfo
 from llm_server.llm.chunks import completion_logprobs
 from llm_server.llm.error_patterns import ErrorPatterns
 from llm_server.llm.listing import is_llama_swap
 from llm_server.llm.openai import OpenAIBackend
-from llm_server.sampling import ANY, COUNT, FRACTION, INT32, Rule, Rules
+from llm_server.sampling import INT32, Rule, Rules, usual
+from llm_server.wire.endpoint import EngineSettings
 from llm_server.wire.failures import EngineRefusal, NoChatTemplate
 
 if TYPE_CHECKING:
     from llm_server.wire.transport import Transport
 
 RULES: Rules = {
-    "temperature": Rule(0),
-    "top_p": FRACTION,
-    "top_k": COUNT,
-    "min_p": FRACTION,
-    "typical_p": FRACTION,
-    "top_n_sigma": ANY,
+    **usual("temperature", "top_p", "top_k", "min_p", "typical_p", "top_n_sigma"),
+    **usual("presence_penalty", "frequency_penalty", "mirostat", "mirostat_tau", "mirostat_eta"),
+    **usual("dynatemp_range", "dynatemp_exponent", "xtc_probability", "xtc_threshold"),
+    **usual("dry_multiplier", "dry_base", "dry_allowed_length", "dry_sequence_breakers"),
+    **usual("min_keep", "ignore_eos", "logit_bias", "grammar"),
     "repetition_penalty": Rule(0.01, name="repeat_penalty"),
     "repetition_range": Rule(-1, INT32, "repeat_last_n"),
-    "presence_penalty": ANY,
-    "frequency_penalty": ANY,
-    "mirostat": Rule(0, 2),
-    "mirostat_tau": Rule(0),
-    "mirostat_eta": Rule(0),
-    "dynatemp_range": Rule(0),
-    "dynatemp_exponent": Rule(0),
-    "xtc_probability": FRACTION,
-    "xtc_threshold": FRACTION,
-    "dry_multiplier": Rule(0),
-    "dry_base": Rule(1),
-    "dry_allowed_length": COUNT,
     "dry_penalty_last_n": Rule(-1, INT32),
-    "dry_sequence_breakers": ANY,
-    "min_keep": COUNT,
     "seed": Rule(0, 2**32 - 2),
-    "ignore_eos": ANY,
-    "logit_bias": ANY,
-    "grammar": ANY,
 }
 
 
@@ -63,15 +46,12 @@ _USUAL_SLOTS = 4
 
 
 class LlamaCppBackend(OpenAIBackend):
-    """One model, or in router mode several, which it loads on demand."""
+    """It serves one model, or in router mode several, which it loads on demand."""
 
     mode = "llamacpp"
     rules = RULES
-    supports = OpenAIBackend.supports - {"echo", "suffix"} | {
-        "grammar",
-        "prefill",
-        "template_options",
-    }
+    supports = OpenAIBackend.supports - {"echo", "suffix"}
+    supports |= {"grammar", "prefill", "template_options"}
     max_stop_strings = math.inf
     error_patterns = _ERROR_PATTERNS
 
@@ -93,34 +73,33 @@ class LlamaCppBackend(OpenAIBackend):
         return replace(info, slots=own.get("total_slots"), kinds=kinds)
 
     def _probe_router(self, listed: list[Json], room: int) -> EngineInfo:
-        loaded = [it["id"] for it in listed if it.get("status", {}).get("value") == "loaded"]
+        states = {model["id"]: model.get("status", {}).get("value") for model in listed}
+        loaded = [name for name, state in states.items() if state == "loaded"]
         for name in loaded:
             query = urlencode({"model": name, "autoload": "false"})
             with suppress(EngineRefusal, BackendError):  # it has been unloaded since, or is going
                 self._properties[name] = self.transport.call(f"/props?{query}")
-        slots = (
-            self._properties.get(it["id"], {}).get("total_slots")
-            or _flag(it, "--parallel")
-            or _USUAL_SLOTS
-            for it in listed
-        )
+        told = [
+            (self._properties.get(model["id"], {}).get("total_slots"), model) for model in listed
+        ]
+        slots = (total or _flag(model, "--parallel") or _USUAL_SLOTS for total, model in told)
         return replace(
             self._info(listed),
             slots=min(slots, default=None),
-            kinds={it["id"]: kind for it in listed if (kind := _kind_by_flags(it))},
+            kinds={model["id"]: kind for model in listed if (kind := _kind_by_flags(model))},
             swaps_models=0 < room < len(listed),
             loaded=tuple(loaded),
         )
 
     def _info(self, listed: list[Json]) -> EngineInfo:
-        known = {it["id"]: self._properties.get(it["id"], {}) for it in listed}
+        known = {model["id"]: self._properties.get(model["id"], {}) for model in listed}
         return EngineInfo(
-            {it["id"]: _context_size(it, known[it["id"]]) for it in listed},
+            {model["id"]: _context_size(model, known[model["id"]]) for model in listed},
             unsupported={name: _unsupported_by(properties) for name, properties in known.items()},
         )
 
     def gives_logits(self, model: str) -> bool:
-        """It turns only the scores of Qwen3's rerankers into probabilities."""
+        """llama.cpp turns only the scores of Qwen3's rerankers into probabilities."""
         path = self._properties.get(model, {}).get("model_path", "")
         return super().gives_logits(model) or "qwen3" not in f"{model} {path}".lower()
 
@@ -140,7 +119,7 @@ class LlamaCppBackend(OpenAIBackend):
         return answer and len(answer["tokens"])
 
     def _ask(self, route: str, body: Json) -> Any:
-        """None if it cannot say. A router would load the model for this, ending others' replies."""
+        """Returns None where a router would have to load the model, which ends others' replies."""
         try:
             return self.transport.call_if_there(route + "?autoload=false" * self._is_router, body)
         except EngineRefusal as refusal:
@@ -179,7 +158,7 @@ class LlamaCppBackend(OpenAIBackend):
 
 
 def _context_size(model: Json, properties: Json) -> int | None:
-    """Of one slot. An unloaded model tells only by the flags that it will be started with."""
+    """Returns one slot's context. For an unloaded model, only its flags tell."""
     told = properties.get("default_generation_settings", {}).get("n_ctx")
     flagged = _flag(model, "--ctx-size") // max(_flag(model, "--parallel"), 1)
     return int(told or (model.get("meta") or {}).get("n_ctx") or flagged) or None

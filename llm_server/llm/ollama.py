@@ -13,13 +13,14 @@ from llm_server.errors import MALFORMED, BackendError, InvalidRequest
 from llm_server.features import Feature
 from llm_server.generation import Delta, Generation, Json, Kind
 from llm_server.generation_options import JsonOutput
-from llm_server.llm.base import Deltas, EngineInfo, EngineSettings, LLMBackend
+from llm_server.llm.base import Deltas, EngineInfo, LLMBackend
 from llm_server.llm.chunks import completion_logprobs
 from llm_server.llm.error_patterns import ErrorPatterns
-from llm_server.llm.kinds import kind_by_name, may_pass
+from llm_server.llm.listing import kind_by_name, may_pass
 from llm_server.llm.ollama_messages import as_call, call_schema, native_messages
-from llm_server.sampling import ANY, COUNT, FRACTION, INT32, Rule, Rules, translate
+from llm_server.sampling import INT32, Rule, Rules, translate, usual
 from llm_server.tasks import Embedding, Outputs
+from llm_server.wire.endpoint import EngineSettings
 from llm_server.wire.failures import EngineRefusal, status_in
 from llm_server.wire.framing import json_records
 
@@ -27,16 +28,10 @@ if TYPE_CHECKING:
     from llm_server.wire.transport import Transport
 
 RULES: Rules = {
-    "temperature": Rule(0),
-    "top_p": FRACTION,
-    "top_k": COUNT,
-    "min_p": FRACTION,
-    "typical_p": FRACTION,
+    **usual("temperature", "top_p", "top_k", "min_p", "typical_p", "presence_penalty"),
+    **usual("frequency_penalty", "seed"),
     "repetition_penalty": Rule(0.01, name="repeat_penalty"),
     "repetition_range": Rule(-1, INT32, "repeat_last_n"),
-    "presence_penalty": ANY,
-    "frequency_penalty": ANY,
-    "seed": Rule(0, INT32),
 }
 _ERROR_PATTERNS = ErrorPatterns(
     requests=r"must be of type|invalid format|invalid JSON schema|illegal base64|unknown format",
@@ -80,11 +75,12 @@ class OllamaBackend(LLMBackend):
         return False
 
     def probe(self) -> EngineInfo:
-        listed = {str(it["name"]): it for it in self.transport.call("/api/tags")["models"] or ()}
+        listed = {str(tag["name"]): tag for tag in self.transport.call("/api/tags")["models"] or ()}
         models = self._describe(listed)
         running = self.transport.call_if_there("/api/ps")
         loaded = {
-            it["name"]: it.get("context_length") for it in (running or {}).get("models") or ()
+            entry["name"]: entry.get("context_length")
+            for entry in (running or {}).get("models") or ()
         }
         for name in loaded.keys() & models.keys():
             model = models[name]
@@ -102,16 +98,13 @@ class OllamaBackend(LLMBackend):
             kinds={name: _kind(name, model) for name, model in models.items() if model.abilities},
             swaps_models=True,
             loaded=None if running is None else tuple(loaded),
-            remote=frozenset(name for name, it in listed.items() if it.get("remote_host")),
+            remote=frozenset(name for name, tag in listed.items() if tag.get("remote_host")),
         )
 
     def _describe(self, listed: dict[str, Json]) -> dict[str, _Model]:
         """Showing a model loads nothing."""
-        known = {
-            name: it
-            for name, it in self._models.items()
-            if name in listed and it.digest == listed[name].get("digest")
-        }
+        digests = {(name, tag.get("digest")) for name, tag in listed.items()}
+        known = {name: old for name, old in self._models.items() if (name, old.digest) in digests}
         deadline = time.monotonic() + _SHOWING_SECONDS
         for name in listed.keys() - known.keys():
             if time.monotonic() < deadline and (model := self._show(name, listed[name])):
@@ -120,7 +113,6 @@ class OllamaBackend(LLMBackend):
         return {name: known.get(name) or _Model() for name in listed}
 
     def _show(self, name: str, listed: Json) -> _Model | None:
-        """None if it is to be asked again."""
         model = _Model(listed.get("digest"))
         try:
             _fill_in(model, self.transport.call("/api/show", {"model": name}))
@@ -145,7 +137,7 @@ class OllamaBackend(LLMBackend):
             raise self.error_patterns.classify(error) from None
 
     def embed(self, batch: Embedding) -> Outputs:
-        if not all(isinstance(it, str) for it in batch.inputs):
+        if not all(isinstance(text, str) for text in batch.inputs):
             raise EngineRefusal("This model's engine takes text only, not token ids.")
         body: Json = {"model": batch.model, "input": batch.inputs, "truncate": batch.trim}
         if self.settings.context_size:
@@ -168,15 +160,12 @@ class OllamaBackend(LLMBackend):
                 delta.extra = {"reasoning": thought}
             if made := message.get("tool_calls"):  # each comes whole
                 numbered = [call | {"index": at} for at, call in enumerate(made, calls)]
-                delta.extra, calls = (
-                    (delta.extra or {}) | {"tool_calls": numbered},
-                    calls + len(made),
-                )
+                delta.extra = (delta.extra or {}) | {"tool_calls": numbered}
+                calls = calls + len(made)
             if scores := record.get("logprobs"):
                 scores = [{"top_logprobs": [], **score} for score in scores]
-                delta.logprobs = (
-                    {"content": scores} if is_chat else completion_logprobs(scores, offset)
-                )
+                in_chat = {"content": scores}
+                delta.logprobs = in_chat if is_chat else completion_logprobs(scores, offset)
                 offset += len(delta.text)
             if record.get("done"):
                 is_cut = record.get("done_reason") == "length"
@@ -189,26 +178,17 @@ class OllamaBackend(LLMBackend):
 
     def request_body(self, generation: Generation) -> Json:
         model, asked = self._models.get(generation.model) or _Model(), generation.options
-        options = translate(generation.samplers, self.rules) | {
-            "num_predict": generation.max_tokens
-        }
+        options = translate(generation.samplers, self.rules)
+        options["num_predict"] = generation.max_tokens
         if self.settings.context_size:  # otherwise its own stands: another would reload the model
             options["num_ctx"] = self.settings.context_size
-        body: Json = {
-            "model": generation.model,
-            "options": options,
-            "stream": True,
-            "truncate": False,
-            "shift": False,
-        }
+        body: Json = {"model": generation.model, "options": options, "stream": True}
+        body |= {"truncate": False, "shift": False}  # It would cut a long prompt in silence.
         if generation.messages is None:
             body |= {"prompt": generation.memory + generation.prompt, "raw": True}
             # Not in a chat, where they would cut reasoning short and replace the template's own.
-            options |= (
-                {"stop": generation.stop}
-                if generation.stop and self.stops_itself(generation)
-                else {}
-            )
+            if generation.stop and self.stops_itself(generation):
+                options["stop"] = generation.stop
         else:
             body["messages"] = native_messages(generation.messages)
             body |= {"tools": asked.tools.callable} if asked.tools and asked.tools.callable else {}
@@ -232,7 +212,7 @@ def _fill_in(model: _Model, shown: Json) -> None:
 
 
 def _kind(name: str, model: _Model) -> Kind:
-    """It calls a reranker an embedding model, and gives vectors that mean nothing."""
+    """Ollama calls a reranker an embedding model, and gives vectors that mean nothing."""
     if model.can("completion"):
         return "chat"
     return "rerank" if kind_by_name(name) == "rerank" else "embedding"

@@ -18,20 +18,15 @@ def native_messages(messages: list[Message]) -> list[Json]:
     names: dict[object, object] = {}  # of the tools that were called, by the call's id
     native = []
     for message in messages:
-        fields: Json = {
-            "role": message["role"],
-            "content": content_text(message),
-        }
+        fields: Json = {"role": message["role"], "content": content_text(message)}
         fields["images"] = [_image(part) for part in media_in([message])]
         fields["thinking"] = message.get("reasoning") or message.get("reasoning_content")
         fields["tool_calls"] = [_call(call) for call in message.get("tool_calls") or ()]
         names |= {call["id"]: call["function"]["name"] for call in fields["tool_calls"]}
         if call_id := message.get("tool_call_id"):
-            fields |= {
-                "tool_call_id": call_id,
-                "tool_name": names.get(call_id) or message.get("name"),
-            }
-        native.append({name: it for name, it in fields.items() if it or name == "content"})
+            fields["tool_call_id"] = call_id
+            fields["tool_name"] = names.get(call_id) or message.get("name")
+        native.append({name: value for name, value in fields.items() if value or name == "content"})
     return native
 
 
@@ -71,7 +66,7 @@ def _image(part: ContentPart) -> str:
 
 
 def _call(call: Json) -> Json:
-    """It wants arguments as an object. Broken ones, which a model may have made, are left out."""
+    """Ollama wants arguments as an object. Broken ones, which a model may write, are left out."""
     arguments = function_of(call).get("arguments")
     if not isinstance(arguments, dict):
         arguments = arguments_of(str(arguments))

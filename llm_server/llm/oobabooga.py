@@ -7,42 +7,23 @@ from llm_server.errors import BackendError
 from llm_server.generation import Json
 from llm_server.llm.base import EngineInfo
 from llm_server.llm.prompt_only import Pieces, PromptOnlyBackend
-from llm_server.sampling import ANY, COUNT, FRACTION, INT32, Rule, Rules
+from llm_server.sampling import INT32, Rule, Rules, usual
 from llm_server.wire.failures import ConnectError
 
 _USUAL_CONTEXT = 2048  # unless a request names another, it silently cuts every prompt to fit this
 
 RULES: Rules = {
-    "temperature": Rule(0),
-    "top_p": FRACTION,
-    "top_k": COUNT,
-    "min_p": FRACTION,
-    "top_a": FRACTION,
+    **usual("temperature", "top_p", "top_k", "min_p", "top_a", "tfs", "epsilon_cutoff"),
+    **usual("eta_cutoff", "repetition_penalty", "encoder_repetition_penalty"),
+    **usual("no_repeat_ngram_size", "presence_penalty", "frequency_penalty", "mirostat_tau"),
+    **usual("mirostat_eta", "penalty_alpha", "guidance_scale", "negative_prompt", "num_beams"),
+    **usual("length_penalty", "early_stopping", "do_sample", "seed", "add_bos_token"),
+    **usual("skip_special_tokens"),
     "typical_p": Rule(0.01, 1),
-    "tfs": FRACTION,
-    "epsilon_cutoff": Rule(0),
-    "eta_cutoff": Rule(0),
-    "repetition_penalty": Rule(0.01),
     "repetition_range": Rule(0, INT32, "repetition_penalty_range"),
-    "encoder_repetition_penalty": Rule(0.01),
-    "no_repeat_ngram_size": COUNT,
-    "presence_penalty": ANY,
-    "frequency_penalty": ANY,
     "mirostat": Rule(0, 2, "mirostat_mode"),
-    "mirostat_tau": Rule(0),
-    "mirostat_eta": Rule(0),
-    "penalty_alpha": Rule(0),
-    "guidance_scale": ANY,
-    "negative_prompt": ANY,
-    "num_beams": Rule(1),
-    "length_penalty": ANY,
-    "early_stopping": ANY,
-    "do_sample": ANY,
-    "seed": Rule(0, INT32),
     "min_tokens": Rule(0, INT32, "min_length"),
     "ignore_eos": Rule(name="ban_eos_token"),
-    "add_bos_token": ANY,
-    "skip_special_tokens": ANY,
     "grammar": Rule(name="grammar_string"),
 }
 

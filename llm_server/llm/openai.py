@@ -4,16 +4,15 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from llm_server.errors import BackendError, InvalidRequest
-from llm_server.features import Feature
 from llm_server.generation import Generation, Json, Kind
-from llm_server.llm.base import Deltas, EngineInfo, EngineSettings, LLMBackend, Workaround, without
-from llm_server.llm.batches import as_probabilities, scores_in, vectors_in
+from llm_server.llm.base import Deltas, EngineInfo, LLMBackend, Workaround, without
 from llm_server.llm.chunks import read_chunks
-from llm_server.llm.kinds import kind_by_trial
-from llm_server.llm.listing import context_sizes, is_llama_swap, listed_models
+from llm_server.llm.listing import context_sizes, is_llama_swap, kind_by_trial, listed_models
 from llm_server.sampling import ANY, INT64, Rule, Rules, translate
 from llm_server.tasks import Batch, Embedding, Outputs, Rerank
+from llm_server.text.batches import as_probabilities, scores_in, vectors_in
 from llm_server.text.openai_options import option_fields
+from llm_server.wire.endpoint import EngineSettings
 from llm_server.wire.failures import EngineRefusal
 
 if TYPE_CHECKING:
@@ -56,19 +55,8 @@ class OpenAIBackend(LLMBackend):
     mode = "openai"
     rules = RULES
     # What OpenAI's API has. An engine that lacks one of these is taken to refuse it.
-    supports: ClassVar[frozenset[Feature]] = frozenset(
-        {
-            "tools",
-            "forced_tool",
-            "images",
-            "audio",
-            "choices",
-            "schema",
-            "logprobs",
-            "echo",
-            "suffix",
-        }
-    )
+    supports = frozenset({"tools", "forced_tool", "images", "audio", "choices", "schema"})
+    supports |= {"logprobs", "echo", "suffix"}
     max_stop_strings: ClassVar[float] = 4
     stream_options: ClassVar[Json] = {"include_usage": True}
     trimming: ClassVar[Json] = {}  # the fields that have it cut a batch's long inputs itself
@@ -130,7 +118,7 @@ class OpenAIBackend(LLMBackend):
         return False
 
     def kinds_of(self, info: EngineInfo, if_both: Kind) -> dict[str, Kind]:
-        """Each is asked until it has answered. An engine that would have to load it is not."""
+        """Each model is tried until it has answered, unless the engine would have to load it."""
         models = info.contexts
         for model in () if self.settings.swaps_models or info.swaps_models else models:
             if model not in self._kinds:
@@ -178,7 +166,7 @@ class OpenAIBackend(LLMBackend):
         return as_probabilities(scores) if self.gives_logits(batch.model) else scores
 
     def gives_logits(self, model: str) -> bool:
-        """Whether its scores are raw. Clients' thresholds expect 0 to 1."""
+        """Tells whether its scores are raw. Clients' thresholds expect 0 to 1."""
         return model in self._gives_logits
 
     def _pool(self, route: str, batch: Batch, body: Json) -> Any:

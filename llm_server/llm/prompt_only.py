@@ -19,7 +19,7 @@ class PromptOnlyBackend(LLMBackend):
 
     @abstractmethod
     def pieces(self, body: Json, max_tokens: int) -> Pieces:
-        """The new text for `body`, which holds the prompt and samplers, a token at a time."""
+        """Yields the new text a token at a time. `body` holds the prompt and the samplers."""
 
     def recognises(self, listed: list[Json] | None) -> bool:
         with suppress(BackendError, *MALFORMED):

@@ -5,21 +5,16 @@ from dataclasses import replace
 
 from llm_server.generation import Json, Kind
 from llm_server.llm.base import EngineInfo, Load
-from llm_server.llm.kinds import kind_by_name
+from llm_server.llm.listing import kind_by_name
 from llm_server.llm.openai import OpenAIBackend
-from llm_server.llm.vllm_like import VLLMLikeBackend
-from llm_server.sampling import ANY, COUNT, FRACTION, Rule, Rules
+from llm_server.llm.vllm import VLLMLikeBackend
+from llm_server.sampling import Rule, Rules, usual
 
 RULES: Rules = {
     **OpenAIBackend.rules,
-    "temperature": Rule(0),
-    "top_k": COUNT,
-    "min_p": FRACTION,
+    **usual("temperature", "top_k", "min_p", "min_tokens", "ignore_eos", "skip_special_tokens"),
+    **usual("stop_token_ids"),
     "repetition_penalty": Rule(0.01, 2),
-    "min_tokens": COUNT,
-    "ignore_eos": ANY,
-    "skip_special_tokens": ANY,
-    "stop_token_ids": ANY,
     "grammar": Rule(name="ebnf"),
 }
 # Its own default is in the thousands, far more than its memory holds. Then slots are learned.
@@ -30,16 +25,12 @@ class SGLangBackend(VLLMLikeBackend):
     mode = "sglang"
     rules = RULES
     # It ignores `suffix` unless it was started with a template for that, which it does not tell.
-    supports = OpenAIBackend.supports - {"suffix"} | {
-        "video",
-        "grammar",
-        "prefill",
-        "template_options",
-    }
+    supports = OpenAIBackend.supports - {"suffix"}
+    supports |= {"video", "grammar", "prefill", "template_options"}
     max_stop_strings = math.inf
 
     def probe(self) -> EngineInfo:
-        """Not by `/health`, which generates a token."""
+        """SGLang's `/health` generates a token, so it is not used."""
         info, call = super().probe(), self.transport.call_if_there
         slots = sum(int(rank["max_running_requests"]) for rank in self._loads())
         kinds: dict[str, Kind] = {}
@@ -53,7 +44,7 @@ class SGLangBackend(VLLMLikeBackend):
         if not (ranks := self._loads()):
             return None
         running, waiting = (
-            sum(int(it[f"num_{kind}_reqs"]) for it in ranks) for kind in ("running", "waiting")
+            sum(int(rank[f"num_{kind}_reqs"]) for rank in ranks) for kind in ("running", "waiting")
         )
         return Load(running, waiting)
 

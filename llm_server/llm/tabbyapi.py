@@ -7,36 +7,22 @@ from llm_server.features import Feature
 from llm_server.generation import Generation, Json
 from llm_server.llm.base import EngineInfo
 from llm_server.llm.openai import OpenAIBackend
-from llm_server.sampling import ANY, COUNT, FRACTION, Rule, Rules
+from llm_server.sampling import COUNT, Rule, Rules, usual
 from llm_server.wire.failures import NoChatTemplate
 
 RULES: Rules = {
+    **usual("top_p", "top_k", "min_p", "top_a", "tfs", "repetition_penalty", "mirostat_tau"),
+    **usual("mirostat_eta", "xtc_probability", "xtc_threshold", "dry_multiplier", "dry_base"),
+    **usual("dry_allowed_length", "dry_sequence_breakers", "min_tokens", "add_bos_token"),
+    **usual("logit_bias", "banned_strings"),
     "temperature": Rule(0, 10),
-    "top_p": FRACTION,
-    "top_k": COUNT,
-    "min_p": FRACTION,
-    "top_a": FRACTION,
     "typical_p": Rule(0.01, 1, "typical"),
-    "tfs": FRACTION,
-    "repetition_penalty": Rule(0.01),
     "repetition_range": Rule(-1, COUNT.high),
     "presence_penalty": Rule(0),
     "frequency_penalty": Rule(0),
     "mirostat": Rule(0, 2, "mirostat_mode"),
-    "mirostat_tau": Rule(0),
-    "mirostat_eta": Rule(0),
-    "xtc_probability": FRACTION,
-    "xtc_threshold": FRACTION,
-    "dry_multiplier": Rule(0),
-    "dry_base": Rule(1),
-    "dry_allowed_length": COUNT,
     "dry_penalty_last_n": Rule(0, COUNT.high, "dry_range"),
-    "dry_sequence_breakers": ANY,
-    "min_tokens": COUNT,
     "ignore_eos": Rule(name="ban_eos_token"),
-    "add_bos_token": ANY,
-    "logit_bias": ANY,
-    "banned_strings": ANY,
     "grammar": Rule(name="grammar_string"),
 }
 _OPENING_TOKENS = 8  # of the assistant's turn, which its count of a chat leaves out
@@ -46,23 +32,13 @@ class TabbyAPIBackend(OpenAIBackend):
     mode = "tabbyapi"
     rules = RULES
     default_slots = 1
-    supports = frozenset(
-        {
-            "tools",
-            "images",
-            "choices",
-            "schema",
-            "grammar",
-            "logprobs",
-            "prefill",
-            "template_options",
-        }
-    )
+    supports = OpenAIBackend.supports - {"forced_tool", "audio", "echo", "suffix"}
+    supports |= {"grammar", "prefill", "template_options"}
     max_stop_strings = math.inf
     _has_template = True
 
     def probe(self) -> EngineInfo:
-        """Its list may hold every folder, but only the loaded model ever answers."""
+        """The list may hold every model folder, but only the loaded model ever answers."""
         loaded = self.transport.call_if_there("/v1/model") or {}
         own = loaded.get("parameters") or {}
         properties = self.transport.call_if_there("/props") or {}
@@ -70,18 +46,12 @@ class TabbyAPIBackend(OpenAIBackend):
         if len(names) > 1 and not self.settings.model:
             raise BackendError("does not say which of its models is loaded, so `model` must")
         self._has_template = properties.get("chat_template") != ""
-        context = own.get("max_seq_len") or properties.get("default_generation_settings", {}).get(
-            "n_ctx"
-        )
+        defaults = properties.get("default_generation_settings", {})
+        context = own.get("max_seq_len") or defaults.get("n_ctx")
         slots = own.get("max_batch_size") or properties.get("total_slots")
-        unsupported: frozenset[Feature] = frozenset(
-            ["images"] if own.get("use_vision") is False else []
-        )
-        return EngineInfo(
-            dict.fromkeys(names, context and int(context)),
-            slots and int(slots),
-            dict.fromkeys(names, unsupported),
-        )
+        unsupported = frozenset[Feature](["images"] if own.get("use_vision") is False else [])
+        contexts = dict.fromkeys(names, context and int(context))
+        return EngineInfo(contexts, slots and int(slots), dict.fromkeys(names, unsupported))
 
     def tokenize(self, model: str, text: str) -> list[int] | None:
         return self._tokens(text, add_bos_token=False)

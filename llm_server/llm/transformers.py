@@ -8,7 +8,7 @@ from llm_server.llm.listing import is_llama_swap
 from llm_server.llm.openai import OpenAIBackend
 from llm_server.sampling import Rules
 
-RULES: Rules = {name: it for name, it in OpenAIBackend.rules.items() if name != "presence_penalty"}
+RULES: Rules = without("presence_penalty")(dict(OpenAIBackend.rules))
 
 _GREETING = {"role": "user", "content": "Hi"}
 _BLACK_SQUARE = (
@@ -31,7 +31,8 @@ class TransformersBackend(OpenAIBackend):
     _honoured: frozenset[tuple[str, Feature]] = frozenset()  # with the name of each model
 
     def generate(self, generation: Generation) -> Deltas:
-        """It drops the tools and images that a model cannot read, so each is tried once first."""
+        """The engine drops tools and images that a model cannot read, so each is tried once
+        first."""
         for feature in generation.features() & _SAMPLES.keys():
             if (model := generation.model, feature) not in self._honoured:
                 if self._count(model, _SAMPLES[feature]) <= self._count(model, {}):
@@ -44,11 +45,11 @@ class TransformersBackend(OpenAIBackend):
         return int(self.transport.call("/v1/chat/completions", body)["usage"]["prompt_tokens"])
 
     def recognises(self, listed: list[Json] | None) -> bool:
-        """It tells of each model whether it is loaded, and has a health route."""
+        """This engine says of each model whether it is loaded, and has a health route."""
         if not listed or is_llama_swap(listed):
             return False
-        states = (it.get("status") for it in listed)
-        tells = all(it in ({"value": "loaded"}, {"value": "unloaded"}) for it in states)
+        states = (model.get("status") for model in listed)
+        tells = all(state in ({"value": "loaded"}, {"value": "unloaded"}) for state in states)
         return tells and self.transport.call_if_there("/health") == {"status": "ok"}
 
     def needs_do_sample(self, generation: Generation) -> bool:

@@ -1,18 +1,21 @@
 """vLLM's OpenAI-compatible server."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, islice
 from typing import ClassVar
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from llm_server.features import FEATURES
 from llm_server.generation import Generation, Json
 from llm_server.llm.base import Deltas, EngineInfo, Load, Workaround, without
 from llm_server.llm.chunks import delta_of
 from llm_server.llm.error_patterns import ErrorPatterns
-from llm_server.llm.gauges import read_gauges
 from llm_server.llm.openai import WORKAROUNDS, OpenAIBackend
-from llm_server.llm.vllm_like import VLLMLikeBackend
-from llm_server.sampling import ANY, COUNT, FRACTION, Rule, Rules
+from llm_server.sampling import Rule, Rules, usual
+from llm_server.text.openai_options import option_fields
 
 _WORKAROUNDS = WORKAROUNDS | {
     # An id outside the vocabulary means that the preset was made for another model, so its other
@@ -39,20 +42,48 @@ _MAX_BAD_WORD_TOKENS = 1024
 
 RULES: Rules = {
     **OpenAIBackend.rules,
-    "top_k": COUNT,
-    "min_p": FRACTION,
-    "repetition_penalty": Rule(0.01),
-    "min_tokens": COUNT,
-    "ignore_eos": ANY,
-    "skip_special_tokens": ANY,
-    "spaces_between_special_tokens": ANY,
+    **usual("top_k", "min_p", "repetition_penalty", "min_tokens", "ignore_eos"),
+    **usual("skip_special_tokens", "spaces_between_special_tokens", "stop_token_ids", "grammar"),
+    **usual("num_beams", "length_penalty"),
     "add_bos_token": Rule(name="add_special_tokens"),
-    "stop_token_ids": ANY,
     "banned_strings": Rule(name="bad_words"),
-    "grammar": ANY,
-    "num_beams": Rule(1),
-    "length_penalty": ANY,
 }
+
+
+_CONTINUING_FIELDS = ("continue_final_message", "add_generation_prompt")
+_TEMPLATE_FIELDS = ("tools", "chat_template_kwargs", *_CONTINUING_FIELDS)
+
+
+class VLLMLikeBackend(OpenAIBackend):
+    """What vLLM and SGLang share: their tokenizer route, and options for the chat template."""
+
+    names_stop = True
+
+    def tokenize(self, model: str, text: str) -> list[int] | None:
+        return self._tokens({"model": model, "prompt": text, "add_special_tokens": False})
+
+    def count_prompt(self, generation: Generation) -> int | None:
+        if generation.messages is None:
+            body: Json = {"prompt": generation.memory + generation.prompt}
+        else:
+            body = {k: v for k, v in option_fields(generation).items() if k in _TEMPLATE_FIELDS}
+            body["messages"] = generation.messages
+        tokens = self._tokens({"model": generation.model, **body})
+        return None if tokens is None else len(tokens)
+
+    def _tokens(self, body: Json) -> list[int] | None:
+        answer = self.transport.call_if_there("/tokenize", body)
+        return None if answer is None else list(answer["tokens"])
+
+    def request_body(self, generation: Generation) -> Json:
+        body = super().request_body(generation)
+        if generation.cache_salt:
+            body["cache_salt"] = generation.cache_salt
+        if body.get("top_k") == 0:
+            body["top_k"] = -1  # "off" in every release; 0 only in recent ones
+        if "min_tokens" in body:
+            body["min_tokens"] = min(body["min_tokens"], generation.max_tokens)
+        return body
 
 
 class VLLMBackend(VLLMLikeBackend):
@@ -77,9 +108,8 @@ class VLLMBackend(VLLMLikeBackend):
         return Load(int(running), int(waiting), queries or 0, hits or 0)
 
     def generate(self, generation: Generation) -> Deltas:
-        return (
-            self._beam_search(generation) if generation.uses_beams else super().generate(generation)
-        )
+        generate = self._beam_search if generation.uses_beams else super().generate
+        return generate(generation)
 
     def _beam_search(self, generation: Generation) -> Deltas:
         """vLLM cannot stream beams, and returns them all, best first."""
@@ -111,7 +141,18 @@ class VLLMBackend(VLLMLikeBackend):
 
 
 def _bad_words(words: list[str]) -> list[str]:
-    """As many as surely fit. Each counts twice, once with a blank, at up to a token a byte."""
+    """Returns as many as surely fit. Each counts twice, with and without a leading blank."""
     words = [word for word in words if word.strip()][: _MAX_BAD_WORDS // 2]
     totals = accumulate(2 * len(word.encode()) + 1 for word in words)
     return words[: sum(total <= _MAX_BAD_WORD_TOKENS for total in totals)]
+
+
+def read_gauges(page: bytes, names: Sequence[str]) -> list[float | None]:
+    # The page is long and the parser slow, so it gets only the lines that matter.
+    wanted = rf"(?m)^(?:{'|'.join(map(re.escape, names))})[ {{].*"
+    lines = "\n".join(re.findall(wanted, page.decode(errors="replace")))
+    sums: dict[str, float] = {}
+    for family in text_string_to_metric_families(lines):
+        for sample in family.samples:
+            sums[sample.name] = sums.get(sample.name, 0) + sample.value
+    return [sums.get(name) for name in names]

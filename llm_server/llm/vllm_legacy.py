@@ -6,22 +6,16 @@ from llm_server.errors import BackendError, ContextTooLong
 from llm_server.generation import Generation, Json
 from llm_server.llm.base import EngineInfo
 from llm_server.llm.prompt_only import Pieces, PromptOnlyBackend
-from llm_server.sampling import ANY, COUNT, Rule, Rules
+from llm_server.sampling import Rule, Rules, usual
 from llm_server.text.fitting import estimate_tokens
 from llm_server.wire.framing import json_records
 
 RULES: Rules = {
-    "temperature": Rule(0),
+    **usual("temperature", "top_k", "ignore_eos", "skip_special_tokens", "stop_token_ids"),
+    **usual("num_beams", "length_penalty", "early_stopping"),
     "top_p": Rule(1e-6, 1),
-    "top_k": COUNT,
     "presence_penalty": Rule(-2, 2),
     "frequency_penalty": Rule(-2, 2),
-    "ignore_eos": ANY,
-    "skip_special_tokens": ANY,
-    "stop_token_ids": ANY,
-    "num_beams": Rule(1),
-    "length_penalty": ANY,
-    "early_stopping": ANY,
 }
 
 

@@ -4,8 +4,7 @@ import time
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from llm_server.cluster.backend import Backend
-from llm_server.cluster.backend_stats import BackendStats, Changes
+from llm_server.cluster.backend import Backend, BackendStats, Changes
 from llm_server.generation import Json
 
 # "answering" is of one that had hung. "blameless" takes back a failure that the request caused.
@@ -49,7 +48,6 @@ class Observation(NamedTuple):
 
 
 def stats_of(record: Json, now: float) -> BackendStats:
-    """See lua/lib/backends.lua."""
     speed = record.get("speed") or {}
     # The engine's own count, where it keeps one, knows of evictions and of shared presets.
     expected_hits = speed["cached"] / speed["read"] if speed.get("read") else None

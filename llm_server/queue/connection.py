@@ -18,7 +18,7 @@ from redis.backoff import NoBackoff
 from redis.connection import AbstractConnection
 from redis.retry import Retry
 
-from llm_server.util.redis_version import REDIS_LAYOUT
+from llm_server.queue import REDIS_LAYOUT
 
 TIMEOUT_SECONDS = 2.0
 
@@ -110,7 +110,6 @@ class RedisClient:
                 answer.set(answers[at] if answers else QueueUnavailable("the call was cut short"))
 
     def _round_trip(self, commands: list[Command]) -> list[Any]:
-        """An answer or an error for each."""
         if not self._in_use.acquire(timeout=2 * TIMEOUT_SECONDS):
             return [QueueUnavailable("every connection is busy") for _ in commands]
         connection = self._idle.pop() if self._idle else self.new()

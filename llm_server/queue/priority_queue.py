@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import orjson
 
 from llm_server.generation import Json
+from llm_server.queue import REDIS_LAYOUT
 from llm_server.queue.backends import HealthEvent, Observation, Registration
 from llm_server.queue.connection import QueueUnavailable, RedisClient
 from llm_server.queue.snapshot import QueueSnapshot, pairs
 from llm_server.queue.ticket import Limits, Release, Ticket
-from llm_server.util.redis_version import REDIS_LAYOUT
 
 
 class AdmitResult(NamedTuple):
@@ -37,12 +37,9 @@ class PriorityQueue:
     def __init__(self, redis: RedisClient, lease: float = 10) -> None:
         self.owner = redis.owner
         self.grace = 0.4 * lease  # Every live process beats within this time.
+        self.beat_seconds = self.grace / 2
         self._lease = lease
         self._run = redis.run
-
-    @property
-    def beat_seconds(self) -> float:
-        return self.grace / 2
 
     def admit(self, ticket: Ticket, limits: Limits, today: str = "") -> AdmitResult:
         return AdmitResult(*self._run("admit", orjson.dumps(ticket), orjson.dumps(limits), today))
@@ -52,7 +49,7 @@ class PriorityQueue:
         return AdmitResult(*found) if found else None
 
     def use_of(self, key: str, today: str) -> Use | None:
-        """None if the key must be seeded first."""
+        """Returns None if the key's totals must first be loaded from SQL."""
         found = self._run("quota_use", key, today)
         return Use(*found) if found else None
 
@@ -86,7 +83,7 @@ class PriorityQueue:
         self._run("report_shared_context", backend, model, context)
 
     def observe(self, backend: str, every: float, silent: int, overdue: int) -> Observation | None:
-        """None if it is not this process's turn to sample the backend."""
+        """Returns None if it is not this process's turn to sample the backend."""
         found = self._run("observe", self.owner, backend, every, silent, overdue)
         return Observation(*found) if found else None
 
@@ -98,7 +95,7 @@ class PriorityQueue:
     def beat(
         self, throughput: Mapping[str, Sequence[float]], list_tickets: bool = True
     ) -> dict[str, str] | None:
-        """This process's tickets and their backends, or None if it has to restore them."""
+        """Returns this process's tickets and their backends, or None if it has to restore them."""
         arguments = (self._lease, self.grace, orjson.dumps(throughput), int(list_tickets))
         owned = self._run("beat", self.owner, *arguments)
         return None if owned is None else pairs(owned)

@@ -14,7 +14,7 @@ from llm_server.queue.messaging import Messaging
 
 # Orders, to which a process that has obeyed gives one entry.
 CHANGED: Json = {"changed": True}  # read SQL again
-LOANS: Json = {"loans": True}  # read the roster of lent GPUs again
+LOANS: Json = {"loans": True}  # read the registry of lent GPUs again
 FLUSH: Json = {"flush": True}  # empty the journal
 CONFIRM_SECONDS = 5
 

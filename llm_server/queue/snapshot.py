@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from llm_server.cluster.backend_stats import BackendStats
+from llm_server.cluster.backend import BackendStats
 from llm_server.queue.backends import stats_of
 from llm_server.queue.ticket import Capacity
 
@@ -26,7 +26,6 @@ class Throughput(NamedTuple):
 
     @property
     def tokens_per_second(self) -> float:
-        """Of one reply."""
         return self.tokens / self.seconds if self.seconds else 0
 
 
@@ -57,7 +56,7 @@ class QueueSnapshot:
         for told in map(orjson.loads, expected):
             if (age := float(now) - told["at"]) < _STALE_SECONDS:
                 for backend, seconds in told["seconds"].items():
-                    snapshot.ends.setdefault(backend, []).extend(it - age for it in seconds)
+                    snapshot.ends.setdefault(backend, []).extend(left - age for left in seconds)
         snapshot.waiting.update({model: int(n) for model, n in pairs(waiting).items()})
         for order in orders:
             snapshot.positions.update(zip(order, count(1)))
@@ -65,24 +64,22 @@ class QueueSnapshot:
         return snapshot
 
     def wait(self, model: str, position: int, slots: int) -> float:
-        """Seconds until that place in line is served, if slots go on freeing as they have been."""
-        return (
-            position * self.throughput.get(model, Throughput()).seconds_per_request / max(slots, 1)
-        )
+        """Returns seconds until that place in line is served, if slots go on freeing as they have
+        been."""
+        seconds = self.throughput.get(model, Throughput()).seconds_per_request
+        return position * seconds / max(slots, 1)
 
     def wait_on(self, backends: Capacity, model: str, position: int) -> float:
-        """The same, from the speed of each of these backends, where that has been measured."""
+        """Estimates the wait from the measured speed of these backends."""
         usual = self.wait(model, 1, 1)
-        holds = (
-            (slots, self.backend_stats.get(backend, BackendStats())) for backend, slots in backends
-        )
-        rate = sum(slots / max(it.seconds_per_request or usual, 1e-3) for slots, it in holds)
+        holds = ((slots, self.backend_stats.get(name, BackendStats())) for name, slots in backends)
+        rate = sum(slots / max(stats.seconds_per_request or usual, 1e-3) for slots, stats in holds)
         if rate and (by_progress := self._wait_by_progress(backends, position, rate)):
             return by_progress
         return position / rate if rate else position * usual
 
     def _wait_by_progress(self, backends: Capacity, position: int, rate: float) -> float | None:
-        """Where it is known of every slot when its reply should end."""
+        """Estimates the wait from the running replies, if the end of each can be foreseen."""
         slots = sum(dict(backends).values())
         ends = sorted(end for backend, _ in backends for end in self.ends.get(backend, ()))
         if len(ends) < slots or position < 1:

@@ -55,8 +55,6 @@ class Limits:
 
 @dataclass(slots=True)
 class AttemptStats:
-    """How a backend did on a ticket. Times are in seconds from its start."""
-
     first_token: float
     seconds: float
     tokens: int

@@ -1,17 +1,21 @@
 """The bytes that requests hold in this process, from their first byte to the end of their reply."""
 
 import contextlib
+import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from itertools import chain
+from typing import Any
 
 import gevent
 from gevent.lock import Semaphore
 
 from llm_server.config.live import LiveConfig
 from llm_server.errors import TooManyRequests, Unavailable
-from llm_server.util.counters import add_to
+from llm_server.generation import Generation
+from llm_server.text.openai_options import option_fields
 from llm_server.util.deadlines import yield_to_loop
 
 _LARGE = 256 << 10
@@ -20,6 +24,13 @@ _STANDSTILL_SECONDS = 1
 _MAX_WAIT_SECONDS = 20
 _POLL_SECONDS = 0.02
 _AT_ONCE = contextlib.nullcontext()
+
+
+def add_to(counts: Counter[str], name: str, change: int) -> int:
+    """Returns the sum. A name at zero is forgotten."""
+    if count := counts.pop(name, 0) + change:
+        counts[name] = count
+    return count
 
 
 class ByteBudget:
@@ -34,8 +45,6 @@ class ByteBudget:
 
 
 class Reservation:
-    """One request's part of the budget."""
-
     __slots__ = ("_announced", "_budget", "_is_unsettled", "_network", "size")
 
     def __init__(self, budget: ByteBudget, network: str) -> None:
@@ -98,9 +107,8 @@ class Reservation:
         budget, network = self._budget, self._network
         limit = budget.config.settings.max_address_bytes
         began = moved_at = time.monotonic()
-        while (
-            others := budget.by_network.get(network, 0) - self._announced
-        ) and others + size > limit:
+        held = budget.by_network
+        while (others := held.get(network, 0) - self._announced) and others + size > limit:
             moves = budget.moves[network]
             gevent.sleep(_POLL_SECONDS)
             now = time.monotonic()
@@ -119,3 +127,26 @@ class Reservation:
             else:
                 del budget.moves[self._network]
             self.size, self._announced = size, announced
+
+
+_MANY = 50_000
+
+
+def footprint(generation: Generation) -> int:
+    parts = [generation.prompt, generation.memory, generation.messages, generation.batch]
+    return size_of([*parts, option_fields(generation), generation.samplers, list(generation.stop)])
+
+
+def size_of(value: object, pause: Callable[[], None] = lambda: None) -> int:
+    """Measures parsed JSON, which can take forty times the memory of its text."""
+    size = 0
+    level: list[Any] = [value]
+    while level:
+        objects = [item for item in level if type(item) is dict]
+        arrays = [item for item in level if type(item) is list]
+        names = set(chain.from_iterable(objects))  # the parsers share those that repeat
+        size += sum(map(sys.getsizeof, chain(level, names)))
+        level = list(chain.from_iterable(chain(arrays, map(dict.values, objects))))
+        if len(level) > _MANY:
+            pause()
+    return size

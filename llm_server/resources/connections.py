@@ -15,8 +15,8 @@ from greenlet import getcurrent, greenlet
 
 from llm_server.accounts.addresses import is_within, parse_address
 from llm_server.config.live import LiveConfig
+from llm_server.resources.byte_budget import add_to
 from llm_server.util import fd_limits
-from llm_server.util.counters import add_to
 
 _YOUNG_SECONDS = 0.5  # for which a request may still be on its way
 _CROWDED = 0.95
@@ -49,7 +49,8 @@ class ClientConnections:
         return len(self._open)
 
     def admit(self, client: socket.socket, peer: str) -> bool:
-        """False if its address has too many that are not idle. `forget` must follow either way."""
+        """Returns False if the address has too many busy connections. `forget` must follow
+        anyway."""
         settings, found = self._config.settings, parse_address(peer)
         network = found[2] if found and not is_within(found[0], settings.trusted_proxies) else ""
         self._open[getcurrent()] = _Connection(client, network)
@@ -59,7 +60,7 @@ class ClientConnections:
         self.note_idle()
         if not network or self._by_network[network] <= settings.max_connections_per_ip:
             return True
-        own = next(self._quiet_for(_YOUNG_SECONDS, lambda it: it.network == network), None)
+        own = next(self._quiet_for(_YOUNG_SECONDS, lambda idle: idle.network == network), None)
         if own:
             self._close(own)
         return bool(own)
@@ -70,7 +71,8 @@ class ClientConnections:
         self._head_bytes -= connection.head_bytes
 
     def has_room_for_head(self, size: int) -> bool:
-        """Its largest counts until it closes: gunicorn keeps a request while it awaits the next."""
+        """A connection's largest head counts until it closes, since gunicorn keeps the last
+        request."""
         connection = self._open[getcurrent()]
         if (more := size - _ORDINARY_HEAD - connection.head_bytes) > 0:
             if self._head_bytes + more > _MAX_HEAD_BYTES:
@@ -80,12 +82,9 @@ class ClientConnections:
         return True
 
     def note_idle(self, has_been_answered: bool = False) -> None:
-        """It waits for its client."""
         if connection := self._open.get(serving := getcurrent()):
-            connection.idle_since, connection.has_been_answered = (
-                time.monotonic(),
-                has_been_answered,
-            )
+            connection.idle_since = time.monotonic()
+            connection.has_been_answered = has_been_answered
             self._idle.pop(serving, None)
             self._idle[serving] = connection
 
@@ -93,30 +92,26 @@ class ClientConnections:
         self._idle.pop(getcurrent(), None)
 
     def make_room(self) -> None:
-        """Near the file limit, close those that have been idle for longest."""
         if (surplus := self._staying - int(self.most * _CROWDED)) > 0:
             for connection in list(islice(self._quiet_for(_YOUNG_SECONDS, bool), surplus)):
                 self._close(connection)
 
     def close_answered(self, seconds: float) -> None:
-        """Those that have had their answer and have said nothing since, for that long."""
-        for connection in list(self._quiet_for(seconds, lambda it: it.has_been_answered)):
+        """Closes connections that have been silent for that long since their answer."""
+        for connection in list(self._quiet_for(seconds, lambda idle: idle.has_been_answered)):
             self._close(connection)
 
     def _quiet_for(
         self, seconds: float, among: Callable[[_Connection], bool]
     ) -> Iterator[_Connection]:
         before = time.monotonic() - seconds
-        for it in takewhile(lambda it: it.idle_since <= before, self._idle.values()):
-            if (
-                among(it)
-                and not it.is_closing
-                and not fd_limits.has_unread_bytes(it.socket.fileno())
-            ):
-                yield it
+        for connection in takewhile(lambda idle: idle.idle_since <= before, self._idle.values()):
+            may_close = among(connection) and not connection.is_closing
+            if may_close and not fd_limits.has_unread_bytes(connection.socket.fileno()):
+                yield connection
 
     def _close(self, connection: _Connection) -> None:
-        """Its greenlet then reads the end, and finishes by itself."""
+        """The connection's greenlet then reads the end, and finishes by itself."""
         self._uncount(connection)
         with contextlib.suppress(OSError, ValueError):  # it has just closed
             # Through its own object, gevent would raise in the reader, and gunicorn log that.

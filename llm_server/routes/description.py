@@ -66,9 +66,8 @@ def generating(replies: Mapping[str, object], request: type[BaseModel], example:
 
 
 def counting(reply: object, request: type[BaseModel], example: Json) -> Operation:
-    return Operation(
-        {JSON: reply}, (400, 401, 404, 408, 413, 415, 429, 503), request, example=example
-    )
+    refusals = (400, 401, 404, 408, 413, 415, 429, 503)
+    return Operation({JSON: reply}, refusals, request, example=example)
 
 
 def about_a_model(reply: object) -> Operation:
@@ -76,8 +75,6 @@ def about_a_model(reply: object) -> Operation:
 
 
 class Connection(NamedTuple):
-    """A URL that users paste."""
-
     client: str
     where: str
     path: str

@@ -53,9 +53,8 @@ class _Host:
 def admit_lender() -> None:
     g.lender = caller = known_caller(request.environ, services(), required=True)
     if not (caller.key and caller.key.lender):
-        raise Forbidden(
-            "This key may not lend. Ask the admin for one that may.", code="not_a_lender"
-        )
+        message = "This key may not lend. Ask the admin for one that may."
+        raise Forbidden(message, code="not_a_lender")
     if services().jobs.closed:
         raise shutting_down()
     if request.url_rule and request.url_rule.websocket:

@@ -70,28 +70,29 @@ class RequestHandler(ABC):
 
     @abstractmethod
     def encode_reply(self, result: Finished) -> Json:
-        """The body of a blocking reply."""
+        """Returns the body of a blocking reply."""
 
     @abstractmethod
     def render_error(self, error: ServerError) -> Response:
-        """The response for an error that came before anything was sent."""
+        """Returns the response for an error that came before anything was sent."""
 
     @abstractmethod
     def encode(self, event: Content) -> bytes:
-        """A part of a stream; empty for an event that the dialect does not show."""
+        """Returns a piece of the stream, which is empty for an event that the dialect does not
+        show."""
 
     @abstractmethod
     def encode_keep_alive(self, event: KeepAlive) -> bytes:
-        """What a stream sends when it has nothing to say. Never empty."""
+        """Returns what a stream sends when it has nothing to say. It must not be empty."""
 
     @property
     def model_name(self) -> str:
-        """As replies give it."""
+        """The model's name as the reply gives it."""
         asked = "" if self.settings.openai_expose_our_model else self.job.task.model
         return asked or self.job.model
 
     def as_text(self, error: ServerError) -> str:
-        """For clients that show nothing but the reply."""
+        """Words an error for clients that show nothing but the reply."""
         gap = "\n\n" if self.job.reply and self.job.reply.text else ""
         return f"{gap}[Error {error.status}: {error}]"
 
@@ -150,27 +151,27 @@ class RequestHandler(ABC):
             yield from self.encode_last([Failed(error)])
 
     def encode_last(self, events: list[Event]) -> Iterator[bytes]:
-        """The chunks that end a stream."""
+        """Yields the chunks that end a stream."""
         yield self.encode_all(events)
 
     def encode_all(self, events: list[Event]) -> bytes:
-        """One chunk, for the events that have piled up."""
         content = b"".join(
             [
-                self.encode_keep_alive(it) if isinstance(it, _KEEP_ALIVES) else self.encode(it)
-                for it in events
+                self.encode_keep_alive(event)
+                if isinstance(event, _KEEP_ALIVES)
+                else self.encode(event)
+                for event in events
             ]
         )
         # Events that show nothing have still put off the next keep-alive.
         return content or self.encode_keep_alive(Working())
 
     def abandon(self) -> None:
-        """The client is gone. If its reply is already whole, this does nothing."""
         self.job.cancel(ClientLeft())
         self.reservation.release()
 
     def submit(self) -> None:
-        """Start the job. Refused or not, it will have one row and one last event."""
+        """Starts the job. Refused or not, it will have one row and one last event."""
         try:
             self._accept()
         except Exception as problem:
@@ -183,7 +184,8 @@ class RequestHandler(ABC):
         return read_object(self.environ, self.settings)
 
     def check_before_reading(self) -> None:
-        """What can be refused by the headers alone. A small body costs less than asking Redis."""
+        """Refuses what the headers alone rule out. Only a large body is worth asking Redis
+        first."""
         with contextlib.suppress(Unavailable):  # a blocked request's row must heed `no_log` too
             self._identify()
         self._refuse_if_blocked()
@@ -211,7 +213,7 @@ class RequestHandler(ABC):
         self.services.access.check_maintenance(self.job.caller)
 
     def _glance_at_body(self) -> None:
-        """A small one that is there already shows in the log, and tells whether to stream."""
+        """Parses a refused request's small body, for the log and to learn whether to stream."""
         if is_small(self.environ):
             with contextlib.suppress(ServerError), give_up_after(_GLANCE_SECONDS):
                 self.job.task = self.parse(self.read())
@@ -245,8 +247,6 @@ class RequestHandler(ABC):
 
 
 class BlockingHandler(RequestHandler):
-    """For tasks whose reply is never a stream."""
-
     def encode(self, event: Content) -> bytes:
         raise NotImplementedError
 

@@ -34,7 +34,7 @@ class Application(BaseApplication):  # type: ignore[misc]
         # Imported in the worker: requests and redis must come after gevent has patched the sockets.
         from llm_server.app import create_app
         from llm_server.routes.dialects import DIALECTS
-        from llm_server.routes.pages.connections import banner
+        from llm_server.routes.pages.status import banner
         from llm_server.services import Services
 
         self.banner = banner(DIALECTS, self.config.settings)

@@ -16,7 +16,7 @@ _STOP_SECONDS = 3
 
 
 def die_with_parent(by: signal.Signals) -> None:
-    """So that `kill -9` of the server leaves nothing in the next one's way. Linux only."""
+    """After `kill -9` of the server, nothing is left in the next one's way. It needs Linux."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(by))
 

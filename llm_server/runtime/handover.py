@@ -63,7 +63,6 @@ class Handover:
         return LiveConfig(source, self.content.encode("latin-1"), self.kept)
 
     def rehearse(self) -> Rehearsal:
-        """Have the installed code check that it could serve."""
         try:
             done = subprocess.run(
                 _SUCCESSOR,
@@ -89,7 +88,7 @@ class Handover:
             os._exit(1)
 
     def _execute(self, listener: int, heartbeat: int) -> NoReturn:
-        """It holds passwords, so it goes through a file in memory, not the command line."""
+        """The handover holds passwords, so it goes through a file in memory."""
         note = os.memfd_create("handover")
         os.pwrite(note, json.dumps(asdict(self)).encode(), 0)
         os.dup2(note, 0)
@@ -99,14 +98,12 @@ class Handover:
 
 
 def _environment() -> dict[str, str]:
-    """In which a fresh Python looks for code where the master did."""
+    """Returns an environment in which a fresh Python looks for code where the master did."""
     places = filter(None, (sys.path[0], os.environ.get("PYTHONPATH")))
     return {**os.environ, "PYTHONPATH": os.pathsep.join(places)}
 
 
 class WorkerStages:
-    """By which a worker tells the master how far it has come."""
-
     def __init__(self, data_dir: Path) -> None:
         self._folder = scratch_folder(data_dir)
 
@@ -132,7 +129,7 @@ def write_outcome(data_dir: Path, began: float, outcome: Outcome) -> None:
 
 
 def outcome_since(data_dir: Path, moment: float) -> Outcome | None:
-    """Of the first reload after that moment; None while it lasts."""
+    """Returns the outcome of the first reload after that moment, or None while it lasts."""
     with contextlib.suppress(FileNotFoundError):
         outcome = json.loads((data_dir / "reload.json").read_text(encoding="utf-8"))
         if outcome["began"] >= moment:

@@ -47,7 +47,7 @@ def hosted_app(dialects: Sequence[Dialect] = DIALECTS) -> WSGIApplication:
 
 
 def _drain_at_sigterm(services: Services) -> None:
-    """Before gunicorn's own handler, which closes the listener and only waits for connections."""
+    """Drains before gunicorn's own handler runs, which closes the listener at once."""
     gunicorns = signal.getsignal(signal.SIGTERM)
     if not (callable(gunicorns) and (worker := getattr(gunicorns, "__self__", None))):
         return
@@ -63,9 +63,9 @@ def _drain_at_sigterm(services: Services) -> None:
 
 def _is_being_replaced(worker: Any) -> bool:
     """A master that is stopping has closed its listeners. Else others will take new requests."""
-    listeners = {
-        f"socket:[{os.fstat(it.fileno()).st_ino}]" for it in worker.sockets if it.fileno() >= 0
-    }
+    descriptors = (listener.fileno() for listener in worker.sockets)
+    listeners = {f"socket:[{os.fstat(number).st_ino}]" for number in descriptors if number >= 0}
     with contextlib.suppress(OSError):
-        return any(os.readlink(it) in listeners for it in Path(f"/proc/{worker.ppid}/fd").iterdir())
+        links = Path(f"/proc/{worker.ppid}/fd").iterdir()
+        return any(os.readlink(link) in listeners for link in links)
     return False

@@ -42,7 +42,7 @@ _QUIET = {
 
 
 class EnginePlan:
-    """Chosen before anything is installed, so that the config can be checked first."""
+    """The plan is made before anything is installed, so that the config can be checked first."""
 
     def __init__(self, model: str) -> None:
         self.model = model
@@ -59,11 +59,8 @@ class EnginePlan:
 
     @property
     def backend(self) -> Json:
-        entry = {
-            "backend_url": f"http://127.0.0.1:{self.port}",
-            "model": self.model,
-            "api_key": self.key,
-        }
+        url = f"http://127.0.0.1:{self.port}"
+        entry = {"backend_url": url, "model": self.model, "api_key": self.key}
         if self.on_gpu:
             return entry | {"mode": "vllm"}
         # transformers runs one generation at a time; more would wait there, outside the fair queue.
@@ -79,25 +76,15 @@ class LaunchedEngine(ChildProcess):
         self._restart_at: float | None = None
         program = _install("vllm", "vllm") if plan.on_gpu else _install("cpu", "transformers")
         self._python = program.with_name("python")
-        command = [
-            str(program),
-            "serve",
-            plan.model,
-            "--host",
-            "127.0.0.1",
-            "--port",
-            str(plan.port),
-        ]
+        address = ["--host", "127.0.0.1", "--port", str(plan.port)]
+        command = [str(program), "serve", plan.model, *address]
         command += ["--disable-uvicorn-access-log"] if plan.on_gpu else ["--device", "cpu"]
         path = f"{program.parent}{os.pathsep}{os.environ.get('PATH', '')}"
         own = plan.environment | {"PATH": path}
         # transformers writes only its access log to stdout, where our probes would drown the rest.
         super().__init__(command, environment=_QUIET | own, show_stdout=plan.on_gpu)
-        log.info(
-            "Loading %s with %s. It cannot be reached until then; the first start downloads it.",
-            plan.model,
-            program.name,
-        )
+        notice = "It cannot be reached until then; the first start downloads it."
+        log.info("Loading %s with %s. %s", plan.model, program.name, notice)
 
     def context_size(self) -> int | None:
         """vLLM tells its own. For transformers it stands in the model's config."""
@@ -127,7 +114,8 @@ class LaunchedEngine(ChildProcess):
             self._restart()
 
     def _restart(self) -> None:
-        """It has worked before, and what stands in its way, such as held GPU memory, may pass."""
+        """The engine has worked before, and what stands in its way, such as held memory, may
+        pass."""
         if self._restart_at is None:
             self.stop()
             when = f" in {self._pause:g} s" if self._pause else ""
@@ -155,11 +143,8 @@ def _is_listening(port: int) -> bool:
 
 def _requirements(extra: str) -> list[str]:
     declared = map(Requirement, importlib.metadata.requires("llm-server") or ())
-    return [
-        str(requirement).partition(";")[0]
-        for requirement in declared
-        if requirement.marker and requirement.marker.evaluate({"extra": extra})
-    ]
+    wanted = (need for need in declared if need.marker and need.marker.evaluate({"extra": extra}))
+    return [str(requirement).partition(";")[0] for requirement in wanted]
 
 
 def engine_venv(extra: str) -> Path:
@@ -176,14 +161,8 @@ def _install(extra: str, program: str) -> Path:
     if not (venv / "installed").exists():
         log.info("Installing %s into %s. This is needed once, and takes minutes.", program, venv)
         # Not compiled ahead: most of these files are never imported.
-        install = [
-            venv / "bin/python",
-            "-m",
-            "pip",
-            "install",
-            "--no-compile",
-            *_requirements(extra),
-        ]
+        pip = [venv / "bin/python", "-m", "pip"]
+        install = [*pip, "install", "--no-compile", *_requirements(extra)]
         for command in ([sys.executable, "-m", "venv", "--clear", venv], install):
             if subprocess.run(list(map(str, command)), stdout=sys.stderr).returncode:
                 raise SetupError(f"Installing {program} failed. The reason is above.")

@@ -11,7 +11,6 @@ _PREDECESSOR_SECONDS = 2  # the workers of a server that was just killed take a 
 
 
 def lock_data_dir(folder: Path) -> int | None:
-    """The descriptor that holds the lock; None if another server has it."""
     try:
         (folder / "journal").mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = os.open(folder / "lock", os.O_CREAT | os.O_WRONLY, 0o600)
@@ -28,7 +27,7 @@ def lock_data_dir(folder: Path) -> int | None:
 
 
 def publish_pid(folder: Path) -> None:
-    """Only once the server can take a signal."""
+    """Call this only once the server can take a signal."""
     (folder / "lock").write_text(str(os.getpid()), encoding="ascii")
 
 

@@ -1,4 +1,4 @@
-"""The gunicorn master, which also looks after the companions.
+"""The gunicorn master, which also looks after the private Redis and the launched engine.
 
 It keeps the code with which it started. After a reload, each worker that it forks turns at once
 into a fresh Python, and so runs the code that is installed.
@@ -14,12 +14,12 @@ from gunicorn.arbiter import Arbiter
 
 from llm_server.errors import SetupError
 from llm_server.logs import configure_logging
+from llm_server.queue import REDIS_LAYOUT
 from llm_server.runtime.application import Application
 from llm_server.runtime.handover import Handover, Outcome, WorkerStages, write_outcome
 from llm_server.runtime.launched_engine import LaunchedEngine
 from llm_server.runtime.lock import publish_pid
 from llm_server.runtime.private_redis import PrivateRedis
-from llm_server.util.redis_version import REDIS_LAYOUT
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Master(Arbiter):  # type: ignore[misc]
         self._dismiss_retired()
 
     def _dismiss_retired(self) -> None:
-        """Again and again, since one that is only starting may miss the signal."""
+        """The signal is repeated, since a worker that is still starting may miss it."""
         for pid in self._retired & self.WORKERS.keys():
             if not self._stages.have("retired", [pid]):
                 self.kill_worker(pid, signal.SIGHUP)

@@ -77,7 +77,7 @@ def _lock_data_dir(settings: Settings) -> int:
 
 
 def _bind(settings: Settings) -> socket.socket:
-    """Done here because gunicorn would try for five seconds and log each attempt."""
+    """Gunicorn would try to bind for five seconds, and log each attempt."""
     listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:

@@ -19,10 +19,10 @@ from llm_server.database.connection import Database, DatabaseError
 from llm_server.database.migrations import is_up_to_date
 from llm_server.errors import SetupError
 from llm_server.logs import configure_logging
+from llm_server.queue import REDIS_LAYOUT
 from llm_server.runtime.application import Application, gunicorn_options
 from llm_server.runtime.handover import Handover
 from llm_server.runtime.worker import Worker
-from llm_server.util.redis_version import REDIS_LAYOUT
 
 log = logging.getLogger("llm_server.runtime.successor")
 
@@ -44,11 +44,10 @@ def main(descriptors: list[str]) -> None:
 
 def _warnings(handover: Handover, config: LiveConfig) -> list[str]:
     wanted = config.source.load(handover.content.encode("latin-1"))
-    return [
-        f"The change to {name} needs a restart."
-        for name in handover.kept
-        if getattr(wanted, name) != getattr(config.settings, name)
-    ]
+    changed = (
+        key for key in handover.kept if getattr(wanted, key) != getattr(config.settings, key)
+    )
+    return [f"The change to {key} needs a restart." for key in changed]
 
 
 def _check_layout(handover: Handover) -> None:
@@ -67,9 +66,8 @@ def _checked(handover: Handover) -> LiveConfig:
     finally:
         database.close()
     if not is_ready:
-        raise SetupError(
-            "The installed code needs a migration of the database. Restart the server."
-        )
+        problem = "The installed code needs a migration of the database."
+        raise SetupError(f"{problem} Restart the server.")
     return config
 
 
@@ -81,9 +79,8 @@ def _serve(handover: Handover, listener: int, heartbeat: int) -> None:
         app = Application(config, handover.redis_url, handover.started, options)
         opened = socket.socket(fileno=listener)
         inherited = SimpleNamespace(FAMILY=opened.family, sock=opened)
-        worker = Worker(
-            0, os.getppid(), [inherited], app, app.cfg.timeout / 2, app.cfg, Logger(app.cfg)
-        )
+        cfg = app.cfg
+        worker = Worker(0, os.getppid(), [inherited], app, cfg.timeout / 2, cfg, Logger(cfg))
         os.dup2(heartbeat, worker.tmp.fileno())
         worker.pid = os.getpid()
         configure_logging(config.settings)

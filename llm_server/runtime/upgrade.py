@@ -12,7 +12,7 @@ from llm_server.database.browsing import recent_callers
 from llm_server.database.connection import Database
 from llm_server.database.keys import load_keys
 from llm_server.database.migrations import upgrade_database
-from llm_server.llm.kinds import kind_by_name
+from llm_server.llm.listing import kind_by_name
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +31,8 @@ def _safer_defaults(database: Database, settings: Settings) -> Iterator[str]:
     keyless = [caller for caller in callers if not caller.key_id]
     if settings.auth_required is None:
         is_exposed = settings.public_url or _is_public(settings.host)
-        if ANONYMOUS not in settings.tiers and (
-            is_exposed or any(_is_public(caller.address) for caller in keyless)
-        ):
+        has_strangers = any(_is_public(caller.address) for caller in keyless)
+        if ANONYMOUS not in settings.tiers and (is_exposed or has_strangers):
             yield (
                 "callers from the internet need a key. To serve them without one, set "
                 "`auth_required: false`, or give them limits in the tier `anonymous`."
@@ -49,7 +48,8 @@ def _safer_defaults(database: Database, settings: Settings) -> Iterator[str]:
             "lent GPUs serve only members who have agreed. Record that with "
             "`token edit NAME --lent`, or write `lent: true` in a tier."
         )
-    if not settings.share_prompt_cache and len({it.key_id or it.address for it in callers}) > 1:
+    clients = {caller.key_id or caller.address for caller in callers}
+    if not settings.share_prompt_cache and len(clients) > 1:
         yield "members do not share vLLM's or SGLang's cache. `share_prompt_cache: true` lets them."
     if settings.openai_moderation_enabled and settings.openai_moderation_action == "block":
         yield (

@@ -93,9 +93,8 @@ class Worker(GeventWorker):  # type: ignore[misc]
         if self.age == 1:  # not the master, which cannot import the routes
             print(self.app.banner, flush=True)  # noqa: T201
         # Gunicorn reads some thirty settings for each request, each through two Python calls.
-        self.cfg.__dict__.update(
-            {name: setting.get() for name, setting in self.cfg.settings.items()}
-        )
+        values = {name: setting.get() for name, setting in self.cfg.settings.items()}
+        self.cfg.__dict__.update(values)
         # A request's objects die by reference count, so the collector need not look often, and
         # never at what was imported.
         gc.freeze()
@@ -123,7 +122,7 @@ class Worker(GeventWorker):  # type: ignore[misc]
         return server
 
     def _retire(self, stages: WorkerStages) -> None:
-        """Others have taken over. What this one has, it finishes, however long that takes."""
+        """Finishes this worker's requests, however long that takes, once others have taken over."""
         self._connections.is_retiring = True
         gevent.spawn_later(_QUIET_SECONDS + 2 * _LOOK_SECONDS, stages.leave, "retired")
         while self._connections or self.app.services.jobs:
@@ -175,7 +174,7 @@ class Worker(GeventWorker):  # type: ignore[misc]
 
 
 def _turn_away(client: socket.socket) -> None:
-    """Its request is read first: closing with that unread would lose our answer."""
+    """The request is read first, since closing with it unread would lose our answer."""
     with contextlib.suppress(OSError):
         with give_up_after(0.1):
             client.recv(1 << 16)

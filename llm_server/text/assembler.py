@@ -49,7 +49,8 @@ class _Growing:
         return bool(self.texts)
 
     def is_followed_by(self, function: Json) -> bool:
-        """Whether a piece with a name but no id begins another call, since this one is whole."""
+        """Tells whether a piece with a name but no id begins another call, since this one is
+        whole."""
         assert isinstance(self.head, ToolCall), "it was found among the calls"
         opens = str(function.get("arguments")).startswith("{")
         return (opens or function["name"] != self.head.name) and _is_object(self.texts)
@@ -100,18 +101,11 @@ class Assembler:
 
     @property
     def text(self) -> str:
-        return "".join(["".join(it.texts) for it in self._parts if isinstance(it.head, Text)])
+        return "".join(["".join(part.texts) for part in self._parts if isinstance(part.head, Text)])
 
     @property
     def size(self) -> int:
-        """The characters in all its parts."""
         return sum(sum(map(len, growing.texts)) for growing in self._parts)
-
-    @property
-    def is_plain(self) -> bool:
-        return all(isinstance(growing.head, Text) for growing in self._parts)
-
-    # Taking in
 
     def _take(self, text: str, extra: Json) -> None:
         if self._shows_reasoning and (labels := tuple(filter(extra.get, _REASONING_LABELS))):
@@ -174,8 +168,6 @@ class Assembler:
             last.logprobs = logprobs
         else:
             pieces.append(Logprobs(logprobs, self._choice))
-
-    # Giving out
 
     def _show(self, closing: bool) -> list[Piece]:
         pieces: list[Piece] = []

@@ -31,11 +31,10 @@ def batch_charge(batch: Batch, reported: int, context: int | None) -> int:
 
 
 def reply_charge(most: int, reported: int, estimate: int) -> int:
-    """`most` is `max_tokens` for each choice."""
     return reported if 0 < reported <= most else min(estimate, most)
 
 
 def written_in(chunks: int, characters: int) -> int:
-    """The estimate for a reply. Most engines send a token to a chunk."""
+    """Estimates a reply's tokens. Most engines send one token in each chunk."""
     is_packed = characters > (chunks + 2) * _MAX_USUAL_TOKEN
     return max(characters // _CHARACTERS_PER_TOKEN, chunks) if is_packed else chunks

@@ -41,7 +41,7 @@ class _Turn:
 
     @property
     def is_blank(self) -> bool:
-        """As a reply is that ran out of tokens while reasoning."""
+        """A reply that ran out of tokens while reasoning leaves a blank turn."""
         return not (self.messages or self.calls or self.results)
 
 
@@ -50,7 +50,8 @@ class Chat:
         self._turns: list[_Turn] = []
 
     def system(self, content: Content) -> None:
-        """Further down it joins the user's turn: moving it up would change the cached prefix."""
+        """A later system message joins the user's turn, so that the cached prefix stays the
+        same."""
         if any(content):
             is_first = not self._turns or self._turns[-1].role == "system"
             self._turn("system" if is_first else "user").messages.append(content)
@@ -78,12 +79,14 @@ class Chat:
         self._turn("assistant").calls.append(call)
 
     def result(self, call_id: str, content: Content) -> None:
-        """It must follow its call directly, and hold only text, so images come in the next turn."""
-        caller = next((it for it in reversed(self._turns[-2:]) if it.role == "assistant"), None)
-        text = "\n".join([it for it in content if isinstance(it, str)])
+        """A result must follow its call directly and hold only text, so images come in the next
+        turn."""
+        latest = reversed(self._turns[-2:])
+        caller = next((turn for turn in latest if turn.role == "assistant"), None)
+        text = "\n".join([part for part in content if isinstance(part, str)])
         message: Message = {"role": "tool", "tool_call_id": call_id, "content": text}
         (caller or self._turn("assistant")).results.append(message)
-        if images := [it for it in content if isinstance(it, Image)]:
+        if images := [part for part in content if isinstance(part, Image)]:
             self.user([*images])
 
     def put_into(self, generation: Generation, may_continue: bool = True) -> None:
@@ -103,7 +106,6 @@ class Chat:
 
 
 def arguments_of(text: str) -> Json:
-    """Empty if they are broken."""
     return _object_in(text) or {}
 
 
@@ -113,15 +115,16 @@ def is_whole(arguments: str) -> bool:
 
 def _object_in(text: str) -> Json | None:
     with contextlib.suppress(orjson.JSONDecodeError):
-        if isinstance(parsed := orjson.loads(text), dict) and _is_shallow(parsed):
+        parsed = orjson.loads(text)
+        if isinstance(parsed, dict) and is_shallow(parsed, _DEEPEST_ARGUMENTS):
             return parsed
     return None
 
 
-def _is_shallow(arguments: Json) -> bool:
-    level: list[Json | list[object]] = [arguments]
-    for _ in range(_DEEPEST_ARGUMENTS):
-        values = (v for it in level for v in (it.values() if isinstance(it, dict) else it))
+def is_shallow(value: Json, depth: int) -> bool:
+    level: list[Json | list[object]] = [value]
+    for _ in range(depth):
+        values = (v for item in level for v in (item.values() if isinstance(item, dict) else item))
         if not (level := [value for value in values if isinstance(value, dict | list)]):
             return True
     return False

@@ -10,7 +10,8 @@ from llm_server.generation import Json
 
 def as_csv(columns: Sequence[str], rows: Iterable[Json]) -> str:
     text = io.StringIO()
-    csv.writer(text).writerows([columns, *([_inert(row[it]) for it in columns] for row in rows)])
+    cells = ([_inert(row[column]) for column in columns] for row in rows)
+    csv.writer(text).writerows([columns, *cells])
     return text.getvalue()
 
 

@@ -31,17 +31,20 @@ class Sized(NamedTuple):
 
 
 def estimate_tokens(generation: Generation) -> int:
-    size = sum(map(_bytes_in, generation.texts())) + len(
-        str(generation.options.offered_tools or "")
-    )
+    tools = str(generation.options.offered_tools or "")
+    size = sum(map(_bytes_in, generation.texts())) + len(tools)
     return int(size / _BYTES_PER_TOKEN) + 4 * len(generation.messages or ()) + 1
 
 
 def max_prompt_tokens(generation: Generation, per_medium: int = _TOKENS_PER_IMAGE) -> int:
-    """A bound on the prompt's tokens that needs no tokenizer: no token is shorter than a byte."""
+    """Returns a bound on the prompt's tokens that needs no tokenizer: no token is shorter than a
+    byte."""
     if generation.messages is None:
         prompts = generation.batch or [generation.memory + generation.prompt]
-        most = sum([2 + (_bytes_in(it) if isinstance(it, str) else len(it)) for it in prompts])
+        sizes = (
+            _bytes_in(prompt) if isinstance(prompt, str) else len(prompt) for prompt in prompts
+        )
+        most = sum(sizes) + 2 * len(prompts)
     else:
         most = _TEMPLATE_TOKENS + sum(map(_bytes_in, generation.texts()))
         most += per_medium * len(media_in(generation.messages))
@@ -61,11 +64,9 @@ def tokens_in(text: str) -> int:
 def fitted(
     generation: Generation, context: int, count: Counter, reserve: int, smallest: int = 0
 ) -> Sized:
-    """Trim or refuse a prompt that is too long, and shorten the reply to the room that is left.
-
-    A trimmed prompt leaves `reserve` tokens for the reply, or half the context if that is less.
-    One that might not fit a `smallest` context is counted, so that it can be kept from there.
-    """
+    """Trims or refuses a prompt that is too long, and shortens the reply to the room that is left.
+    A trimmed prompt leaves `reserve` tokens, or half the context if that is less. A prompt that
+    might not fit the `smallest` context is counted, so that it can be kept from that backend."""
     longest = context * _MAX_CHARACTERS_PER_TOKEN
     if generation.trim and len(generation.prompt) + len(generation.memory) > longest:
         prompt, memory = generation.prompt[-longest:], _memory_keeping(generation, longest)
@@ -103,7 +104,8 @@ def fitted(
 
 
 def cut_to(text: str, limit: int, count: Counter) -> tuple[str, int]:
-    """The longest start of `text` within `limit` tokens, and about the tokens of the whole."""
+    """Returns the longest start of `text` within `limit` tokens, and about the tokens of the
+    whole."""
     if (most := _bytes_in(text)) <= limit:
         return text, most
 
@@ -112,12 +114,12 @@ def cut_to(text: str, limit: int, count: Counter) -> tuple[str, int]:
 
     start = text[: (limit + 1) * _MAX_CHARACTERS_PER_TOKEN]
     tokens = measure(Generation(start))
-    kept, _ = _keep_most(lambda it: Generation(start[:it]), len(start), tokens, limit, measure)
+    kept, _ = _keep_most(lambda end: Generation(start[:end]), len(start), tokens, limit, measure)
     return kept.prompt, tokens * len(text) // len(start)
 
 
 def shortened(generation: Generation) -> Generation | None:
-    """A quarter less, for when an engine refuses what we thought would fit. None at the minimum."""
+    """Cuts a quarter off a prompt that an engine has refused. Returns None at the minimum."""
     if generation.batch:
         return None
     tokens = estimate_tokens(generation)
@@ -143,11 +145,8 @@ def _trimmed(
     if loose and (alone := measure(replace(generation, prompt=""))) > budget * 0.9:
         # Memory alone would crowd out the story, so it gives up its own start.
         whole = generation
-        fixed = (
-            measure(replace(whole, prompt="", memory=whole.memory[: whole.pinned]))
-            if whole.pinned
-            else 0
-        )
+        pinned = replace(whole, prompt="", memory=whole.memory[: whole.pinned])
+        fixed = measure(pinned) if whole.pinned else 0
         memory, _ = _keep_most(
             lambda kept: replace(whole, prompt="", memory=_memory_keeping(whole, kept)),
             loose,
@@ -158,13 +157,11 @@ def _trimmed(
         generation = replace(generation, memory=memory.memory)
         tokens = measure(generation)
     prompt = generation.prompt
-    return _keep_most(
-        lambda kept: replace(generation, prompt=prompt[-kept:]),
-        len(prompt),
-        tokens,
-        budget,
-        measure,
-    )
+
+    def keeping(characters: int) -> Generation:
+        return replace(generation, prompt=prompt[-characters:])
+
+    return _keep_most(keeping, len(prompt), tokens, budget, measure)
 
 
 def _memory_keeping(generation: Generation, characters: int) -> str:
@@ -179,7 +176,7 @@ def _keep_most(
     budget: int,
     measure: Callable[[Generation], int],
 ) -> tuple[Generation, int]:
-    """Find about the most of `total` parts, at least one, that fit, in few measurements."""
+    """Finds roughly how many of `total` parts fit, at least one, in few measurements."""
     if tokens <= budget or total <= 1:
         return keeping(total), tokens
     fits, fits_tokens = 1, measure(keeping(1))
@@ -219,8 +216,7 @@ def _from_turn(generation: Generation, start: int) -> Generation:
     messages = generation.messages or []
     roles = [message["role"] for message in messages]
     is_mid_task = start > 0 and roles[start - 1 : start + 1] == ["tool", "assistant"]
-    task = (
-        max((at for at in range(start) if roles[at] == "user"), default=-1) if is_mid_task else -1
-    )
+    asked_at = (at for at in range(start) if roles[at] == "user")
+    task = max(asked_at, default=-1) if is_mid_task else -1
     kept = [messages[at] for at in range(start) if roles[at] == "system" or at == task]
     return replace(generation, messages=kept + messages[start:])

@@ -1,9 +1,7 @@
 """A task and its result, as the text columns of their row. Media and vectors are never kept."""
 
-import orjson
-
 from llm_server.events import Choice, Finished
-from llm_server.generation import Generation, Json
+from llm_server.generation import Generation, Json, json_text
 from llm_server.messages import Message, message_text
 from llm_server.tasks import Embedding, Rerank, Task
 from llm_server.text.openai_options import option_fields
@@ -17,19 +15,19 @@ _MAX_TEXT = 2_000_000  # characters; a longer prompt keeps its end, which is wha
 def parameters_of(task: Task, with_text: bool) -> str:
     """Without `with_text`, only the numbers are kept."""
     if not isinstance(task, Generation):
-        return _json({"inputs": len(task.inputs)})
+        return json_text({"inputs": len(task.inputs)})
     sizes = {"max_tokens": task.max_tokens or None, "n": task.n}
     if with_text:
-        text = _json(sizes | task.samplers | option_fields(task) | {"stop": task.stop})
+        text = json_text(sizes | task.samplers | option_fields(task) | {"stop": task.stop})
         if len(text) <= _MAX_TEXT:
             return text
-    return _json(sizes | {k: v for k, v in task.samplers.items() if isinstance(v, int | float)})
+    return json_text(sizes | {k: v for k, v in task.samplers.items() if isinstance(v, int | float)})
 
 
 def texts_of(task: Task, result: Finished | None) -> Json:
     response = None
     if result and isinstance(task, Rerank):
-        response = _json([score for (score,) in result.rows])
+        response = json_text([score for (score,) in result.rows])
     elif result and isinstance(task, Generation):
         response = _response(result.choices)
     return {"prompt": _prompt(task)[-_MAX_TEXT:], "response": response}
@@ -39,30 +37,28 @@ def start_of(task: Task) -> str:
     """A chat stays readable as one, and ends with a message of the role `cut`."""
     if not (isinstance(task, Generation) and task.messages):
         return _prompt(task)[:_REFUSED_CHARACTERS]
-    if (
-        len(task.messages) < _REFUSED_CHARACTERS
-        and len(whole := _prompt(task)) <= _REFUSED_CHARACTERS
-    ):
+    is_short = len(task.messages) < _REFUSED_CHARACTERS
+    if is_short and len(whole := _prompt(task)) <= _REFUSED_CHARACTERS:
         return whole
     kept: list[Json] = []
     for message in task.messages:
         shown = {"role": message["role"], "content": message_text(message)[:_REFUSED_CHARACTERS]}
-        while len(_json([*kept, shown, _CUT])) > _REFUSED_CHARACTERS:
+        while len(json_text([*kept, shown, _CUT])) > _REFUSED_CHARACTERS:
             if not shown["content"]:
-                return _json([*kept, _CUT])
+                return json_text([*kept, _CUT])
             shown["content"] = shown["content"][:-50]
         kept.append(shown)
-    return _json([*kept, _CUT])
+    return json_text([*kept, _CUT])
 
 
 def _prompt(task: Task) -> str:
     if isinstance(task, Rerank):
-        return _json({"query": task.query, "documents": task.inputs})
+        return json_text({"query": task.query, "documents": task.inputs})
     if isinstance(task, Embedding):
-        return _json(task.inputs)
+        return json_text(task.inputs)
     if task.messages is not None:
-        return _json([_without_media(message) for message in task.messages])
-    return _json(task.batch) if task.batch else task.memory + task.prompt
+        return json_text([_without_media(message) for message in task.messages])
+    return json_text(task.batch) if task.batch else task.memory + task.prompt
 
 
 def _without_media(message: Message) -> object:
@@ -74,8 +70,4 @@ def _without_media(message: Message) -> object:
 
 def _response(choices: list[Choice]) -> str:
     stored = [{"text": choice.text, **beside_content(choice.parts)} for choice in choices]
-    return choices[0].text if len(stored) == len(stored[0]) == 1 else _json(stored)
-
-
-def _json(value: object) -> str:
-    return orjson.dumps(value).decode()
+    return choices[0].text if len(stored) == len(stored[0]) == 1 else json_text(stored)

@@ -10,13 +10,7 @@ from pydantic import BaseModel, Field
 
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Generation, Json
-from llm_server.generation_options import (
-    GuidedOutput,
-    JsonOutput,
-    Thinking,
-    Tools,
-    function_of,
-)
+from llm_server.generation_options import GuidedOutput, JsonOutput, Thinking, Tools, function_of
 from llm_server.sampling import FAIL_FAST, FEW, Whole, Wholes, named
 
 _MAX_LOGPROBS = 20
@@ -35,28 +29,23 @@ class OutputFields(BaseModel):
 
     def set_options(self, generation: Generation) -> None:
         options = generation.options
-        options.beam_search, options.allowed_token_ids = (
-            self.use_beam_search,
-            self.allowed_token_ids,
-        )
+        options.beam_search = self.use_beam_search
+        options.allowed_token_ids = self.allowed_token_ids
         guided = {"regex": self.guided_regex, "choice": self.guided_choice}  # vLLM's older names
-        guided = {
-            k: value for k, value in (guided | (self.structured_outputs or {})).items() if value
-        }
+        guided |= self.structured_outputs or {}
+        guided = {name: value for name, value in guided.items() if value}
         if guided.keys() == {"grammar"}:
             generation.samplers["grammar"] = guided.pop("grammar")
         schema = self.json_schema or (guided.pop("json") if guided.keys() == {"json"} else None)
         formats: list[JsonOutput | GuidedOutput] = [*_guided(guided)]
         formats += [JsonOutput(schema)] if isinstance(schema, dict) else []
         # A plain `json_object` adds nothing to a schema.
-        if (output := _format(self.response_format or {})) and not (
-            schema and output == JsonOutput()
-        ):
+        output = _format(self.response_format or {})
+        if output and not (schema and output == JsonOutput()):
             formats.append(output)
         if len(formats) > 1:
-            raise InvalidRequest(
-                "A reply can have only one output format.", field="response_format"
-            )
+            message = "A reply can have only one output format."
+            raise InvalidRequest(message, field="response_format")
         options.output = formats[0] if formats else None
 
 
@@ -101,10 +90,8 @@ class ChatOptionFields(OutputFields):
         super().set_options(generation)
         options, arguments = generation.options, dict(self.chat_template_kwargs or {})
         options.tools = self._tools(self.tools or []) if self.tools or self.tool_choice else None
-        options.prefill, options.opens_reply = (
-            self.continue_final_message,
-            self.add_generation_prompt,
-        )
+        options.prefill = self.continue_final_message
+        options.opens_reply = self.add_generation_prompt
         if self.logprobs:
             count = self.top_logprobs or (0 if self.logprobs is True else self.logprobs)
             options.logprobs = min(max(count, 0), _MAX_LOGPROBS)
@@ -123,9 +110,8 @@ class ChatOptionFields(OutputFields):
         choice, parallel = self.tool_choice, self.parallel_tool_calls
         if isinstance(choice, dict):
             return Tools(definitions, "required", str(function_of(choice).get("name")), parallel)
-        return Tools(
-            definitions, "required" if choice == "any" else choice or "auto", None, parallel
-        )
+        choice = "required" if choice == "any" else choice or "auto"
+        return Tools(definitions, choice, None, parallel)
 
 
 class CompletionOptionFields(OutputFields):

@@ -17,7 +17,6 @@ from llm_server.generation import Json
 
 
 def beside_content(parts: list[Part]) -> Json:
-    """The fields for all that is not Text."""
     fields: Json = {}
     for part in parts:
         if isinstance(part, ToolCall):
@@ -29,7 +28,6 @@ def beside_content(parts: list[Part]) -> Json:
 
 
 def change_of(piece: Piece) -> Json:
-    """What a piece adds to the message; empty if nothing."""
     if isinstance(piece, PartDelta):
         part = piece.part
         if isinstance(part, Text):
@@ -45,12 +43,8 @@ def change_of(piece: Piece) -> Json:
 
 
 def usage_fields(usage: Usage) -> Json:
-    return {
-        "prompt_tokens": usage.input,
-        "completion_tokens": usage.output,
-        "total_tokens": usage.input + usage.output,
-        **usage.details,
-    }
+    counts = {"prompt_tokens": usage.input, "completion_tokens": usage.output}
+    return counts | {"total_tokens": usage.input + usage.output} | usage.details
 
 
 def _labels(part: Reasoning | Refusal) -> tuple[str, ...]:

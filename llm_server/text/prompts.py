@@ -14,7 +14,6 @@ _NEED_A_TEMPLATE: frozenset[Feature] = frozenset(
 
 
 def flattened(generation: Generation) -> Generation:
-    """A chat as a raw prompt, for a model that has no template of its own."""
     if lost := generation.features() & _NEED_A_TEMPLATE:
         raise Unsupported(lost, "It has no chat template.")
     messages = generation.messages or []
@@ -23,13 +22,10 @@ def flattened(generation: Generation) -> Generation:
         turns.append("### ASSISTANT:")
     # With their blank line as well, or every reply would end in one.
     markers = (*_MARKERS, *(gap + marker for gap in ("\n", "\n\n") for marker in _MARKERS))
-    return replace(
-        generation,
-        messages=None,
-        prompt="\n\n".join(turns),
-        stop=(*generation.stop, *markers),
-        options=replace(generation.options, tools=None, prefill=False, thinking=Thinking()),
-    )
+    plain = replace(generation.options, tools=None, prefill=False, thinking=Thinking())
+    plain.opens_reply = True
+    prompt, stop = "\n\n".join(turns), (*generation.stop, *markers)
+    return replace(generation, messages=None, prompt=prompt, stop=stop, options=plain)
 
 
 def with_system_text(generation: Generation, text: str, *, last: bool = False) -> Generation:

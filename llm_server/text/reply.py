@@ -46,8 +46,6 @@ class _Draft:
 
 
 class Reply:
-    """A reply may span several attempts, on different backends."""
-
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
         self.first_token: float | None = None
@@ -168,7 +166,7 @@ class Reply:
         return StopFilter(stops) if stops else None
 
     def finish(self, *, failed: bool = False) -> Finished:
-        """Release what was held back, and end the parts, unless they would then pass for whole."""
+        """Releases what was held back, and ends the parts unless they would then pass for whole."""
         self.news = []
         for draft in self._drafts.values():
             if draft.stops and draft.stops.held:
@@ -199,7 +197,6 @@ class Reply:
 
     @property
     def is_spent(self) -> bool:
-        """Whether no tokens are left to ask for."""
         return self.tokens >= self.generation.max_tokens * self.generation.choices > 0
 
     @property
@@ -217,17 +214,12 @@ class Reply:
 
     @property
     def tokens(self) -> int:
-        """What it is charged for."""
         generation = self.generation
         if not (self._drafts or self._is_unseen) or generation.options.echo_only:
             return 0
         beams = max(generation.samplers.get("num_beams", 1), generation.n)
-        most = (
-            (generation.max_tokens - self._earlier_tokens)
-            * generation.choices
-            // generation.n
-            * beams
-        )
+        left = generation.max_tokens - self._earlier_tokens
+        most = left * generation.choices // generation.n * beams
         if self._is_unseen:
             return most
         reported = _count(self._usage, "completion_tokens")
@@ -238,11 +230,10 @@ class Reply:
 
     @property
     def prompt_tokens(self) -> int:
-        """As an engine has counted them; 0 if none has."""
+        """The prompt's tokens as an engine has counted them, or 0 if none has."""
         reported = _count(self._usage, "prompt_tokens")
-        reported = prompt_charge(
-            reported, self._context, self.generation.choices // self.generation.n
-        )
+        prompts = self.generation.choices // self.generation.n
+        reported = prompt_charge(reported, self._context, prompts)
         # A later attempt's prompt includes the reply so far.
         return self._prompt_tokens or (reported and max(reported - self._earlier_tokens, 1))
 
@@ -258,11 +249,10 @@ class Reply:
 
 
 def _most_chunks(max_tokens: int) -> int:
-    """A few more than that, since a tool call's markup may take chunks of its own."""
     return max_tokens + max_tokens // 4 + 8
 
 
 def _count(usage: object, name: str) -> int:
-    """0 if it is missing or makes no sense."""
+    """Returns 0 if the count is missing or makes no sense."""
     count = usage.get(name) if isinstance(usage, dict) else None
     return count if type(count) is int and 0 < count < 2**30 else 0

@@ -23,7 +23,6 @@ class StopFilter:
         return self._scan(self.held + text, more_to_come=True)
 
     def flush(self) -> str:
-        """The text has ended, so what was held is released, up to any stop string inside it."""
         return self._scan(self.held, more_to_come=False)
 
     def _scan(self, text: str, more_to_come: bool) -> str:

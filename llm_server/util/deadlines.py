@@ -11,7 +11,7 @@ _LIBEV_READ = 1
 
 
 def give_up_after(seconds: float) -> gevent.Timeout:
-    """`with` this, a block that takes too long is left, and the code after it runs."""
+    """A block that runs longer than this is left, and the code after it runs."""
     return gevent.Timeout(seconds, False)  # type: ignore[arg-type]
 
 
@@ -22,10 +22,10 @@ def wait_until(condition: Callable[[], bool], seconds: float = math.inf) -> None
 
 
 def yield_to_loop() -> None:
-    """For a loop that may never block. `sleep(0)` would run callbacks but poll no socket."""
+    """Lets other greenlets run. `sleep(0)` would run callbacks but poll no socket."""
     gevent.sleep(1e-6)
 
 
 def readable(descriptor: int) -> Any:
-    """A watcher of the event loop's, which fires when there is something to read."""
+    """Returns a watcher that fires when there is something to read."""
     return gevent.get_hub().loop.io(descriptor, _LIBEV_READ)

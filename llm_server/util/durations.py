@@ -7,7 +7,7 @@ _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks
 
 
 def moment_of(text: str) -> datetime | None:
-    """A span from now, such as 30d, or a date. Raises ValueError; None stands for never."""
+    """Reads a span from now, such as 30d, or a date. None stands for never. Raises ValueError."""
     text = text.strip()
     if text.lower() in ("none", "never"):
         return None

@@ -27,7 +27,7 @@ def for_attempts() -> int:
 
 
 def for_questions() -> int:
-    """For the tokenizers, for the moderation service, and for each engine's idle connections."""
+    """Returns the share for tokenizers, moderation, and each engine's idle connections."""
     return _share(0.02)
 
 

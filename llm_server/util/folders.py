@@ -10,11 +10,9 @@ from llm_server.errors import SetupError
 
 
 def scratch_folder(data_dir: Path) -> Path:
-    """A private folder with a short path, the same one on every start with this `data_dir`.
-
+    """Returns a private folder with a short path, the same one on every start with this `data_dir`.
     In memory where possible: metrics are mapped files, and writing to one on a full disk would kill
-    the process.
-    """
+    the process."""
     memory = Path("/dev/shm")
     parent = memory if os.access(memory, os.W_OK) else Path(tempfile.gettempdir())
     name = hashlib.sha256(os.fsencode(data_dir.resolve())).hexdigest()[:12]

@@ -38,6 +38,6 @@ def without_issued_keys(text: str) -> str:
 
 
 def without_keys(text: str) -> str:
-    """Also removes keys of any form from URLs. For logs and headers, never for users' prose."""
+    """Also removes keys of any form from URLs. It is for logs and headers, not for users' prose."""
     text = without_issued_keys(text)
     return _KEY_IN_URL.sub(rf"\1{REDACTED}", text) if "key" in text or "/join/" in text else text

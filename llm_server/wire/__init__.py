@@ -1,1 +1,1 @@
-"""Bytes to and from an engine: dialling, HTTP and framing."""
+"""Bytes to and from an engine: connecting, HTTP and framing."""

@@ -26,13 +26,7 @@ _REPLY_TOO_LONG = re.compile(
     r"max_(completion_)?tokens\W*(=\d+ cannot be greater|is too large|must be less than)"
     r"|Requested token count exceeds"
 )
-_REQUESTS_FAULT = (
-    "invalid_request_error",
-    "BadRequestError",
-    "BadRequest",
-    "validation_error",
-    "bad_input",
-)
+_REQUESTS_FAULT = re.compile("invalid_request_error|BadRequest(Error)?|validation_error|bad_input")
 _NO_TEMPLATE = re.compile(
     r"must provide a chat template|chat_template is not set|(no|not (have|define) a) chat template",
     re.IGNORECASE,
@@ -48,7 +42,7 @@ class ReadTimeout(BackendError):
 
 
 class SharedContextFull(BackendError):
-    """Its slots share one context, which the running replies have outgrown together."""
+    """The engine's slots share one context, which the running replies have outgrown together."""
 
 
 class RemoteDisconnected(BackendError):
@@ -82,7 +76,6 @@ def read_timeout(seconds: float) -> Iterator[None]:
 
 
 def failure(status: int, body: object, secrets: tuple[str, ...]) -> Exception:
-    """The error that an engine's refusal, or an error event in its stream, stands for."""
     said = reason = _reason(body)[: 10 * _MAX_REASON]
     if isinstance(param := _field(body, "param"), str) and param not in said:
         reason = f"{said} ({param[:64]})" if param else said
@@ -96,9 +89,8 @@ def failure(status: int, body: object, secrets: tuple[str, ...]) -> Exception:
             return ReplyTooLong(reason)
         if _TOO_LONG.search(f"{said} {_field(body, 'code')}"):
             return ContextTooLong(reason)
-    if status not in (400, 413, 422) and not (
-        status == 500 and _field(body, "type") in _REQUESTS_FAULT
-    ):
+    is_requests_fault = status == 500 and _REQUESTS_FAULT.fullmatch(str(_field(body, "type")))
+    if status not in (400, 413, 422) and not is_requests_fault:
         return BackendError(f"answered with status {status}", reason, status)
     if _NO_TEMPLATE.search(said):
         return NoChatTemplate()
@@ -106,9 +98,9 @@ def failure(status: int, body: object, secrets: tuple[str, ...]) -> Exception:
 
 
 def status_in(event: object) -> int:
-    """Of an error inside a stream, which may be a number, digits, words or absent."""
+    """Returns the status of an error inside a stream, where it may be a number, text or absent."""
     stated = (str(_field(event, name)) for name in ("code", "status", "status_code"))
-    return next((int(it) for it in stated if re.fullmatch(r"[45]\d\d", it, re.ASCII)), 500)
+    return next((int(code) for code in stated if re.fullmatch(r"[45]\d\d", code, re.ASCII)), 500)
 
 
 def _field(body: object, name: str) -> object:

@@ -16,7 +16,7 @@ _MAX_SPREAD_BYTES = 1 << 14  # of an event in several lines, which is parsed aga
 
 
 def lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Non-empty lines. Split as bytes: as text, U+2028 inside a token would end a line too."""
+    """Yields the non-empty lines. They are split as bytes, since U+2028 would end one as text."""
     return filter(None, _lines_and_lulls(chunks))
 
 
@@ -39,8 +39,8 @@ def _lines_and_lulls(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def sse_stream(chunks: Iterable[bytes]) -> Iterator[Any]:
-    """The JSON of each event, DONE for `[DONE]`, and LULL. One may take several lines, and an
-    engine that was asked to stream may answer with one bare object instead."""
+    """Yields each event's JSON, DONE and LULL. An event may take several lines, and an engine that
+    was asked to stream may answer with one bare object instead."""
     unfinished = bytearray()
     is_bare = False
     rest = _lines_and_lulls(chunks)
@@ -56,7 +56,8 @@ def sse_stream(chunks: Iterable[bytes]) -> Iterator[Any]:
             elif line.startswith(b"error:"):  # older llama.cpp, which still says [DONE] after it
                 yield _as_error(line[6:])
             elif line.startswith(b"event:") and line[6:].strip() == b"error":
-                yield _as_error(next((it[5:] for it in rest if it.startswith(b"data:")), b""))
+                told = next((later[5:] for later in rest if later.startswith(b"data:")), b"")
+                yield _as_error(told)
             if is_bare or not line.startswith(b"data:"):
                 continue
         if not unfinished:
@@ -94,11 +95,8 @@ def _gather(unfinished: bytearray, line: bytes) -> None:
 
 def _if_whole(unfinished: bytearray, last_line: bytes) -> Any:
     """Going on past a broken event would leave a gap in the text."""
-    if (
-        len(unfinished) > _MAX_SPREAD_BYTES
-        or not unfinished.startswith(b"{")
-        or last_line == b"[DONE]"
-    ):
+    is_too_long = len(unfinished) > _MAX_SPREAD_BYTES
+    if is_too_long or not unfinished.startswith(b"{") or last_line == b"[DONE]":
         raise BackendError("sent a broken event")
     try:
         return orjson.loads(unfinished)
@@ -107,7 +105,6 @@ def _if_whole(unfinished: bytearray, last_line: bytes) -> Any:
 
 
 def json_records(chunks: Iterable[bytes]) -> Iterator[Any]:
-    """JSON values, each followed by a NUL or a newline."""
     return map(parse, lines(chunk.replace(b"\0", b"\n") for chunk in chunks))
 
 

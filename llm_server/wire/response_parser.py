@@ -31,7 +31,6 @@ class ResponseParser:
         return self.headers.keys().isdisjoint((b"content-length", b"transfer-encoding"))
 
     def feed(self, data: bytes) -> bytes:
-        """The part of `data` that is body."""
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):

@@ -38,7 +38,7 @@ class StreamingConnection:
         return self.answer.is_whole and self.answer.keeps_alive
 
     def exchange(self, request: bytes, pace: Pace) -> tuple[int, Iterator[bytes]]:
-        """Send a whole request. Returns the status, and the body as it arrives."""
+        """Sends a whole request. Returns the status, and the body as it arrives."""
         answer = self.answer
         answer.expect_answer()
         try:
@@ -98,7 +98,7 @@ class StreamingConnection:
         return self._read()
 
     def _gathered(self) -> bytes:
-        """All that has come. TLS gives only one record to a read."""
+        """Reads all that has come. TLS gives only one record to a read."""
         received = self._read()
         if self._is_encrypted:
             self._socket.settimeout(0)
@@ -120,7 +120,7 @@ class StreamingConnection:
 
 
 def _unpacked(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """A little at a time, since a few bytes can stand for a great many."""
+    """Inflates a little at a time, since a few bytes can stand for a great many."""
     unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)  # either header
     try:
         for chunk in chunks:

@@ -10,6 +10,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from http.client import HTTPResponse
 from importlib.metadata import version
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
@@ -23,13 +24,12 @@ from websockets.exceptions import ConnectionClosed
 
 from llm_server.errors import BackendError
 from llm_server.generation import Json
-from llm_server.wire.connect import ca_bundle, host_header
-from llm_server.wire.endpoint import Endpoint
+from llm_server.wire.connect import ca_bundle, drop, host_header, open_websocket
+from llm_server.wire.endpoint import EngineSettings
 from llm_server.wire.failures import ConnectError, RemoteDisconnected, failure
 from llm_server.wire.framing import MAX_RECORD_BYTES, parse
 from llm_server.wire.pacing import Pace, Pacer
 from llm_server.wire.streaming import StreamingConnection
-from llm_server.wire.websocket import open_websocket
 
 _USER_AGENT = f"llm-server/{version('llm-server')}"
 _VERSION = re.compile(r"/v\d+[a-z]*\d*(/|$)")
@@ -39,8 +39,23 @@ _IDLE_SECONDS = 30  # a firewall may forget an older connection without telling 
 _STALE_SECONDS = 1  # a reused connection that fails later than this had reached the engine
 
 
+class _Response(HTTPResponse):
+    def _read_status(self) -> tuple[str, int, str]:
+        """http.client skips only 100, and would take 103 Early Hints for the answer."""
+        version, status, reason = super()._read_status()  # type: ignore[misc]
+        return version, 100 if status < 200 else status, reason
+
+
+class _Adapter(HTTPAdapter):
+    def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
+        pool: Any = super().get_connection_with_tls_context(*args, **kwargs)
+        if pool.ConnectionCls.response_class is not _Response:
+            pool.ConnectionCls = type("Ours", (pool.ConnectionCls,), {"response_class": _Response})
+        return pool
+
+
 class Transport:
-    def __init__(self, settings: Endpoint, connect_timeout: float) -> None:
+    def __init__(self, settings: EngineSettings, connect_timeout: float) -> None:
         self.connect_timeout = connect_timeout
         self.pacer = Pacer()  # a server gives all its transports the same one
         self._url = urlsplit(settings.address)
@@ -49,14 +64,11 @@ class Transport:
         # A Session would follow redirects and obey proxy variables. The retry is for an engine that
         # closes an idle connection just as we take it.
         retry = Retry(1, connect=0, other=0, allowed_methods=None, respect_retry_after_header=False)
-        self._adapter = HTTPAdapter(pool_maxsize=_KEPT_CONNECTIONS, max_retries=retry)
+        self._adapter = _Adapter(pool_maxsize=_KEPT_CONNECTIONS, max_retries=retry)
         self._idle: deque[tuple[float, StreamingConnection]] = deque()
         self.max_idle = _KEPT_CONNECTIONS
-        self._headers = {
-            "Host": host_header(self._url),
-            "Content-Type": "application/json",
-            "User-Agent": _USER_AGENT,
-        }
+        self._headers = {"Host": host_header(self._url), "Content-Type": "application/json"}
+        self._headers["User-Agent"] = _USER_AGENT
         login = urlsplit(settings.backend_url)
         if settings.api_key:
             self._headers["Authorization"] = f"Bearer {settings.api_key}"
@@ -65,13 +77,8 @@ class Transport:
             self._headers["Authorization"] = f"Basic {base64.b64encode(basic).decode()}"
         self._query = quote(login.query, "=&%+/:,")
         in_query = (value for _, value in parse_qsl(login.query) if len(value) >= 16)
-        secrets = (
-            settings.api_key,
-            login.password,
-            self._url.netloc,
-            self._url.hostname,
-            *in_query,
-        )
+        addresses = (self._url.netloc, self._url.hostname)
+        secrets = (settings.api_key, login.password, *addresses, *in_query)
         self._secrets = tuple(filter(None, secrets))
         self._request_start = f"POST {quote(self._url.path, '/%')}".encode()
         self._request_headers = "".join(f"{k}: {v}\r\n" for k, v in self._headers.items()).encode()
@@ -81,12 +88,11 @@ class Transport:
         return "" if self.api_root else "/v1"
 
     def call(self, path: str, body: Json | None = None) -> Any:
-        """GET, or POST `body`, and return the JSON answer: None if it is empty."""
         content = self.read(path, body)
         return parse(content) if content.strip() else None
 
     def call_if_there(self, path: str, body: Json | None = None) -> Any:
-        """The same, but None too if the engine, or a gateway before it, has no such route."""
+        """Returns None if the engine, or a gateway before it, has no such route."""
         try:
             return self.call(path, body)
         except BackendError as error:
@@ -115,7 +121,7 @@ class Transport:
 
     @contextlib.contextmanager
     def stream(self, path: str, body: Json, pace: Pace | None = None) -> Iterator[Iterator[bytes]]:
-        """POST `body`. Leaving before the end closes the connection, which stops an engine."""
+        """Posts `body`. Leaving before the end closes the connection, which stops the engine."""
         content, pace = orjson.dumps(body), pace or Pace(self.pacer)
         # With TLS, a new connection would cost more than it saves.
         is_last = pace.wants_closing and self._url.scheme == "http"
@@ -165,13 +171,15 @@ class Transport:
 
     @contextlib.contextmanager
     def websocket(self, url: str, body: Json) -> Iterator[Iterator[Any]]:
-        """Send `body`, and read JSON messages. Unreachable means that nothing was sent."""
-        with open_websocket(urlsplit(url), self.connect_timeout, MAX_RECORD_BYTES, {}) as websocket:
-            try:
-                websocket.send(orjson.dumps(body), text=True)
-                yield map(parse, iter(websocket.recv, None))
-            except ConnectionClosed:
-                raise BackendError("broke off its answer") from None
+        """Sends `body`, and reads JSON messages. ConnectError means that nothing was sent."""
+        websocket = open_websocket(urlsplit(url), self.connect_timeout, MAX_RECORD_BYTES, {})
+        try:
+            websocket.send(orjson.dumps(body), text=True)
+            yield map(parse, iter(websocket.recv, None))
+        except ConnectionClosed:
+            raise BackendError("broke off its answer") from None
+        finally:
+            drop(websocket)
 
     def _refusal(self, status: int, content: bytes, retry_after: str | None) -> Exception:
         try:

@@ -7,9 +7,8 @@ from llm_server.cluster.backend import Backend
 from llm_server.cluster.model import Model
 from llm_server.config.schema import Settings
 from llm_server.errors import BackendError, ContextTooLong, InvalidRequest
-from llm_server.llm.batches import with_dimensions
 from llm_server.tasks import Batch, Embedding, Outputs
-from llm_server.text.batches import shortened, sizes
+from llm_server.text.batches import shortened, sizes, with_dimensions
 from llm_server.text.charges import batch_charge
 from llm_server.wire.failures import read_timeout
 from llm_server.workers.attempt import Attempt, AttemptResult, Completed
@@ -46,7 +45,7 @@ class BatchAttempt(Attempt):
         except ContextTooLong:
             if middle := len(batch.inputs) // 2:
                 halves = (batch.inputs[:middle], batch.inputs[middle:])
-                first, second = (self._trimmed(replace(batch, inputs=it)) for it in halves)
+                first, second = (self._trimmed(replace(batch, inputs=half)) for half in halves)
                 return Outputs(first.rows + second.rows, first.tokens + second.tokens)
             if shorter := shortened(batch, self.capabilities.context):
                 return self._trimmed(shorter)

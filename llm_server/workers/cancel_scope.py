@@ -11,7 +11,7 @@ from llm_server.errors import ServerError
 
 
 class Interrupted(BaseException):
-    """Thrown into a worker. Not an Exception, so that no library takes it for its own."""
+    """This is thrown into a worker. It is no Exception, so that no library catches it."""
 
 
 class Paused(Interrupted):
@@ -19,10 +19,8 @@ class Paused(Interrupted):
 
 
 class CancelScope:
-    """`with` this, a wait raises the cancellation, or TimeoutError once the deadline has passed.
-
-    Calls to Redis never stand in such a block, so the worker always knows what it holds.
-    """
+    """Inside this block a wait raises the cancellation, or TimeoutError after the deadline. Calls
+    to Redis never stand in such a block, so the worker always knows what it holds."""
 
     __slots__ = ("_waiting", "cancellation", "deadline")
 
@@ -47,7 +45,7 @@ class CancelScope:
             gevent.get_hub().loop.run_callback(self._interrupt)
 
     def pause_if(self, may_pause: Callable[[], bool]) -> None:
-        """The question is put at the last moment, since a token may come first."""
+        """`may_pause` is called at the last moment, since a token may arrive first."""
         gevent.get_hub().loop.run_callback(self._pause, may_pause)
 
     def _pause(self, may_pause: Callable[[], bool]) -> None:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import ParamSpec
 
 import gevent
 from gevent.event import Event
@@ -16,7 +17,6 @@ from llm_server.cluster.backend import Backend
 from llm_server.database.usage import day_of
 from llm_server.errors import Unavailable
 from llm_server.generation import Json
-from llm_server.queue.backends import HealthEvent
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.messaging import Messaging
 from llm_server.queue.priority_queue import AdmitResult, ForeignLayout, PriorityQueue
@@ -27,23 +27,20 @@ from llm_server.workers.job import Job
 
 log = logging.getLogger(__name__)
 
+P = ParamSpec("P")
+
 RETRY_SECONDS = 0.2
 
 
 def queue_unavailable(cause: QueueUnavailable | None = None) -> Unavailable:
     is_foreign = isinstance(cause, ForeignLayout)
     why = "nodes of another release are using its Redis" if is_foreign else "Redis does not answer"
-    return Unavailable(
-        f"The queue is not available: {why}.",
-        code="queue_unavailable",
-        retry_after=4,
-    )
+    message = f"The queue is not available: {why}."
+    return Unavailable(message, code="queue_unavailable", retry_after=4)
 
 
 @dataclass(slots=True)
 class Claim:
-    """A ticket, as the process that owns it knows it."""
-
     job: Job
     ticket: Ticket
     candidates: Callable[[], Capacity]  # the backends that it could use right now
@@ -93,7 +90,7 @@ class Dispatcher:
         return result
 
     def check(self, caller: Caller, limits: Limits) -> AdmitResult | None:
-        """The limit that the caller has reached, as far as Redis can tell at once."""
+        """Returns the limit that the caller has reached, as far as Redis can tell at once."""
         key = caller.account
         result = None
         if self.connected.is_set():
@@ -105,7 +102,7 @@ class Dispatcher:
         return result if result and result.name not in ("unseeded", "recounting") else None
 
     def wait(self, claim: Claim, since: float, seconds: float | None) -> bool:
-        """Whether the claim was decided within that many seconds of `since`."""
+        """Tells whether the claim was decided within that many seconds of `since`."""
         job = claim.job
         try:
             with job.scope:
@@ -117,19 +114,16 @@ class Dispatcher:
                 job.place.waited = time.monotonic() - since
 
     def retarget(self, claim: Claim) -> None:
-        """Point a waiting ticket at its candidates now, and not only at the next beat."""
-        if (
-            claim.ticket.arrival
-            and not claim.decided.is_set()
-            and (candidates := claim.candidates())
-        ):
+        """Points a waiting ticket at its candidates now, without waiting for the next heartbeat."""
+        is_waiting = claim.ticket.arrival and not claim.decided.is_set()
+        if is_waiting and (candidates := claim.candidates()):
             claim.ticket.aim_at(candidates)
             claim.moved = True
             gevent.spawn(self._restore, claim)
 
     def _restore(self, claim: Claim) -> None:
         if claim.ticket.id in self.claims:
-            self._try(lambda: self.queue.restore([claim.ticket]))
+            self.tell(self.queue.restore, [claim.ticket])
 
     def update_places(self, claims: list[Claim]) -> None:
         for claim in claims:
@@ -166,40 +160,33 @@ class Dispatcher:
             claim.decided.set()
 
     def release(self, ticket_id: str, release: Release) -> None:
-        """Never fails: what Redis misses now, the heartbeat tells it later."""
+        """This never fails. What Redis misses now, the heartbeat tells it later."""
         if self.claims.pop(ticket_id, None) is None:
             return
         self.unreleased[ticket_id] = release
-        if self._try(lambda: self.queue.release(ticket_id, release)):
+        if self.tell(self.queue.release, ticket_id, release):
             self.unreleased.pop(ticket_id, None)
 
-    def report_health(
-        self, backend: str, event: HealthEvent, retry_after: float = 0, suspect: str = ""
-    ) -> None:
-        """Without Redis nothing is granted, so a report that is lost then does no harm."""
-        self._try(lambda: self.queue.report_health(backend, event, retry_after, suspect))
-
-    def report_shared_context(self, backend: str, model: str, context: int) -> None:
-        self._try(lambda: self.queue.report_shared_context(backend, model, context))
-
     def schedule(self, preempt_after: float) -> None:
-        """Patience runs out and pauses fall due with no event to mark it, so those who wait ask."""
+        """Timeouts and preemptions fall due without any event, so waiting processes poll for
+        them."""
         if any(not claim.decided.is_set() for claim in self.claims.values()):
-            self._try(lambda: self.queue.schedule(preempt_after))
+            self.tell(self.queue.schedule, preempt_after)
 
-    def _try(self, call: Callable[[], None]) -> bool:
+    def tell(self, call: Callable[P, None], *args: P.args, **kwargs: P.kwargs) -> bool:
+        """Calls a method of the queue unless Redis is away, and returns whether that worked."""
         if not self.connected.is_set():
             return False
         try:
-            call()
+            call(*args, **kwargs)
         except QueueUnavailable as error:
             self.lost(error)
             return False
         return True
 
     def pause(self, ticket_id: str, only_unstarted: bool) -> None:
-        """`only_unstarted` calls back a request that seems to wait inside its engine. That is done
-        but once, since a model that thinks in silence looks the same."""
+        """`only_unstarted` takes back a request that seems to be queued inside its engine. That
+        happens only once, since a model that thinks in silence looks the same."""
         if (claim := self.claims.get(ticket_id)) and (attempt := claim.attempt):
             if not only_unstarted:
                 claim.job.scope.pause_if(attempt.can_pause)
@@ -224,7 +211,6 @@ class Dispatcher:
             self.beat_wanted.set()
 
     def listen(self, messaging: Messaging, on_message: Callable[[Json], None]) -> None:
-        """Take one message from the inbox, where grants arrive the moment that a slot frees."""
         self.connected.wait()
         try:
             message = messaging.receive()

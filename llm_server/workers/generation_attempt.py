@@ -2,6 +2,7 @@
 
 import time
 from contextlib import closing
+from functools import partial
 
 from llm_server.cluster.backend import Backend
 from llm_server.cluster.model import Model
@@ -73,9 +74,8 @@ class GenerationAttempt(Attempt):
                 raise
             reply.end_at_length()  # The engine failed when it had nothing left to say.
             return Completed()
-        self.counted_prompt_tokens = (
-            reply.prompt_tokens and reply.prompt_tokens + self._earlier_tokens
-        )
+        if reply.prompt_tokens:
+            self.counted_prompt_tokens = reply.prompt_tokens + self._earlier_tokens
         is_cut_short = request.max_tokens < self._tokens_left and reply.has_ended_at_length
         return OutOfContext() if is_cut_short else Completed()
 
@@ -117,9 +117,8 @@ class GenerationAttempt(Attempt):
     def _deltas(self) -> Deltas:
         engine, request = self.engine, self.request
         with blaming_the_engine():
-            yield from (
-                echoing(engine, request) if request.options.echo else engine.generate(request)
-            )
+            generate = partial(echoing, engine) if request.options.echo else engine.generate
+            yield from generate(request)
 
     def _rejected(self, reason: InvalidRequest) -> Rejected:
         workaround = self.engine.workaround_for(self.request, reason)

@@ -86,9 +86,8 @@ class InferenceWorker:
             with context.overflow.budget_for(job, backend, plan) as grant:
                 if grant is None:
                     return None
-                attempt = self._runner.new_attempt(
-                    backend, selector.model, plan, grant.reply_tokens
-                )
+                limit = grant.reply_tokens
+                attempt = self._runner.new_attempt(backend, selector.model, plan, limit)
                 claim.attempt = attempt
                 job.attempts.append(attempt)
                 attempt.run(context.config.settings, job.scope)
@@ -119,9 +118,8 @@ class InferenceWorker:
     def _hide_others_cache(self, usage: Usage) -> None:
         if (reply := self._job.reply) and reply.generation.cache_salt:
             cache = self._context.prompt_cache
-            usage.cached = min(
-                usage.cached, cache.repeated_tokens(reply.generation, reply.prompt_tokens)
-            )
+            repeated = cache.repeated_tokens(reply.generation, reply.prompt_tokens)
+            usage.cached = min(usage.cached, repeated)
             if "prompt_tokens_details" in usage.details:
                 usage.details["prompt_tokens_details"] = {"cached_tokens": usage.cached}
 

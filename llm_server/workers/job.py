@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def _new_id() -> str:
-    """Ordered by time, so that the database appends to its index."""
+    """Ids are ordered by time, so that the database appends to its index."""
     return f"{time.time_ns() // 1000:014x}{os.urandom(7).hex()}"
 
 
@@ -84,7 +84,7 @@ class Job:
             self.on_state(self)
 
     def usage_so_far(self) -> Usage | None:
-        """None until an engine has made something for it."""
+        """Returns None until an engine has produced something for this job."""
         if self.reply and self.reply.tokens:
             return self.reply.usage()
         return Usage(self.outputs.tokens, 0) if self.outputs and self.outputs.rows else None
@@ -94,7 +94,6 @@ class Job:
             self.scope.cancel(reason)
 
     def tick(self, now: float) -> None:
-        """Called several times a second, in place of a timer for every token."""
         self.scope.check_deadline(now)
         if self.heartbeat and self.mailbox.quiet_for(now) >= self.heartbeat:
             position, wait = self.place.position, max(self.place.expected_start - now, 0)

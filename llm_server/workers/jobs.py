@@ -65,7 +65,7 @@ class Jobs:
         return len(self._by_id)
 
     def submit(self, job: Job, model: Model) -> None:
-        """From here on the job's worker answers for its last event and its row."""
+        """From here on, the job's worker is responsible for its last event and its row."""
         if self.closed:
             raise shutting_down()
         model = job.policy.require(model)
@@ -105,7 +105,7 @@ class Jobs:
                 job.tick(now)
 
     def note_progress(self) -> None:
-        """Short requests are spared this, and one that only waits is noted once."""
+        """Journals a row for each longer request, in case this process dies."""
         before = time.time() - _SHORT_SECONDS
         for job in self._by_id.values():
             has_news = job.attempts or not job.has_crash_row
@@ -130,7 +130,6 @@ class Jobs:
                 job.cancel(shutting_down())
 
     def answer(self, question: Json) -> list[Json]:
-        """One entry for each job of this process that the question is about."""
         match question:
             case {"check": genkey} if job := self._by_genkey.get(genkey):
                 return [{"text": job.reply.text if job.reply else ""}]

@@ -24,7 +24,7 @@ class Mailbox:
         self._taken_at = time.monotonic()
 
     def put(self, events: Iterable[Event]) -> None:
-        """Never waits for the handler, so a slow reader cannot hold a slot."""
+        """This never waits for the handler, so a slow reader cannot hold a slot."""
         was_empty = not self._events
         self._events += events
         if self._shortcut is None:
@@ -33,16 +33,13 @@ class Mailbox:
             gevent.get_hub().loop.run_callback(self._take_shortcut, self._shortcut)
 
     def close(self, *events: Event) -> None:
-        """The last of these is Finished or Failed."""
         self.is_closed = True
         self.put(events)
 
     def take(self, shortcut: Shortcut | None = None) -> list[Event]:
-        """Wait for events, then return all that have piled up.
-
-        Waking the handler is a quarter of a token's cost. So until the last event, or until the
-        client falls behind, events go through `shortcut` instead, and this goes on waiting.
-        """
+        """Waits for events, and returns all that have piled up. Waking the handler is a quarter of
+        a token's cost. So until the last event, or until the client falls behind, events go through
+        `shortcut` instead."""
         if not self._events:
             self._shortcut = shortcut
             self._has_events.wait()
@@ -55,7 +52,6 @@ class Mailbox:
         self._taken_at += seconds
 
     def quiet_for(self, now: float) -> float:
-        """Seconds for which there has been nothing to send."""
         return 0 if self._events else now - self._taken_at
 
     def _take_shortcut(self, shortcut: Shortcut) -> None:

@@ -64,11 +64,11 @@ class Moderator:
         return with_system_text(generation, instruction, last=True)
 
     def _flagged(self, texts: list[str], settings: Settings) -> list[str] | None:
-        """The categories, or None if nothing was flagged. A chat sends its old messages again on
-        every turn, and the service limits what we send it, so each is asked about once."""
+        """Returns the categories, or None if nothing was flagged. A chat sends its old messages
+        again on every turn, and the service limits what we send it, so each is asked about once."""
         by_digest = {_digest(settings.openai_moderation_url, text): text for text in texts}
-        verdicts = {it: self._verdicts[it] for it in by_digest if it in self._verdicts}
-        if new := {it: text for it, text in by_digest.items() if it not in verdicts}:
+        verdicts = {key: self._verdicts[key] for key in by_digest if key in self._verdicts}
+        if new := {key: text for key, text in by_digest.items() if key not in verdicts}:
             answers = self._ask(list(new.values()), settings)
             fresh = dict(zip(new, answers, strict=False))
             verdicts |= fresh
@@ -87,7 +87,7 @@ class Moderator:
         return sorted({name for names in hits for name in names}) if hits else None
 
     def _ask(self, texts: list[str], settings: Settings) -> list[list[str] | None]:
-        """Empty if the service could not say."""
+        """Returns an empty list if the service did not answer properly."""
         key = settings.openai_api_key
         problem = "it is too slow"
         with give_up_after(settings.openai_moderation_timeout), self._descriptors:

@@ -28,7 +28,7 @@ _FREE = contextlib.nullcontext(Grant())
 
 
 def tokens_wanted(job: Job, plan: Plan) -> range:
-    """From the least with which it is worth starting, to the most that it could take."""
+    """Returns the range from the least budget worth starting with to the most it could take."""
     prompt = _max_input(job, plan)
     if not (reply := job.reply):
         return range(prompt, prompt + 1)

@@ -14,10 +14,10 @@ from llm_server.cluster.tokenizer import Tokenizer
 from llm_server.config.schema import Settings
 from llm_server.errors import ContextTooLong, InvalidRequest
 from llm_server.generation import Generation
+from llm_server.resources.byte_budget import add_to
 from llm_server.tasks import Batch, Rerank, Task
 from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, cut_to, estimate_tokens, fitted, tokens_in
 from llm_server.text.prompts import with_system_text
-from llm_server.util.counters import add_to
 from llm_server.workers.job import Job
 from llm_server.workers.moderator import Moderator
 
@@ -58,7 +58,6 @@ class Preparer:
             return self._plan(job, model, settings)
 
     def limit_inputs(self, batch: Batch, caller: Caller, model: Model, settings: Settings) -> Batch:
-        """Holds each input to the caller's context, and each document to the length it asks for."""
         allowed = caller.tier.max_context
         asked = batch.max_tokens_per_doc if isinstance(batch, Rerank) else None
         if not (limits := list(filter(None, (allowed, asked)))):
@@ -126,11 +125,11 @@ class Preparer:
         """No engine will hold it to this limit, so here an estimate has to do."""
         if generation.batch:
             tokens = max(
-                tokens_in(it) if isinstance(it, str) else len(it) for it in generation.batch
+                tokens_in(prompt) if isinstance(prompt, str) else len(prompt)
+                for prompt in generation.batch
             )
-            generation = replace(
-                generation, max_tokens=min(generation.max_tokens, allowed - tokens)
-            )
+            room = min(generation.max_tokens, allowed - tokens)
+            generation = replace(generation, max_tokens=room)
         else:
             try:
                 count = partial(self._tokenizer.count_prompt, model)
@@ -142,8 +141,8 @@ class Preparer:
         return generation
 
     def _fit(self, generation: Generation, model: Model, reserve: int) -> Plan:
-        """To the largest context. A story is cut to what is up; a chat that fits only a backend
-        that is down should hear that, and not that it is too long."""
+        """Fits it to the largest context. A story is trimmed to the backends that are up, but a
+        chat that fits only one that is down should hear that, and not that it is too long."""
         features = generation.features()
         # Like any sampler, `num_beams` is left out where no backend has it.
         if generation.uses_beams and model.regular.able(features | {"beams"}):
@@ -159,7 +158,7 @@ class Preparer:
         except ContextTooLong:
             beyond = Requirements(largest + 1, features)
             roomier = model.regular.suited(beyond)
-            if largest < max(contexts) or not any(it.is_working for it in roomier):
+            if largest < max(contexts) or not any(backend.is_working for backend in roomier):
                 raise
             return _plan_of(generation, estimate_tokens(generation), beyond)  # a context is unknown
         plan = _plan_of(generation, tokens, Requirements(min(tokens + reserve, largest), features))

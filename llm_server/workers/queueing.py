@@ -64,9 +64,8 @@ class Queueing:
                 )
             # The backend may have failed, or been drained or removed, since the ticket named it.
             claim.backend = backend = context.cluster.backends.get(claim.ticket.backend)
-            if backend and (
-                (backend.is_working and not must_wait) or backend.id in dict(selector.candidates())
-            ):
+            is_fresh = backend and backend.is_working and not must_wait
+            if backend and (is_fresh or backend.id in dict(selector.candidates())):
                 return claim
         raise selector.no_backend_error()
 

@@ -4,15 +4,13 @@ import contextlib
 import logging
 import time
 
-import orjson
-
 from llm_server.config.live import LiveConfig
 from llm_server.database.journal import Journal
 from llm_server.database.request_log import TEXT_COLUMNS
 from llm_server.database.usage import USAGE_COLUMNS
 from llm_server.errors import Aborted, Crashed, ServerError
 from llm_server.events import Finished
-from llm_server.generation import Json
+from llm_server.generation import Json, json_text
 from llm_server.metrics import Metrics
 from llm_server.text.log_text import parameters_of, start_of, texts_of
 from llm_server.workers.job import Job
@@ -53,7 +51,6 @@ class Recorder:
             self._journal.running.remove(job.id)
 
     def note_progress(self, job: Job) -> None:
-        """Keeps the row that a request in progress is to get if this process dies."""
         error, usage = Crashed(), job.usage_so_far()
         row = _facts(job, error, Finished([], usage) if usage else None)
         row |= {"error": f"{error.code}: {error}", "parameters": parameters_of(job.task, False)}
@@ -69,10 +66,13 @@ class Recorder:
         task, headers = job.task, job.headers
         if not self._config.settings.log_prompts or job.caller.forbids_logging:
             headers = {name: headers[name] for name in _IMPERSONAL_HEADERS if name in headers}
-            return {"headers": _json(headers), "parameters": parameters_of(task, with_text=False)}
+            return {
+                "headers": json_text(headers),
+                "parameters": parameters_of(task, with_text=False),
+            }
         # Anyone could otherwise fill the disk with requests that cost them nothing.
         is_whole = result is not None or not error or error.outcome == "failed"
-        texts: Json = {"headers": _json(headers), "error": error and f"{error.code}: {error}"}
+        texts: Json = {"headers": json_text(headers), "error": error and f"{error.code}: {error}"}
         try:
             texts["parameters"] = parameters_of(task, with_text=is_whole)
             return texts | (texts_of(task, result) if is_whole else {"prompt": start_of(task)})
@@ -141,7 +141,3 @@ def _outcome(error: ServerError | None, result: Finished | None) -> str:
     if error is None:
         return "served"
     return "failed" if result and error.outcome == "refused" else error.outcome
-
-
-def _json(value: object) -> str:
-    return orjson.dumps(value).decode()

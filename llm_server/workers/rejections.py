@@ -37,19 +37,19 @@ class RejectionLimiter:
         self._began = time.monotonic()
 
     def answer_to(self, network: str, error: ServerError) -> ServerError:
-        """The refusal itself, or a 429 once the address has had too many."""
+        """Returns the refusal itself, or a 429 once the address has had too many."""
         count, limit = self._count_of(network), self._config.settings.refusals_per_minute
         count.answers += 1
         if count.answers <= limit or error.retry_after is not None:
             return error
-        message = (
-            f"Too many of your requests were refused: over {limit} a minute. This one: {error}"
-        )
+        message = f"Too many of your requests were refused: over {limit} a minute."
+        message += f" This one: {error}"
         wait = self._began + WINDOW_SECONDS - time.monotonic()
         return TooManyRequests(message, limit=limit, retry_after=max(wait, 1))
 
     def to_store(self, network: str, row: Json) -> Json | None:
-        """The row; after many, the row with no text; after more, nothing."""
+        """Returns the row. After many from one address it loses its text, and after more it is
+        None."""
         own, everyone = self._count_of(network), self._all
         limit = self._config.settings.refusals_per_minute
         if own.rows >= limit or everyone.rows >= limit * _MAX_ADDRESSES:
@@ -64,12 +64,11 @@ class RejectionLimiter:
         return row
 
     def end_window(self) -> list[Json]:
-        """Of each address's rows that were not stored, the last, with how many it stands for."""
+        """Returns each address's last unstored row, with the number of rows that it stands for."""
         counts, self._counts = self._counts.values(), defaultdict(_Count)
         self._all, self._began = _Count(), time.monotonic()
-        return [
-            it.last | {"parameters": f'{{"repeats":{it.unstored}}}'} for it in counts if it.last
-        ]
+        lasts = ((count.last, count.unstored) for count in counts if count.last)
+        return [row | {"parameters": f'{{"repeats":{repeats}}}'} for row, repeats in lasts]
 
     def _count_of(self, network: str) -> _Count:
         is_known = network in self._counts or len(self._counts) < _MAX_KNOWN

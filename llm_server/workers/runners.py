@@ -108,9 +108,8 @@ class GenerationRunner(TaskRunner):
         ticket.cost = cost_of(0 if has_paid_for_prompt else ticket.prompt, ticket.reply)
         # After a pause these would not give the reply that they would have given without one.
         is_exact = "seed" in generation.samplers or generation.uses_beams
-        ticket.pausable = generation.is_resumable and not (
-            is_exact or generation.options.offered_tools
-        )
+        is_plain = not (is_exact or generation.options.offered_tools)
+        ticket.pausable = generation.is_resumable and is_plain
         if len(model.backends) > 1:
             ticket.prefix_hashes = prefix_hashes(ticket.client, generation)
             ticket.suffix_hashes = suffix_hashes(ticket.client, generation)
@@ -128,15 +127,13 @@ class BatchRunner(TaskRunner):
         job, context = self._job, self._context
         assert isinstance(job.task, Batch), "this runner is for batches"
         with job.scope:
-            batch = context.preparer.limit_inputs(
-                job.task, job.caller, model, context.config.settings
-            )
+            settings = context.config.settings
+            batch = context.preparer.limit_inputs(job.task, job.caller, model, settings)
         total = sum(sizes(batch))
         for piece in slices(replace(batch, model=model.name)):
             each = sizes(piece)
-            yield Plan(
-                piece, sum(each), Requirements(min(max(each), model.context_size or 0)), total
-            )
+            requirements = Requirements(min(max(each), model.context_size or 0))
+            yield Plan(piece, sum(each), requirements, total)
 
     def can_go_on(self, backend: Backend) -> bool:
         """Each kind of engine has its own scale for the scores of a rerank."""
@@ -154,9 +151,7 @@ class BatchRunner(TaskRunner):
 
     def result(self, failed: bool) -> Finished:
         tokens, attempts = self._outputs.tokens, self._job.attempts
-        if (
-            attempts and attempts[-1].result is None
-        ):  # The engine was working when it was cancelled.
+        if attempts and attempts[-1].result is None:  # It was cancelled while the engine worked.
             tokens += attempts[-1].prompt_tokens
         return Finished([], Usage(tokens, 0), self._outputs.rows)
 

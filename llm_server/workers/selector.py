@@ -41,13 +41,13 @@ class BackendSelector:
 
     @property
     def model(self) -> Model:
-        """The model with its current backends, as this caller may use it."""
         model = self._context.cluster.models.get(self._model.name)
         return self._job.policy.view(model) if model else replace(self._model, backends=())
 
     @property
     def context_tokens(self) -> int:
-        """The tokens to set aside where replies share a context: all, once one has filled up."""
+        """The tokens to set aside where replies share a context. After an overflow, that is the
+        most."""
         if any(isinstance(error, SharedContextFull) for _, error in self._failures):
             return self.plan.max_charge
         return self._requirements().context * self.plan.choices
@@ -92,9 +92,8 @@ class BackendSelector:
 
     def no_backend_error(self) -> ServerError:
         if self._failures:
-            return generation_failed(
-                [error for _, error in self._failures], bool(self._job.reply_tokens)
-            )
+            errors = [error for _, error in self._failures]
+            return generation_failed(errors, bool(self._job.reply_tokens))
         self.model.check(self.plan.requirements.features)  # A backend may have lost a feature.
         return self.model.unavailable(self._requirements())
 
@@ -127,17 +126,17 @@ class BackendSelector:
 
     def _report_failure(self, backend: Backend, error: BackendError) -> None:
         model, dispatcher = self.model, self._context.dispatcher
-        if isinstance(error, SharedContextFull) and (
-            size := model.capabilities_of(backend).context
-        ):
+        size = model.capabilities_of(backend).context
+        if isinstance(error, SharedContextFull) and size:
             log.info("The slots of %s share a context of %d tokens.", backend.label, size)
-            dispatcher.report_shared_context(backend.id, model.name, size)
+            dispatcher.tell(dispatcher.queue.report_shared_context, backend.id, model.name, size)
             return
         backend.note_failure(error)
         # With no other backend to fail on, a request cannot be shown to be the cause.
         is_sole_choice = len(model.suited(self._requirements())) == 1 < len(model.backends)
         is_unproven = is_sole_choice and _may_be_requests_fault(error) and not error.retry_after
-        dispatcher.report_health(
+        dispatcher.tell(
+            dispatcher.queue.report_health,
             backend.id,
             "hung" if isinstance(error, ReadTimeout) else "failed",
             error.retry_after or 0,
@@ -149,12 +148,11 @@ class BackendSelector:
         """Takes back the reports of a request that failed everywhere: it was the likely cause."""
         backends = {backend for backend, error in self._failures if _may_be_requests_fault(error)}
         if len(backends) > 1:
-            log.warning(
-                "A request failed on %d backends, and is taken to be the cause.", len(backends)
-            )
+            count, dispatcher = len(backends), self._context.dispatcher
+            log.warning("A request failed on %d backends, and is taken to be the cause.", count)
             for backend in backends:
                 backend.is_circuit_open = False
-                self._context.dispatcher.report_health(backend.id, "blameless")
+                dispatcher.tell(dispatcher.queue.report_health, backend.id, "blameless")
 
     def _requirements(self) -> Requirements:
         planned, tokens = self.plan.requirements, self._job.reply_tokens

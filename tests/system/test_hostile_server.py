@@ -70,7 +70,7 @@ def test_a_plain_call_is_served(home):
         {"batch": ["Hi"] * 1000},
         {"batch": [[-1]]},
         {"samplers": 5},
-        {"options": {"chat_template_kwargs": {"messages": [{}]}}},
+        {"messages": [{"role": "user"}], "options": {"chat_template_kwargs": {"messages": [{}]}}},
     ],
     ids=lambda it: repr(it)[:40],
 )
@@ -98,7 +98,8 @@ def test_media_must_be_images_inside_the_request(home, tmp_path):
 
 def test_unsafe_and_unknown_settings_are_dropped(home):
     unsafe = {"chat_template": "EVIL", "tokenize": "EVIL"}
-    unknown = {"model": "EVIL", "tools": ["EVIL"], "lora_path": "EVIL", "keep_alive": "EVIL"}
+    unknown = {"model": "EVIL", "lora_path": "EVIL", "keep_alive": "EVIL"}
+    unknown["tools"] = [{"type": "function", "function": {"name": "EVIL"}}]
     options = unsafe | unknown | {"chat_template_kwargs": unsafe | {"enable_thinking": False}}
     messages = saying({"type": "text", "text": "Hi"})
 

@@ -319,13 +319,13 @@ def test_one_members_poison_does_not_keep_the_only_large_engine_resting(make_ser
     server = make_server(small, large)
     large.fail(faults.Status(500), when="Poison")
 
-    def strikes():
+    def failures():
         records = server.redis().hgetall("llm:backends").values()
-        return [it["struck_at"] for it in map(json.loads, records) if "struck_at" in it]
+        return [it["failed_at"] for it in map(json.loads, records) if "failed_at" in it]
 
     def poison(member):
         assert generate(server, "chat", "Poison" + story(8000), ip=address(member)).status == 503
-        return strikes()
+        return failures()
 
     first = poison(1)
     assert poison(1) == first != []

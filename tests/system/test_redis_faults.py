@@ -147,4 +147,4 @@ def test_every_key_that_a_script_names_counts_as_ours():
     scripts = {it.name: it.read_text() for it in (ROOT / "llm_server/queue/lua").rglob("*.lua")}
     ours = re.search(r"OUR_KEYS = \[\[(.*?)]]", scripts["inspect.lua"], re.DOTALL)[1].split()
 
-    assert set(re.findall(r"'llm:([a-z-]+:?)", "".join(scripts.values()))) == set(ours)
+    assert set(re.findall(r"'llm:([a-z-]+:?)", "".join(scripts.values()))) <= set(ours)

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from llm_server.config.schema import Settings
-from llm_server.database import browsing, forms, sessions, transcripts
+from llm_server.database import browsing, sessions, switches, transcripts
 from llm_server.database.browsing import LogFilter
 from llm_server.database.keys import KeyChanges, edit_key, issue_key
 from llm_server.database.migrations import open_database
@@ -186,11 +186,11 @@ def test_a_chat_that_is_cut_anywhere_is_read_and_marked():
 
 
 def test_a_form_is_claimed_once_and_its_answer_is_kept_for_a_while(database):
-    assert [database.run(forms.claim_form, it) for it in "aab"] == [True, False, True]
-    assert database.run(forms.load_answer, "a", 60) == b""
+    assert [database.run(switches.claim_form, it) for it in "aab"] == [True, False, True]
+    assert database.run(switches.load_answer, "a", 60) == b""
 
-    database.run(forms.keep_answer, "a", b"\0answer")
-    database.run(forms.release_form, "b")
+    database.run(switches.keep_answer, "a", b"\0answer")
+    database.run(switches.release_form, "b")
 
-    assert [database.run(forms.load_answer, "a", age) for age in (60, 0)] == [b"\0answer", None]
-    assert database.run(forms.claim_form, "b")
+    assert [database.run(switches.load_answer, "a", age) for age in (60, 0)] == [b"\0answer", None]
+    assert database.run(switches.claim_form, "b")

@@ -13,7 +13,7 @@ SAMPLE = ROOT / "config/config.sample.yml"
 
 def test_the_sample_and_the_reference_are_up_to_date():
     for path, text in wanted_files().items():
-        assert path.read_text(encoding="utf-8") == text, "Run scripts/config_reference.py."
+        assert path.read_text(encoding="utf-8") == text, "Run python -m scripts.config_reference."
 
 
 def test_the_sample_is_valid_as_it_is_and_with_every_key_switched_on():

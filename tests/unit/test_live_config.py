@@ -31,7 +31,7 @@ def live(file, caplog):
         ("backend_url: gpu\nauth_required: tr", "line 2: auth_required"),
         ("auth_required: true\n", "half saved"),
         ("", "is empty"),
-        ("\0" * 50, "not YAML"),
+        ("\0" * 50, "not UTF-8"),
         (None, "Cannot read"),
     ],
 )

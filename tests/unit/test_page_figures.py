@@ -1,7 +1,6 @@
 """The charts and figures on the pages."""
 
-from llm_server.routes.pages.charts import columns
-from llm_server.routes.pages.formats import compact, duration, moment
+from llm_server.routes.pages.formats import columns, compact, duration, moment
 
 
 def test_columns_are_in_proportion_under_a_round_top():

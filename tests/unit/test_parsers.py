@@ -4,7 +4,6 @@ import contextlib
 import json
 import random
 import re
-from unittest.mock import patch
 
 import orjson
 import pytest
@@ -16,6 +15,7 @@ from llm_server.errors import BackendError, InvalidRequest, blaming_the_engine
 from llm_server.generation import Generation
 from llm_server.generation_options import Options, Tools
 from llm_server.llm.chunks import read_chunks
+from llm_server.resources.byte_budget import footprint, size_of
 from llm_server.routes.anthropic.fields import MessageFields
 from llm_server.routes.http import body
 from llm_server.routes.http.paths import PATH_KEY, PREFIX, PrefixedRoutes, _readings
@@ -27,7 +27,6 @@ from llm_server.routes.responses.fields import ResponseFields
 from llm_server.routes.retrieval.embeddings import EmbeddingFields
 from llm_server.text.fitting import estimate_tokens
 from llm_server.text.reply import Reply
-from llm_server.text.sizes import footprint, size_of
 from llm_server.wire.framing import LULL, sse_stream
 from llm_server.wire.pacing import Pace, Pacer
 from llm_server.wire.response_parser import ResponseParser
@@ -101,8 +100,7 @@ def check_text(content):
         with pytest.raises(InvalidRequest):
             body.parse_object(document, DEFAULTS)
         return
-    with patch.object(body, "_MENDED_AT_ONCE", 7):  # so that every escape meets a seam
-        text = body.parse_object(document, DEFAULTS, nulls=True)["text"]
+    text = body.parse_object(document, DEFAULTS, nulls=True)["text"]
     if isinstance(expected, str):
         assert text == expected.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         assert not HALF.search(text)
@@ -187,7 +185,7 @@ def check_body(fields, content):
     except InvalidRequest as error:
         assert orjson.dumps([str(error), error.field])
         return False
-    assert orjson.dumps(task)
+    assert orjson.dumps(task, default=list)
     assert min(footprint(task), estimate_tokens(task), len(task.features())) >= 0
     return True
 

@@ -136,7 +136,7 @@ def test_a_chat_keeps_its_home_when_old_turns_are_dropped(real_redis, form):
     for _ in range(3):
         for history, home in chats.random.sample([*zip(histories, homes, strict=True)], 8):
             history[1:] = [*history[3:], chats.prose(400), chats.prose(400)]
-            assert send(process, "c", in_form(form, history), FOUR).get("home") == home
+            assert send(process, "c", in_form(form, history), FOUR).get("affinity") == home
 
 
 def test_chats_that_end_in_the_same_few_words_are_not_taken_for_one(real_redis):
@@ -145,7 +145,7 @@ def test_chats_that_end_in_the_same_few_words_are_not_taken_for_one(real_redis):
 
     for turns in chats.turns[:4]:
         generation = in_form("chat", [*turns, chats.prose(400), "go on"])
-        assert "home" not in send(process, "c", generation, FOUR)
+        assert "affinity" not in send(process, "c", generation, FOUR)
 
 
 @pytest.mark.parametrize("card", [1000, 6000, 11000])
@@ -157,7 +157,7 @@ def test_only_what_stands_before_dropped_turns_counts_as_cached(real_redis, card
 
     ticket = send(process, "c", in_form("chat", [history[0], *history[2:], prose(500)]), FOUR)
 
-    assert ticket["warm"] == pytest.approx(card / 4, abs=ticket["prompt"] / 16)
+    assert ticket["warm_tokens"] == pytest.approx(card / 4, abs=ticket["prompt"] / 16)
 
 
 @pytest.mark.parametrize("length", [200, 4095, 4096, 100_000])

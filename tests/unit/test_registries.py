@@ -6,8 +6,8 @@ import sys
 from llm_server.config.schema import BackendSettings
 from llm_server.llm.detection import BACKENDS, connect
 from llm_server.llm.openai import OpenAIBackend
-from llm_server.llm.reference import sampler_table
 from llm_server.wire.transport import Transport
+from scripts.doc_tables import sampler_table
 from tests.support.processes import ROOT
 
 

@@ -1,6 +1,6 @@
 """docs/samplers.md agrees with the code and the recorded clients."""
 
-from llm_server.llm.reference import sampler_table
+from scripts.doc_tables import sampler_table
 from tests.support.processes import ROOT
 from tests.support.recordings import client_requests
 
@@ -8,7 +8,7 @@ DOC = ROOT / "docs" / "samplers.md"
 
 
 def test_the_table_in_the_docs_is_what_the_code_does():
-    assert f"\n\n{sampler_table()}\n" in DOC.read_text(), "Run scripts/config_reference.py."
+    assert f"\n\n{sampler_table()}\n" in DOC.read_text(), "Run python -m scripts.config_reference."
 
 
 def test_the_docs_name_every_field_that_a_recorded_client_sends():

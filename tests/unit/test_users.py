@@ -1,6 +1,6 @@
 """What is kept of the names of the users behind one key."""
 
-from llm_server.accounts.users import OTHERS, Users
+from llm_server.accounts.caller import OTHERS, Users
 
 
 def test_a_key_has_only_so_many_users():

@@ -28,8 +28,8 @@ def latest_revision() -> str:
 
 
 def open_database(settings: Settings) -> Database:
-    """For a command. It sets up an empty database, but leaves an older one alone: the server that
-    is using that could no longer write to it."""
+    """Opens it for a command. An older database is left alone, since the server that is using it
+    could not write to it after a migration."""
     with _opened(settings) as database:
         if not database.run(is_up_to_date) and database.run(_is_older):
             raise SetupError(
@@ -41,7 +41,7 @@ def open_database(settings: Settings) -> Database:
 
 
 def upgrade_database(settings: Settings) -> str | None:
-    """For a server that starts. Returns the revision that it has migrated from, if any."""
+    """Migrates it for a starting server, and returns the earlier revision, if there was one."""
     with _opened(settings) as database, contextlib.closing(database):
         return _migrate_and_rewrite(database)
 
@@ -56,7 +56,6 @@ def _migrate_and_rewrite(database: Database) -> str | None:
 
 
 def upgrade_copies(settings: Settings) -> list[Path]:
-    """The copies of the SQLite file that were made before migrations."""
     path = settings.sqlite_path
     return sorted(path.parent.glob(f"{glob.escape(path.name)}.before-*"))
 
@@ -105,16 +104,17 @@ def _locked(connection: sa.Connection) -> Iterator[None]:
 
 
 def _is_older(connection: sa.Connection) -> bool:
-    """Whether it has an earlier revision, or keys or rows from before there were revisions."""
+    """Tells whether it has an earlier revision, or keys or rows from before there were
+    revisions."""
     if revision := _revision(connection):
         return revision < latest_revision()
     tables = filter(sa.inspect(connection).has_table, ("token_auth", "prompts"))
-    return any(connection.scalar(sa.text(f"SELECT 1 FROM {it} LIMIT 1")) for it in tables)
+    return any(connection.scalar(sa.text(f"SELECT 1 FROM {table} LIMIT 1")) for table in tables)
 
 
 def _keep_a_copy(path: Path) -> None:
     copy = path.with_name(f"{path.name}.before-{latest_revision()}")
-    size = sum(it.stat().st_size for it in (path, Path(f"{path}-wal")) if it.exists())
+    size = sum(file.stat().st_size for file in (path, Path(f"{path}-wal")) if file.exists())
     if shutil.disk_usage(path.parent).free < 2 * size:  # the migration needs room too
         log.warning("Migrating the database without a copy: the disk has no room for one.")
         return
@@ -137,7 +137,7 @@ def _revision(connection: sa.Connection) -> str | None:
 
 
 def _use_write_ahead_log(connection: sa.Connection) -> None:
-    """So that readers never wait for the writer. SQLite remembers this in the file."""
+    """With this log, readers never wait for the writer. SQLite remembers the mode in the file."""
     connection.exec_driver_sql("PRAGMA busy_timeout = 10000")
     for attempts_left in reversed(range(50)):
         try:

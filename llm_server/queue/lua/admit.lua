@@ -1,4 +1,4 @@
--- admit.lua: check a ticket's limits, then run it or queue it. A repeat changes nothing.
+-- Check a ticket's limits, then run it or queue it. A repeat changes nothing.
 -- ARGV     ticket, limits (see ticket.py), today's date
 -- Returns  { "running", backend, arrival } or { "waiting", position, arrival }; or, with nothing
 --          kept, { a reason, its detail }

@@ -1,11 +1,11 @@
--- beat.lua: renew a lease, free what dead processes held, and end a pause that is over.
+-- Renew a lease, free what dead processes held, and end a pause that is over.
 -- ARGV     owner, lease seconds, grace seconds, { model: [requests, seconds, tokens] } since its
 --          last beat, "1" to list its tickets
 -- Returns  the owner's tickets as id, backend, ...; or nil if Redis does not know the owner
 --
---   pace               hash    model -> recent requests, seconds and tokens
+--   throughput         hash    model -> recent requests, seconds and tokens
 local owner, lease, grace = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
-local AVERAGED_REQUESTS = 64 -- requests
+local AVERAGED_REQUESTS = 64
 
 local expiry = call('ZSCORE', 'llm:leases', owner)
 if not expiry then return false end

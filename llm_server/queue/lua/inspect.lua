@@ -1,4 +1,4 @@
--- inspect.lua: make sure that what Redis holds is in our layout, and whole. If it is not, and no
+-- Make sure that what Redis holds is in our layout, and whole. If it is not, and no
 -- process of another layout is using it, empty it: every process then restores its own part.
 -- ARGV     layout, with which our owners' names begin; seconds to pause if it had to be emptied
 -- Returns  "foreign" if it must be left alone, "emptied" if a key had gone missing, else "whole"

@@ -1,4 +1,4 @@
--- learn.lua: keep what a sample of a backend has shown.
+-- Keep what a sample of a backend has shown.
 -- ARGV     backend, its slots, notes for the next sampler, its cache hit rate or "", how many tickets
 --          to call back because they wait inside the engine
 local backend, slots, hit_rate, surplus = backend_of(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[4]), tonumber(ARGV[5])

@@ -1,4 +1,4 @@
--- observe.lua: add a process's view of a backend to the others', and let one of them sample it.
+-- Add a process's view of a backend to the others', and let one of them sample it.
 -- ARGV     owner, backend, seconds between samples, how many of the owner's tickets there have no
 --          token yet, and how many of those are overdue
 -- Returns  nil if another has just sampled it; else { running, 1 if any ticket waits for it,

@@ -1,5 +1,5 @@
--- declare.lua: tell the cluster what a process knows of its backends. A repeat changes nothing.
--- ARGV     a list of Declaration (see backends.py), the default model, the one that it replaces
+-- Tell the cluster what a process knows of its backends. A repeat changes nothing.
+-- ARGV     a list of Registration (see backends.py), the default model, the one that it replaces
 -- Returns  the cluster's default model
 local default, replaced = ARGV[2], ARGV[3]
 local RENAMING_SECONDS = 10 -- by then every process has read the edit

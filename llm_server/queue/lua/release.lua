@@ -1,6 +1,6 @@
--- release.lua: remove a ticket, waiting or running, and pass its slot on. A repeat changes nothing.
+-- Remove a ticket, waiting or running, and pass its slot on. A repeat changes nothing.
 -- ARGV     ticket id, its true cost, tokens to charge to its key: -1 if the request is not counted;
---          the leg that it ran (see ticket.py), or "" if that says nothing about its backend
+--          its AttemptStats (see ticket.py), or "" if that says nothing about its backend
 local ticket, spent, tokens = load(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
 if not ticket then return end
 

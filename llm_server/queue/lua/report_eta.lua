@@ -1,4 +1,4 @@
--- expect.lua: note when a process's running replies should end.
+-- Note when a process's running replies should end.
 -- ARGV     owner, { backend: [seconds from now] }
 --
 --   ends               hash    owner -> { at, seconds: as given }

@@ -1,5 +1,6 @@
--- judge.lua: what a request has found out about a backend's health.
--- ARGV     backend, a Finding (see backends.py), seconds that the backend asked to be left alone
+-- Report what a request has found out about a backend's health.
+-- ARGV     backend, a HealthEvent (see backends.py), seconds that the backend asked to be left alone,
+--          the client whose request may have been the cause, or ""
 local backend, event, retry_after = backend_of(ARGV[1]), ARGV[2], tonumber(ARGV[3])
 local record = backend.record
 local MAX_OPEN_SECONDS, MAX_RETRY_AFTER = 30, 300

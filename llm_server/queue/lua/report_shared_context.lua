@@ -1,4 +1,4 @@
--- overfull.lua: a backend's slots have turned out to share one context.
+-- A backend's slots have turned out to share one context.
 -- ARGV     backend, model, the tokens of that context
 local backend = backend_of(ARGV[1])
 

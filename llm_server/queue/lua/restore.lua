@@ -1,4 +1,4 @@
--- restore.lua: make Redis agree with a process about its tickets. A repeat changes nothing.
+-- Make Redis agree with a process about its tickets. A repeat changes nothing.
 -- A missing ticket is put back as it was. A waiting one whose backends changed moves to their lane.
 -- A running one that has outgrown its estimate counts for more.
 -- ARGV     owner, lease seconds, seconds to pause if Redis has lost the owner (0 on a first start),

@@ -1,4 +1,4 @@
--- nudge.lua: grant what has come due with time, and have replies paused for those who waited long.
+-- Grant what has come due with time, and have replies paused for those who waited long.
 -- ARGV     seconds of waiting after which a ticket may have a reply paused; 0 for never
 local after = tonumber(ARGV[1])
 local PAUSING_MILLISECONDS = 400 -- between rounds: time enough for a pause to free its slot

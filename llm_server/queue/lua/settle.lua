@@ -1,4 +1,4 @@
--- settle.lua: tell Redis what SQL now holds for some keys. A repeat changes nothing.
+-- Tell Redis what SQL now holds for some keys. A repeat changes nothing.
 -- ARGV     owner, today's date, a list of { key, uses, day, tokens, written, seed }: the totals, the
 --          requests that they now include and, to seed a key, { lasts, minute: { request: age } }
 local owner, today = ARGV[1], ARGV[2]

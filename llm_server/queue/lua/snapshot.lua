@@ -1,8 +1,7 @@
--- survey.lua: describe the queue, in a number of commands that does not grow with its length.
+-- Describe the queue, in a number of commands that does not grow with its length.
 -- ARGV     "1" to list every waiting ticket, then backends
--- Returns  { tickets in all, running on each backend, pace as model, sums, ...,
---            { model, waiting, line, turns } for each lane, each backend's record, the time,
---            what each process expects of its running replies }
+-- Returns  { tickets in all, running on each backend, throughput by model, waiting by model, each
+--            model's tickets in order, each backend's record, the time, each process's ETAs }
 local detailed = ARGV[1] == '1'
 
 local running, records = {}, {}

@@ -1,20 +1,19 @@
 """An admin's reports and changes, as plain data."""
 
 import contextlib
+import logging
 from collections.abc import Mapping, Sequence
 from datetime import date, datetime, timedelta
 from functools import partial
 from operator import itemgetter
 
-from flask import Response, request
+from flask import Response, g, request
 from pydantic import BaseModel, Field
 
 from llm_server.accounts import erasing
 from llm_server.accounts.admin_warnings import warnings_about
-from llm_server.accounts.caller import ANONYMOUS
-from llm_server.accounts.tiers import in_force, known_tier
+from llm_server.accounts.caller import ANONYMOUS, in_force, known_tier
 from llm_server.database import browsing
-from llm_server.database.drains import set_drained
 from llm_server.database.erasure import Subject
 from llm_server.database.keys import (
     Key,
@@ -27,12 +26,12 @@ from llm_server.database.keys import (
     seconds_of,
 )
 from llm_server.database.reports import UsageFilter, report
+from llm_server.database.switches import set_drained
 from llm_server.database.usage import COUNTS, DAY, Totals, key_totals
 from llm_server.errors import NotFound
 from llm_server.generation import Json
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.rpc import FLUSH, LOANS
-from llm_server.routes.admin.changes import announce, note
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.context import services
 from llm_server.text.csv_export import as_csv
@@ -46,8 +45,21 @@ class Period(BaseModel):
     days: int = Field(30, ge=1, le=366)
 
 
+log = logging.getLogger(__name__)
+
+
+def announce(deed: str) -> None:
+    """Returns once every process obeys."""
+    if not services().rpc.announce_change():
+        log.warning("Not every process has confirmed a change. They follow within five seconds.")
+    note(deed)
+
+
+def note(deed: str) -> None:
+    log.info("Admin %s %s.", g.admin.id, deed)
+
+
 def query() -> dict[str, str]:
-    """The URL's parameters, without those that a form left empty."""
     given = request.args.to_dict() | {"by": ",".join(request.args.getlist("by"))}
     return {name: text for name, value in given.items() if (text := value.strip())}
 
@@ -57,11 +69,8 @@ def live() -> Json:
     found = services().rpc.ask({"list": True})
     found.sort(key=itemgetter("position", "id"))
     snapshot = services().stats.snapshot()
-    return {
-        "processing": snapshot.processing,
-        "queued": snapshot.waiting.total(),
-        "requests": found[:_MAX_LIVE],
-    }
+    counts = {"processing": snapshot.processing, "queued": snapshot.waiting.total()}
+    return counts | {"requests": found[:_MAX_LIVE]}
 
 
 def cancel(request_id: str) -> None:
@@ -89,12 +98,13 @@ def backends() -> list[Json]:
             "notice": backend.notice,
             "slots": backend.slots,
             "processing": running.get(backend.id, 0),
-            "tokens_per_second": round(backend.tokens_per_second, 1),
+            "tokens_per_second": round(backend.stats.tokens_per_second, 1),
             "prompt_tokens_per_second": round(backend.stats.prompt_tokens_per_second),
             "cache_hit_rate": (rate := backend.stats.cache_hit_rate) and round(rate, 3),
             "slots_are_learned": not backend.known_slots,
             "context_size": max(
-                (it.context for it in backend.capabilities.values() if it.context), default=None
+                (served.context for served in backend.capabilities.values() if served.context),
+                default=None,
             ),
         }
         for backend in services().cluster.backends.values()
@@ -102,23 +112,19 @@ def backends() -> list[Json]:
 
 
 def drain(reference: str, drained: bool) -> Json:
-    """`reference` is a backend's id or its name."""
-    backend = next((it for it in backends() if reference in (it["id"], it["name"])), None)
+    backend = next((one for one in backends() if reference in (one["id"], one["name"])), None)
     if not backend:
         raise NotFound("No backend has that name.")
     services().database.run(set_drained, backend["id"], drained)
     announce(f"{'drained' if drained else 'resumed'} {backend['name']}")
-    return next((it for it in backends() if it["id"] == backend["id"]), backend)
+    return next((shown for shown in backends() if shown["id"] == backend["id"]), backend)
 
 
 def disconnect(reference: str) -> Json:
-    """Its replies go on elsewhere. The lender can start again, unless its key is changed."""
+    """The lender's replies go on elsewhere. It can start again, unless its key is changed."""
     lenders = services().lenders
-    if not (
-        lent := next(
-            (it for it in lenders.backends.values() if reference in (it.id, it.label)), None
-        )
-    ):
+    by_label = {backend.label: backend for backend in lenders.backends.values()}
+    if not (lent := lenders.backends.get(reference) or by_label.get(reference)):
         raise NotFound("No lent backend has that name.")
     order = {"tunnel": lent.entry.tunnel, "dismiss": "An admin has disconnected it."}
     lenders.relay.send(lent.entry.holder, order)
@@ -147,7 +153,6 @@ def key_names() -> dict[str, str]:
 
 
 def tier_names() -> list[str]:
-    """Those that are meant for keys."""
     return [name for name in services().settings.tiers if name != ANONYMOUS]
 
 
@@ -160,7 +165,7 @@ def one_key(key_id: str) -> Json:
 
 
 def create_key(changes: KeyChanges) -> Json:
-    """The only time that the key itself is shown."""
+    """This is the only time that the key itself is shown."""
     known_tier(changes.tier, services().settings)
     secret, key = services().database.run(issue_key, changes)
     announce(f"issued key {key.id}")
@@ -194,7 +199,7 @@ def erase(subject: Subject) -> Json:
 
 
 def warnings(changes: KeyChanges, key_id: str = "") -> list[str]:
-    others = [it for it in services().database.run(load_keys).values() if it.id != key_id]
+    others = [key for key in services().database.run(load_keys).values() if key.id != key_id]
     return warnings_about(changes, others, services().cluster.served, services().settings)
 
 
@@ -220,7 +225,7 @@ def usage(
         "by_day": sorted(
             (idle | {row["day"]: row for row in by_day}).values(), key=itemgetter("day")
         ),
-        "by_key": [{k: it for k, it in row.items() if k != "name"} for row in grouped("key")],
+        "by_key": [{k: value for k, value in row.items() if k != "name"} for row in grouped("key")],
         **{f"by_{group}": grouped(group) for group in also_by},
         **({"rows": grouped(*wanted.by)} if wanted.by else {}),
         "timings": database.run(browsing.timings, start, start + days * DAY),
@@ -238,10 +243,6 @@ def usage_filter(filters: Json) -> UsageFilter:
     has_dates = "since" in filters or "until" in filters
     period = validated(Period, filters).model_dump(exclude_unset=has_dates)
     return validated(UsageFilter, filters | period)
-
-
-def requests() -> Json:
-    return search_requests(query())
 
 
 def search_requests(filters: Json) -> Json:

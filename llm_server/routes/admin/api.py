@@ -185,7 +185,7 @@ def usage() -> Response:
 
 @blueprint.get("/requests")
 def requests() -> Response:
-    return json_response(actions.requests())
+    return json_response(actions.search_requests(actions.query()))
 
 
 @blueprint.get("/requests/<request_id>")

@@ -7,13 +7,13 @@ from flask import request
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from llm_server.accounts.admin_warnings import danger_of_blocking
-from llm_server.accounts.tiers import known_tier
+from llm_server.accounts.caller import known_tier
 from llm_server.database import blocks as stored_blocks
 from llm_server.database import invites as stored_invites
 from llm_server.database.switches import load_maintenance, set_maintenance
 from llm_server.errors import NeedsConfirming
 from llm_server.generation import Json
-from llm_server.routes.admin.changes import announce, note
+from llm_server.routes.admin.actions import announce, note
 from llm_server.routes.http.callers import addresses
 from llm_server.routes.http.context import services
 from llm_server.routes.http.origin import members_url
@@ -25,7 +25,8 @@ class BlockFields(BaseModel):
 
     address: str = Field(max_length=64)
     ends_at: Annotated[
-        datetime | None, BeforeValidator(lambda it: moment_of(it) if isinstance(it, str) else it)
+        datetime | None,
+        BeforeValidator(lambda end: moment_of(end) if isinstance(end, str) else end),
     ] = Field(None, validation_alias=AliasChoices("for", "ends_at"))
     confirm: bool = False
 
@@ -38,11 +39,11 @@ class Maintenance(BaseModel):
 
 
 def invites() -> list[Json]:
-    return [it.describe() for it in services().database.run(stored_invites.load_invites)]
+    return [invite.describe() for invite in services().database.run(stored_invites.load_invites)]
 
 
 def add_invite(fields: stored_invites.InviteFields) -> Json:
-    """The only time that its code is shown."""
+    """This is the only time that the invite's code is shown."""
     known_tier(fields.tier, services().settings)
     code, invite = services().database.run(stored_invites.add_invite, fields)
     note(f"made invite {invite.id}")
@@ -56,7 +57,7 @@ def revoke_invite(invite_id: str) -> Json:
 
 
 def blocks() -> list[Json]:
-    return [it.describe() for it in services().database.run(stored_blocks.load_blocks)]
+    return [block.describe() for block in services().database.run(stored_blocks.load_blocks)]
 
 
 def add_block(fields: BlockFields) -> Json:

@@ -108,9 +108,9 @@ class MessageFields(GenerationFields):
 
     def _tools(self) -> Tools:
         tools = [
-            function_tool(needed(it, "name"), it.get("description"), it["input_schema"])
-            for it in self.tools
-            if "input_schema" in it
+            function_tool(needed(tool, "name"), tool.get("description"), tool["input_schema"])
+            for tool in self.tools
+            if "input_schema" in tool
         ]
         choice = self.tool_choice
         parallel = not choice.disable_parallel_tool_use
@@ -126,12 +126,12 @@ def _add(turn: Turn, chat: Chat, settings: Settings) -> None:
     if turn["role"] == "system":
         chat.system(_without_billing(shown))
     elif turn["role"] == "assistant":
-        chat.reasoning("".join([it.get("thinking", "") for it in blocks]))
-        chat.assistant("".join([it for it in shown if isinstance(it, str)]))
-        for use in (it for it in blocks if it["type"] == "tool_use"):
+        chat.reasoning("".join([block.get("thinking", "") for block in blocks]))
+        chat.assistant("".join([part for part in shown if isinstance(part, str)]))
+        for use in (block for block in blocks if block["type"] == "tool_use"):
             chat.call(needed(use, "id"), needed(use, "name"), use.get("input", {}))
     else:
-        results = [it for it in blocks if it["type"] == "tool_result"]
+        results = [block for block in blocks if block["type"] == "tool_result"]
         for result in results:
             given = result.get("content") or ("Error" if result.get("is_error") else "")
             output = _content([] if isinstance(given, dict) else given, settings)
@@ -167,11 +167,11 @@ def _medium(block: Shown, settings: Settings) -> str | Image:
 
 
 def _without_billing(content: Content) -> Content:
-    """It is one line, whether in a block of its own or before other text."""
+    """The header is one line, either in a block of its own or before other text."""
     kept = (
-        it.partition("\n")[2].lstrip("\n")
-        if isinstance(it, str) and it.startswith(_BILLING)
-        else it
-        for it in content
+        part.partition("\n")[2].lstrip("\n")
+        if isinstance(part, str) and part.startswith(_BILLING)
+        else part
+        for part in content
     )
     return [part for part in kept if part]

@@ -18,15 +18,41 @@ from llm_server.events import (
     Usage,
 )
 from llm_server.generation import Generation, Json
-from llm_server.routes.anthropic.errors import anthropic_error, error_event
 from llm_server.routes.anthropic.fields import MessageFields
 from llm_server.routes.http.body import validated
+from llm_server.routes.http.context import error_response
 from llm_server.routes.http.sse import ServerSentEvents, named_event
 from llm_server.routes.request_handler import RequestHandler
 from llm_server.text.chats import arguments_of, is_whole
 from llm_server.text.fitting import estimate_tokens
 
 _SIGNATURE = "bGxtLXNlcnZlcg=="  # clients send thinking back only if it has one; we check none
+
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+_MAX_OBEYED_WAIT = 60  # Claude Code gives up at once if it is told to wait longer
+_HOPELESS_WAIT = 900
+
+
+def error_event(error: ServerError) -> Json:
+    kind = _TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+    problem = {"type": kind, "message": str(error), "details": {"error_code": error.code}}
+    return {"type": "error", "error": problem}
+
+
+def anthropic_error(error: ServerError) -> Response:
+    response = error_response(error, error_event(error))
+    if error.retry_after is None:
+        response.headers["x-should-retry"] = "false"
+    elif _MAX_OBEYED_WAIT < error.retry_after < _HOPELESS_WAIT:
+        response.headers["Retry-After"] = str(_MAX_OBEYED_WAIT)
+    return response
 
 
 class MessagesHandler(ServerSentEvents, RequestHandler):
@@ -93,7 +119,7 @@ class MessagesHandler(ServerSentEvents, RequestHandler):
         }
 
     def _reworded(self, error: ServerError) -> ServerError:
-        """At these very words Claude Code compacts its conversation."""
+        """Claude Code compacts its conversation only on these exact words."""
         if not isinstance(error, ContextTooLong):
             return error
         model = self.services.cluster.models.get(self.job.model)

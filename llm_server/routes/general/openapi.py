@@ -44,7 +44,7 @@ DIALECT = Dialect(blueprint, {"document": Operation({JSON: dict})})
 
 
 def _build() -> Json:
-    operations = {name: it for api in dialects() for name, it in api.by_endpoint().items()}
+    operations = dict(pair for api in dialects() for pair in api.by_endpoint().items())
     schemas, definitions = _schemas(list(operations.values()))
     paths: dict[str, Json] = {}
     for rule in current_app.url_map.iter_rules():
@@ -106,11 +106,10 @@ def _responses(operation: Operation, schemas: Schemas) -> Json:
 
 
 def _schemas(operations: list[Operation]) -> tuple[Schemas, Json]:
-    """Each type's schema, and the definitions to which they refer."""
     requests = {operation.request for operation in operations if operation.request}
     types: set[Any] = {*requests, *(operation.error for operation in operations)}
     for operation in operations:
-        types.update(operation.replies.values(), (it[2] for it in operation.others.values()))
+        types.update(operation.replies.values(), (other[2] for other in operation.others.values()))
     found, shared = TypeAdapter.json_schemas(
         [(kind, "validation", TypeAdapter(kind)) for kind in types],
         ref_template="#/components/schemas/{model}",
@@ -132,5 +131,5 @@ def _allow_nulls(request: Json) -> None:
 
 class _Plain(GenerateJsonSchema):
     def dict_schema(self, schema: Any) -> Json:
-        """Leaves out what JSON Schema assumes anyway."""
-        return {key: it for key, it in super().dict_schema(schema).items() if it is not True}
+        described = super().dict_schema(schema)
+        return {key: value for key, value in described.items() if value is not True}

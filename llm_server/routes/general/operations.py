@@ -3,16 +3,19 @@
 import contextlib
 import time
 from collections.abc import Callable
+from typing import Any, NotRequired, get_type_hints
 
 from flask import Blueprint, Response, request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic import create_model
+from typing_extensions import TypedDict
 
 from llm_server.cluster.backend import Backend
+from llm_server.database import keys
 from llm_server.database.connection import DatabaseError
 from llm_server.database.usage import DAY, day_of, lent_by, usage_report
 from llm_server.metrics import Gauge
 from llm_server.routes.description import JSON, TEXT, Dialect, Operation
-from llm_server.routes.general.replies import Figures, Health, OwnUsage
 from llm_server.routes.http.callers import known_caller
 from llm_server.routes.http.context import json_response, services
 
@@ -77,36 +80,113 @@ def metrics() -> Response:
     depths = {name: snapshot.waiting[name] for name in cluster.models}
 
     def of_backends(name: str, text: str, figure: Callable[[Backend], float | None]) -> Gauge:
-        known = {it.label: value for it in backends if (value := figure(it)) is not None}
+        figures = {backend.label: figure(backend) for backend in backends}
+        known = {label: value for label, value in figures.items() if value is not None}
         return Gauge(f"backend_{name}", text, "backend", known)
 
     gauges = [
         Gauge("queue_depth", "Waiting requests, on all nodes.", "model", depths),
-        of_backends("up", "1 if the backend is taking requests.", lambda it: it.state == "up"),
-        of_backends("slots", "Generations that the backend may run at once.", lambda it: it.slots),
+        of_backends(
+            "up", "1 if the backend is taking requests.", lambda backend: backend.state == "up"
+        ),
+        of_backends(
+            "slots", "Generations that the backend may run at once.", lambda backend: backend.slots
+        ),
         of_backends(
             "slots_in_use",
             "Generations that the backend is running, for all nodes.",
-            lambda it: snapshot.running.get(it.id, 0),
+            lambda backend: snapshot.running.get(backend.id, 0),
         ),
         of_backends(
             "tokens_per_second",
             "The speed of one reply, at the backend's usual load.",
-            lambda it: it.tokens_per_second or None,
+            lambda backend: backend.stats.tokens_per_second or None,
         ),
         of_backends(
             "prompt_tokens_per_second",
             "The speed at which the backend reads a prompt that it has not cached.",
-            lambda it: it.stats.prompt_tokens_per_second or None,
+            lambda backend: backend.stats.prompt_tokens_per_second or None,
         ),
         of_backends(
             "cache_hit_rate",
             "The share of recent prompt tokens that were cached.",
-            lambda it: it.stats.cache_hit_rate,
+            lambda backend: backend.stats.cache_hit_rate,
         ),
         Gauge("log_backlog_bytes", "Journaled rows that are not yet in SQL.", "", {"": backlog}),
     ]
     return Response(services().metrics.render(gauges), content_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+class Health(TypedDict):
+    status: str
+    reason: NotRequired[str]
+
+
+class Queue(TypedDict):
+    queued: int
+    processing: int
+    estimated_wait_sec: float
+
+
+class ModelFigures(Queue):
+    online: bool
+    state: str
+    lent: bool
+    paid: bool
+    kind: str
+    aliases: list[str]
+    context_size: int | None
+    slots: int
+    tokens_per_second: float
+
+
+class ActiveUsers(TypedDict, total=False):
+    last_5_minutes: int
+    last_24_hours: int
+
+
+class Figures(TypedDict):
+    online: bool
+    reason: str | None
+    maintenance: str | None
+    lenders: list[str]
+    uptime_sec: int
+    default_model: str | None
+    queue: Queue
+    models: dict[str, ModelFigures]
+    active_users: ActiveUsers
+
+
+class Used(TypedDict):
+    uses: int
+    tokens_today: int
+
+
+class Remaining(TypedDict):
+    uses: int | None
+    tokens_today: int | None
+
+
+class DailyUsage(TypedDict):
+    day: str
+    model: str
+    requests: int
+    prompt_tokens: int
+    response_tokens: int
+
+
+_KEY_FIELDS: dict[str, Any] = get_type_hints(keys.Key) | {"state": str}
+Key = create_model("Key", **_KEY_FIELDS)
+
+
+class OwnUsage(TypedDict):
+    key: Key
+    used: Used
+    in_progress: Used
+    remaining: Remaining
+    renews_at: float
+    usage: list[DailyUsage]
+    lent: dict[str, int] | None
 
 
 DIALECT = Dialect(

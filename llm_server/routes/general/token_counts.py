@@ -1,17 +1,23 @@
 """Token counts, under each client's own route."""
 
+import contextlib
+from dataclasses import replace
+
 from flask import Blueprint, Response, request
 from pydantic import BaseModel, ConfigDict
 from typing_extensions import TypedDict
 
-from llm_server.errors import InvalidRequest
+from llm_server.errors import InvalidRequest, TooManyRequests
+from llm_server.queue.connection import QueueUnavailable
 from llm_server.routes.description import Dialect, Operation, counting
 from llm_server.routes.http.body import read_object, validated
+from llm_server.routes.http.callers import addresses, known_caller
 from llm_server.routes.http.context import json_response, services
-from llm_server.routes.http.counting import throttle_counts
-from llm_server.routes.http.fields import at_most
+from llm_server.routes.http.fields import GenerationFields, at_most
 from llm_server.routes.http.models import model_in_question
 from llm_server.sampling import named
+from llm_server.text.fitting import estimate_tokens
+from llm_server.text.prompts import with_system_text
 
 blueprint = Blueprint("token_counts", __name__)
 
@@ -21,7 +27,9 @@ _NAMES = ("prompt", "text", "content")
 class CountFields(BaseModel):
     model_config = ConfigDict(
         json_schema_extra={
-            "anyOf": [{"required": [it], "properties": {it: {"type": "string"}}} for it in _NAMES]
+            "anyOf": [
+                {"required": [name], "properties": {name: {"type": "string"}}} for name in _NAMES
+            ]
         }
     )
 
@@ -90,6 +98,30 @@ def _tokenize() -> list[int]:
     at_most(settings.max_token_count_length, len(fields.prompt), "characters to count", "prompt")
     model = model_in_question(fields.model).model
     return services().tokenizer.tokenize(model, fields.prompt, before_asking=throttle_counts)
+
+
+def count_chat(fields: type[GenerationFields]) -> int:
+    settings = services().settings
+    known_caller(request.environ, services())
+    chat = validated(fields, read_object(request.environ, settings)).generation(settings)
+    limit = settings.max_token_count_length
+    at_most(limit, sum(map(len, chat.texts())), "characters to count", "messages")
+    model = model_in_question(chat.model).model
+    throttle_counts()
+    chat = replace(chat, model=model.name, max_tokens=1)
+    if model.settings.system_prompt:
+        chat = with_system_text(chat, model.settings.system_prompt)
+    return services().tokenizer.count_prompt(model, chat) or estimate_tokens(chat)
+
+
+def throttle_counts() -> None:
+    settings = services().settings
+    limit = settings.token_counts_per_minute
+    network = addresses().caller(request.environ, settings).network
+    with contextlib.suppress(QueueUnavailable):  # counting can go on without Redis
+        if wait := services().store.throttle(f"count:{network}", limit, 60):
+            message = f"Too many token counts: the limit is {limit} a minute."
+            raise TooManyRequests(message, limit=limit, retry_after=wait)
 
 
 def _counting(reply: object) -> Operation:

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ValidationError
 from llm_server.config.schema import Settings
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Json
-from llm_server.resources.byte_budget import Reservation
+from llm_server.resources.byte_budget import Reservation, size_of
 from llm_server.routes.http.receiving import read_body, reservation_of, yield_if_large
-from llm_server.text.sizes import size_of
+from llm_server.text.chats import is_shallow
 from llm_server.util.deadlines import yield_to_loop
 
 Fields = TypeVar("Fields", bound=BaseModel)
@@ -28,7 +28,6 @@ _SUBJECT = re.compile(r"^(Value error, |\w+ (?=should))")  # with which pydantic
 def read_object(
     environ: WSGIEnvironment, settings: Settings, *, optional: bool = False, nulls: bool = False
 ) -> Json:
-    """The request's body, as `parse_object` gives it. One that is `optional` may be empty."""
     content = read_body(environ, settings)
     if optional and not content.strip():
         return {}
@@ -38,7 +37,7 @@ def read_object(
 def parse_held(
     content: bytes, reservation: Reservation, settings: Settings, *, nulls: bool = False
 ) -> Json:
-    """In its turn. From then on it counts for the memory that it takes, if that is more."""
+    """Parses a large body in its turn, and then reserves the memory that the result takes."""
     with reservation.parsing():
         body = parse_object(content, settings, nulls=nulls)
         if len(content) > _TOO_SMALL_TO_MEASURE:
@@ -48,7 +47,8 @@ def parse_held(
 
 
 def parse_object(content: bytes, settings: Settings, *, nulls: bool = False) -> Json:
-    """The object in `content`. A null is how clients say "not set", and is usually dropped."""
+    """Returns the object in `content`. A null is how clients say "not set", and is usually
+    dropped."""
     containers = content.count(b"[") + content.count(b"{")
     # Counted before parsing: `[[],[],...` takes twenty times its size in memory.
     if containers + content.count(b",") > settings.max_json_values:
@@ -60,8 +60,8 @@ def parse_object(content: bytes, settings: Settings, *, nulls: bool = False) -> 
         body = _parse_leniently(content, settings)
     if not isinstance(body, dict):
         raise InvalidRequest("The request must be a JSON object.")
-    if containers > settings.max_json_depth:
-        _check_depth(body, settings)
+    if containers > settings.max_json_depth and not is_shallow(body, settings.max_json_depth):
+        raise _too_deep(settings)
     return body if nulls else {name: value for name, value in body.items() if value is not None}
 
 
@@ -85,15 +85,6 @@ def _parse_leniently(content: bytes, settings: Settings) -> Any:
     raise InvalidRequest(f"The request is not valid JSON: {problem}.")
 
 
-def _check_depth(body: object, settings: Settings) -> None:
-    level = [body] if isinstance(body, dict | list) else []
-    for _ in range(settings.max_json_depth):
-        values = (v for item in level for v in (item.values() if isinstance(item, dict) else item))
-        level = [value for value in values if isinstance(value, dict | list)]
-    if level:
-        raise _too_deep(settings)
-
-
 def _too_deep(settings: Settings) -> InvalidRequest:
     limit = settings.max_json_depth
     return InvalidRequest(f"The request is nested too deeply: the limit is {limit} levels.")
@@ -107,9 +98,8 @@ def validated(fields: type[Fields], body: Json) -> Fields:
     except ValidationError as error:
         problems = error.errors(include_url=False, include_context=False, include_input=False)
     # Where a field has several forms, the one that got furthest is the one that was meant.
-    of_first_field = [
-        problem for problem in problems if problem["loc"][:1] == problems[0]["loc"][:1]
-    ]
+    first_field = problems[0]["loc"][:1]
+    of_first_field = [problem for problem in problems if problem["loc"][:1] == first_field]
     problem = max(of_first_field, key=lambda problem: len(problem["loc"]))
     parts = [str(part)[:64] for part in problem["loc"]]
     name = ".".join(part for part in parts if part not in _UNION_TAGS and "[" not in part)

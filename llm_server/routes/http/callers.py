@@ -11,8 +11,7 @@ from flask import current_app, has_app_context
 from llm_server.accounts.access import check_key, needs_key
 from llm_server.accounts.access_cache import blocked
 from llm_server.accounts.addresses import PRIVATE_NETWORKS, Address, is_within, parse_address
-from llm_server.accounts.caller import Caller
-from llm_server.accounts.tiers import assign, check_tier
+from llm_server.accounts.caller import Caller, assign, check_tier
 from llm_server.config.schema import Settings
 from llm_server.errors import Forbidden, Unauthorized, Unavailable
 from llm_server.routes.http import context
@@ -46,9 +45,8 @@ class Addresses:
         header = "HTTP_" + settings.client_ip_header.upper().replace("-", "_")
         hops = environ[header].split(",") if environ.get(header) else []
         # A proxy that names its client only in another header hides who that is.
-        others = [
-            environ[name] for name in _FORWARDING_HEADERS if name != header and name in environ
-        ]
+        names = (name for name in _FORWARDING_HEADERS if name != header)
+        others = [environ[name] for name in names if name in environ]
         is_hidden = bool(others) and not (hops and all(map(self._names_only_private, others)))
         while hops and (not found or is_within(found[0], settings.trusted_proxies)):
             if not (hop := self._parse(hops[-1].strip()[:64])):
@@ -135,7 +133,7 @@ def user_of(
 
 
 def optional_caller(environ: WSGIEnvironment, services: Services) -> Caller:
-    """For discovery, which refuses nobody: a key that cannot be judged counts as none."""
+    """Discovery refuses nobody, so here a key that cannot be checked counts as none."""
     caller = addresses().caller(environ, services.settings)
     try:
         identify(caller, offered_keys(environ), services)
@@ -148,7 +146,7 @@ def optional_caller(environ: WSGIEnvironment, services: Services) -> Caller:
 def known_caller(
     environ: WSGIEnvironment, services: Services, required: bool | None = None
 ) -> Caller:
-    """For routes that have no RequestHandler. Guessing at keys is bounded here too."""
+    """Checks the caller on a route that has no RequestHandler, and limits guessing at keys."""
     caller = addresses().caller(environ, services.settings)
     identify(caller, secrets := offered_keys(environ), services)
     try:

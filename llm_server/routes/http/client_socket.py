@@ -30,7 +30,8 @@ class ClientSocket:
         self.is_plain = not is_encrypted and environ["SERVER_PROTOCOL"] == "HTTP/1.1"
 
     def offer(self, data: bytes) -> bool:
-        """Send what can be sent without waiting. False means that `sendall` must finish the job."""
+        """Sends what can be sent without waiting. False means that `sendall` must finish the
+        job."""
         try:
             is_free = not self._unsent and not self._sending.locked()
             sent = os.write(self._descriptor, data) if is_free else 0
@@ -64,8 +65,8 @@ class ClientSocket:
 
 
 def hang_up(client: socket.socket) -> None:
-    """End a connection on which the client may still be sending. Closing at once would reset it and
-    lose our answer; reading it all would let the client keep us busy."""
+    """Ends a connection on which the client may still be sending. Closing at once would lose our
+    answer, and reading it all would let the client keep us busy."""
     with contextlib.suppress(OSError), give_up_after(_LINGER_SECONDS):
         client.shutdown(socket.SHUT_WR)
         while client.recv(1 << 18):

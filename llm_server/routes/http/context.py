@@ -37,9 +37,8 @@ def json_response(body: object, status: int = 200) -> Response:
 def error_body(error: ServerError) -> Json:
     """`error` is what OpenAI's clients show, and `detail` what Kobold's do."""
     kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_exceeded"}
-    kind = kinds.get(
-        error.status, "server_error" if error.status >= 500 else "invalid_request_error"
-    )
+    usual = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = kinds.get(error.status, usual)
     return {
         "error": {"message": str(error), "type": kind, "param": error.field, "code": error.code},
         "detail": {"msg": str(error), "type": error.code},

@@ -39,9 +39,8 @@ class GenerationFields(Samplers):
         given = (self.stop, self.stop_sequence, self.stopping_strings)
         stop = tuple(dict.fromkeys(text for texts in given if texts for text in texts if text))
         listed = (stop, self.banned_strings or (), self.dry_sequence_breakers or ())
-        for field, texts in zip(
-            ("stop", "banned_strings", "dry_sequence_breakers"), listed, strict=True
-        ):
+        fields = ("stop", "banned_strings", "dry_sequence_breakers")
+        for field, texts in zip(fields, listed, strict=True):
             if texts:
                 at_most(settings.max_stop_strings, len(texts), f"{field} strings", field)
                 longest = max(map(len, texts))
@@ -67,7 +66,6 @@ def fill(generation: Generation, chat: Chat, field: str, may_continue: bool = Tr
 
 
 def needed(item: Mapping[str, object], name: str) -> str:
-    """A text that only some types of item must have."""
     if not isinstance(value := item.get(name), str):
         kind = f" of type {str(item['type'])[:64]}" if "type" in item else ""
         raise InvalidRequest(f"An item{kind} needs the field {name}.", field=name)
@@ -75,7 +73,7 @@ def needed(item: Mapping[str, object], name: str) -> str:
 
 
 def refuse(fields: BaseModel, *names: str) -> None:
-    """For fields that would change the answer, and that no engine is given."""
+    """Refuses fields that would change the answer, and that no engine is given."""
     if name := next((name for name in names if getattr(fields, name)), None):
         message = f"This server does not support the field {name}. Leave it out."
         raise InvalidRequest(message, code="unsupported_parameter", field=name)

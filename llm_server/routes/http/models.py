@@ -38,7 +38,7 @@ def model_for(
         _check_default(task, caller, cluster)
     # A key with no model of this kind gets the usual default, and so is told that it may not.
     allowed = _allowed(caller, cluster) if caller.models else ()
-    return cluster.default([it for it in allowed if it.kind == task.kind], task.kind)
+    return cluster.default([model for model in allowed if model.kind == task.kind], task.kind)
 
 
 def _means_default(task: Task, caller: Caller, cluster: Cluster) -> bool:
@@ -47,8 +47,8 @@ def _means_default(task: Task, caller: Caller, cluster: Cluster) -> bool:
         return False
     if _STOCK_NAME.match(task.model):
         return True
-    usable = (it for it in _allowed(caller, cluster) if it.kind == task.kind)
-    return sum(bool(RoutingPolicy(caller).view(it).backends) for it in usable) <= 1
+    usable = (model for model in _allowed(caller, cluster) if model.kind == task.kind)
+    return sum(bool(RoutingPolicy(caller).view(model).backends) for model in usable) <= 1
 
 
 def check_model(model: Model, task: Task, caller: Caller, cluster: Cluster) -> None:
@@ -57,21 +57,20 @@ def check_model(model: Model, task: Task, caller: Caller, cluster: Cluster) -> N
         if _is_unseen(model):
             raise model.unavailable()
         message = f"The model {model.name} cannot {_WORK[task.kind]}: its kind is {model.kind}."
-        if able := ", ".join(it.name for it in _allowed(caller, cluster) if it.kind == task.kind):
+        allowed = _allowed(caller, cluster)
+        if able := ", ".join(other.name for other in allowed if other.kind == task.kind):
             message += f" Use one of: {able}."
         raise InvalidRequest(message, code="wrong_model_kind", field="model")
 
 
 class VisibleModel(NamedTuple):
-    """A model, as one caller may use it."""
-
     name: str
     model: Model
     context: int | None
 
 
 def model_in_question(asked: str = "", *, must_be_known: bool = False) -> VisibleModel:
-    """For discovery and token counts. Raises if the caller could not use it now."""
+    """Returns the model for discovery or a token count. Raises if the caller cannot use it now."""
     environ, cluster = request.environ, services().cluster
     caller = optional_caller(environ, services())
     if must_be_known and not cluster.find(asked):
@@ -85,7 +84,7 @@ def model_in_question(asked: str = "", *, must_be_known: bool = False) -> Visibl
 
 
 def named_model(name: str) -> VisibleModel:
-    """Whatever the URL's prefix names, and even if it is down."""
+    """Returns that model, even if it is down or the URL's prefix names another."""
     cluster, caller = services().cluster, optional_caller(request.environ, services())
     if not (model := cluster.find(name)):
         raise _unknown(caller, cluster)
@@ -95,14 +94,14 @@ def named_model(name: str) -> VisibleModel:
 
 
 def listed_models() -> list[VisibleModel]:
-    """Those that are up, under each of their names. Some clients take the first: the default."""
+    """Returns the models that are up, under each name. The default comes first."""
     cluster, caller = services().cluster, optional_caller(request.environ, services())
     if _in_url(request.environ, cluster, caller):
         listed = [model_in_question().model]
     elif cluster.can_serve:
         default = model_for(Generation(), caller, request.environ, cluster, is_lenient=True)
         allowed = _allowed(caller, cluster)
-        listed = sorted(allowed, key=lambda it: (it is not default, it.kind != "chat"))
+        listed = sorted(allowed, key=lambda model: (model is not default, model.kind != "chat"))
     else:
         raise cluster.unavailable()
     return [
@@ -115,7 +114,7 @@ def listed_models() -> list[VisibleModel]:
 
 def _allowed(caller: Caller, cluster: Cluster) -> list[Model]:
     named = {model.name for model in map(cluster.find, caller.models) if model}
-    return [it for it in cluster.models.values() if not caller.models or it.name in named]
+    return [model for model in cluster.models.values() if not caller.models or model.name in named]
 
 
 def _check_allowed(model: Model, caller: Caller, cluster: Cluster) -> None:
@@ -137,8 +136,9 @@ def _unknown(caller: Caller, cluster: Cluster) -> ServerError:
 
 
 def _is_unseen(model: Model) -> bool:
-    """Then only its name speaks for its kind, and its engine may yet say otherwise."""
-    is_known = any(it.engine or model.capabilities_of(it).kind for it in model.backends)
+    """An engine that has not answered yet may still say that the model is of another kind."""
+    kinds = (backend.engine or model.capabilities_of(backend).kind for backend in model.backends)
+    is_known = any(kinds)
     return not (model.settings.kind or is_known)
 
 
@@ -147,7 +147,8 @@ def _check_default(task: Task, caller: Caller, cluster: Cluster) -> None:
     names = [model.name for model in cluster.of_kind(task.kind)]
     needs_care = bool(task.model) and task.kind == "embedding"
     if needs_care and names and (len(names) > 1 or cluster.has_embedded_as(task.model)):
-        known = ", ".join(it.name for it in _allowed(caller, cluster) if it.kind == task.kind)
+        allowed = _allowed(caller, cluster)
+        known = ", ".join(model.name for model in allowed if model.kind == task.kind)
         message = f"Unknown model. This server's embedding models are: {known}."
         raise NotFound(message, code="model_not_found")
     if (needs_care or not names) and not cluster.knows_every_model:

@@ -1,11 +1,11 @@
 """This server's address as the visitor sees it, which a reverse proxy changes."""
 
 import re
-from ipaddress import IPv6Address, ip_address
 from typing import NamedTuple
 
 from flask import request
 
+from llm_server.accounts.addresses import is_within, parse_address
 from llm_server.routes.http.context import services
 
 
@@ -28,12 +28,11 @@ def public_origin() -> Origin:
 
 
 def members_url() -> str:
-    """What to give others, who may not reach us the way that this visitor does."""
+    """Returns what to give others, who may not reach us the way that this visitor does."""
     return services().settings.public_url or public_origin().url
 
 
 def is_secure() -> bool:
-    """Whether cookies are to be sent over TLS only."""
     return public_origin().scheme == "https" or members_url().lower().startswith("https:")
 
 
@@ -43,9 +42,5 @@ def _forwarded(name: str, form: str) -> str:
 
 
 def _from_our_proxy() -> bool:
-    if not request.remote_addr:  # a Unix socket
-        return True
-    peer = ip_address(request.remote_addr)
-    if isinstance(peer, IPv6Address):
-        peer = peer.ipv4_mapped or peer
-    return any(peer in network for network in services().settings.trusted_proxies)
+    peer = parse_address(request.remote_addr or "")  # A Unix socket has no address.
+    return not peer or is_within(peer[0], services().settings.trusted_proxies)

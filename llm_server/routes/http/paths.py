@@ -28,15 +28,13 @@ class PrefixedRoutes:
     def __init__(
         self, app: WSGIApplication, routes: Collection[str], posted: Collection[str] = ()
     ) -> None:
-        """`posted` are those of the routes that take only POST."""
         self._app = app
         self._posted = frozenset(posted)
         self._routes = frozenset(routes)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        environ[FORCE_CLOSE] = getattr(
-            getattr(start_response, "__self__", None), "force_close", None
-        )
+        response = getattr(start_response, "__self__", None)
+        environ[FORCE_CLOSE] = getattr(response, "force_close", None)
         segments = [segment for segment in environ["PATH_INFO"].split("/") if segment]
         if segments[:1] == ["key"] and len(segments) > 1:
             environ[PATH_KEY], segments = segments[1], segments[2:]
@@ -94,7 +92,7 @@ def _preflight(environ: WSGIEnvironment, start_response: StartResponse) -> Itera
 
 
 def model_in_url(environ: WSGIEnvironment, cluster: Cluster) -> Model | None:
-    """None if the URL names no model. Raises if it names one that is unknown."""
+    """Returns None if the URL names no model. Raises if it names one that is unknown."""
     prefix: str = environ.get(PREFIX, "")
     for name in chain(_readings(prefix), _readings(environ.get(_BEFORE_ENDPOINT, prefix))):
         if not name:
@@ -105,7 +103,6 @@ def model_in_url(environ: WSGIEnvironment, cluster: Cluster) -> Model | None:
 
 
 def _readings(prefix: str) -> Iterator[str]:
-    """The prefix as it is, then without more and more of `api`, `openai` and `v1` at its ends."""
     yield prefix
     segments = prefix.split("/")
     for dropped in range(1, min(len(segments), _MAX_FILLER) + 1):

@@ -13,17 +13,16 @@ from gunicorn.http.errors import ParseException
 from llm_server.config.schema import Settings
 from llm_server.errors import InvalidRequest, RequestTimeout, TooLarge, UnsupportedEncoding
 from llm_server.generation import Generation
-from llm_server.resources.byte_budget import Reservation
+from llm_server.resources.byte_budget import Reservation, footprint
 from llm_server.resources.connections import ClientConnections
 from llm_server.routes.http.callers import addresses
 from llm_server.routes.http.client_socket import SOCKET, hang_up
 from llm_server.routes.http.context import services
 from llm_server.routes.http.paths import FORCE_CLOSE
-from llm_server.text.sizes import footprint
 from llm_server.util.deadlines import yield_to_loop
 from llm_server.workers.job import Job, JobState
 
-RESERVATION = "llm_server.holding"
+RESERVATION = "llm_server.reservation"
 
 _IS_WHOLE = "llm_server.body_is_whole"  # absent until reading begins
 _SMALL = 64 << 10
@@ -39,7 +38,7 @@ def is_small(environ: WSGIEnvironment) -> bool:
 
 
 def reservation_of(environ: WSGIEnvironment) -> Reservation:
-    """It lasts until the view returns, unless a RequestHandler has put its own there."""
+    """The reservation lasts until the view returns, unless a RequestHandler has set its own."""
     if RESERVATION not in environ:
         network = addresses().caller(environ, services().settings).network
         environ[RESERVATION] = Reservation(services().byte_budget, network)
@@ -73,9 +72,8 @@ def read_body(environ: WSGIEnvironment, settings: Settings) -> bytes:
         raise too_large(limit)
     encoding = environ.get("HTTP_CONTENT_ENCODING", "").strip().lower()
     if encoding and any(name.strip() in _COMPRESSIONS for name in encoding.split(",")):
-        message = (
-            f"The request is compressed with {encoding[:32]}. Send it with no Content-Encoding."
-        )
+        advice = "Send it with no Content-Encoding."
+        message = f"The request is compressed with {encoding[:32]}. {advice}"
         raise UnsupportedEncoding(message)
     reservation, connections = reservation_of(environ), services().connections
     reservation.reserve(0, length)

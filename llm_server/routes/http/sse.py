@@ -16,7 +16,7 @@ class StreamEvent(TypedDict):
 
 
 class ServerSentEvents:
-    """Stands before RequestHandler among a handler's bases."""
+    """It must stand before RequestHandler among a handler's bases."""
 
     stream_type: ClassVar[str] = f"{EVENT_STREAM}; charset=utf-8"
 
@@ -27,5 +27,4 @@ class ServerSentEvents:
 
 
 def named_event(data: Json) -> bytes:
-    """Under the name in its `type`."""
     return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), orjson.dumps(data))

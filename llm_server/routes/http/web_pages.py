@@ -5,6 +5,7 @@ Origin header. A page can also point its own DNS name at such a server, so a Hos
 the Origin does not by itself show that the page is ours.
 """
 
+import re
 from urllib.parse import SplitResult, urlsplit
 from wsgiref.types import WSGIEnvironment
 
@@ -14,15 +15,7 @@ from llm_server.errors import Forbidden
 
 _KNOWN_CLIENTS = ("https://lite.koboldai.net",)
 # No stranger can register a name under these.
-_LOCAL_DOMAINS = (
-    ".local",
-    ".lan",
-    ".home",
-    ".home.arpa",
-    ".internal",
-    ".localdomain",
-    ".fritz.box",
-)
+_LOCAL_DOMAINS = re.compile(r"\.(local|lan|home|home\.arpa|internal|localdomain|fritz\.box)$")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
@@ -58,16 +51,15 @@ def _is_our_page(page: SplitResult, environ: WSGIEnvironment, settings: Settings
     host = page.hostname or ""
     if settings.public_url and host == urlsplit(settings.public_url).hostname:
         return True
-    is_local_name = parse_address(host) or "." not in host or host.endswith(_LOCAL_DOMAINS)
+    is_local_name = parse_address(host) or "." not in host or _LOCAL_DOMAINS.search(host)
     if is_local_name and page.netloc == environ.get("HTTP_HOST", "").lower():
         return True
     # Under a public name, only a proxy on another port can have served our page.
     peer = parse_address(environ.get("REMOTE_ADDR", ""))
     is_own_port = str(page.port or _DEFAULT_PORTS[page.scheme]) == environ["SERVER_PORT"]
     is_forwarded = any(name.startswith("HTTP_X_FORWARDED_") for name in environ)
-    if peer and (
-        is_own_port or not is_forwarded or not is_within(peer[0], settings.trusted_proxies)
-    ):
+    is_proxied = peer and is_forwarded and is_within(peer[0], settings.trusted_proxies)
+    if peer and (is_own_port or not is_proxied):
         return False
     asked = environ.get("HTTP_X_FORWARDED_HOST") or environ.get("HTTP_HOST", "")
     return bool(page.netloc == asked.partition(",")[0].strip().lower())

@@ -1,6 +1,9 @@
 """The routes of KoboldAI and KoboldCpp."""
 
+from typing import NotRequired
+
 from flask import Blueprint, Response, request
+from typing_extensions import TypedDict
 
 from llm_server.generation import Json
 from llm_server.routes.description import (
@@ -16,7 +19,6 @@ from llm_server.routes.http.callers import known_caller, optional_caller
 from llm_server.routes.http.context import json_response, services
 from llm_server.routes.http.models import model_in_question
 from llm_server.routes.http.sse import EVENT_STREAM, StreamEvent
-from llm_server.routes.kobold import replies
 from llm_server.routes.kobold.handler import (
     GenkeyFields,
     KoboldFields,
@@ -98,6 +100,46 @@ def reply_length() -> Response:
     return json_response({"value": caller.within_length(services().settings.max_new_tokens)})
 
 
+class KoboldText(TypedDict):
+    text: str
+
+
+class KoboldResult(KoboldText):
+    finish_reason: str
+    prompt_tokens: NotRequired[int]
+    completion_tokens: NotRequired[int]
+
+
+class KoboldReply(TypedDict):
+    results: list[KoboldResult]
+
+
+class TextSoFar(TypedDict):
+    results: list[KoboldText]
+
+
+class AbortReply(TypedDict):
+    success: bool
+    done: bool
+
+
+class ApiVersion(TypedDict):
+    result: str
+
+
+class KoboldCppVersion(ApiVersion):
+    version: str
+
+
+class KoboldModel(TypedDict):
+    result: str
+    id: str
+
+
+class Length(TypedDict):
+    value: int
+
+
 def _by_genkey(reply: object) -> Operation:
     refusals, example = (400, 401, 408, 413, 415, 503), {"genkey": "KCPP1234"}
     return Operation({JSON: reply}, refusals, GenkeyFields, example=example, needs_body=False)
@@ -108,15 +150,15 @@ _EXAMPLE = {"prompt": "Once upon a time", "max_length": 16}
 DIALECT = Dialect(
     blueprint,
     {
-        "generate": generating({JSON: replies.KoboldReply}, KoboldFields, _EXAMPLE),
+        "generate": generating({JSON: KoboldReply}, KoboldFields, _EXAMPLE),
         "generate_stream": generating({EVENT_STREAM: StreamEvent}, KoboldFields, _EXAMPLE),
-        "check": _by_genkey(replies.TextSoFar),
-        "abort": _by_genkey(replies.AbortReply),
-        "model": about_a_model(replies.KoboldModel),
-        "api_version": Operation({JSON: replies.ApiVersion}),
-        "koboldcpp_version": Operation({JSON: replies.KoboldCppVersion}),
-        "context_length": about_a_model(replies.Length),
-        "reply_length": Operation({JSON: replies.Length}),
+        "check": _by_genkey(TextSoFar),
+        "abort": _by_genkey(AbortReply),
+        "model": about_a_model(KoboldModel),
+        "api_version": Operation({JSON: ApiVersion}),
+        "koboldcpp_version": Operation({JSON: KoboldCppVersion}),
+        "context_length": about_a_model(Length),
+        "reply_length": Operation({JSON: Length}),
     },
     (
         Connection("SillyTavern", "Text Completion, type KoboldCpp", ""),

@@ -15,15 +15,18 @@ from llm_server.routes.description import (
 from llm_server.routes.http.body import read_object, validated
 from llm_server.routes.http.context import json_response, services
 from llm_server.routes.http.models import listed_models, model_in_question
-from llm_server.routes.ollama import discovery, replies
-from llm_server.routes.ollama.embedding import (
+from llm_server.routes.ollama import replies
+from llm_server.routes.ollama.fields import OllamaChatFields, OllamaGenerateFields
+from llm_server.routes.ollama.handler import (
+    NDJSON,
+    ChatHandler,
     EmbedFields,
     EmbedHandler,
+    GenerateHandler,
     OldEmbedFields,
     OldEmbedHandler,
+    ollama_error,
 )
-from llm_server.routes.ollama.fields import OllamaChatFields, OllamaGenerateFields
-from llm_server.routes.ollama.handler import NDJSON, ChatHandler, GenerateHandler, ollama_error
 from llm_server.sampling import named
 
 blueprint = Blueprint("ollama", __name__)
@@ -61,7 +64,7 @@ def old_embed() -> Response:
 @blueprint.get("/api/tags")
 def tags() -> Response:
     """The models that are up, as Ollama lists them."""
-    return json_response({"models": [discovery.tag(it) for it in listed_models()]})
+    return json_response({"models": [replies.tag(seen) for seen in listed_models()]})
 
 
 @blueprint.get("/api/ps")
@@ -74,7 +77,7 @@ def loaded() -> Response:
 def show() -> Response:
     """What a model can do, and its context size."""
     name = validated(ShowFields, read_object(request.environ, services().settings)).model or ""
-    return json_response(discovery.shown(model_in_question(name, must_be_known=bool(name))))
+    return json_response(replies.shown(model_in_question(name, must_be_known=bool(name))))
 
 
 @blueprint.get("/api/version")

@@ -82,7 +82,8 @@ class OllamaChatFields(OllamaFields):
         generation = super().generation(settings)
         offered = (tool["function"] for tool in self.tools)
         tools = [
-            function_tool(it["name"], it.get("description"), it.get("parameters")) for it in offered
+            function_tool(tool["name"], tool.get("description"), tool.get("parameters"))
+            for tool in offered
         ]
         generation.options.tools, generation.options.thinking = Tools(tools), self.thinking()
         if self.messages:
@@ -170,9 +171,9 @@ def _chat_of(messages: list[OllamaMessage]) -> Chat:
 
 def _content(text: str, images: Images) -> Content:
     urls = (
-        it
-        if it.startswith("data:")
-        else f"data:image/{_IMAGE_TYPES.get(it[:4], 'png')};base64,{it}"
-        for it in images or ()
+        image
+        if image.startswith("data:")
+        else f"data:image/{_IMAGE_TYPES.get(image[:4], 'png')};base64,{image}"
+        for image in images or ()
     )
     return [text, *map(Image, urls)]

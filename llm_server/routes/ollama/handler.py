@@ -1,4 +1,4 @@
-"""`/api/chat` and `/api/generate`.
+"""The handlers of Ollama's routes.
 
 SillyTavern loses the rest of a stream once a chunk holds two lines. So all the events that are sent
 together make one line, and the last line follows alone.
@@ -13,6 +13,7 @@ from typing import ClassVar
 import gevent
 import orjson
 from flask import Response
+from pydantic import BaseModel, Field
 
 from llm_server.cluster.model import Model
 from llm_server.errors import ServerError
@@ -35,7 +36,9 @@ from llm_server.generation import Generation, Json
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.context import error_response
 from llm_server.routes.ollama.fields import OllamaChatFields, OllamaFields, OllamaGenerateFields
-from llm_server.routes.request_handler import RequestHandler
+from llm_server.routes.request_handler import BlockingHandler, RequestHandler
+from llm_server.routes.retrieval.embeddings import EmbeddingFields, as_numbers
+from llm_server.tasks import Embedding
 from llm_server.text.chats import arguments_of, is_whole
 
 NDJSON = "application/x-ndjson"
@@ -157,8 +160,45 @@ class GenerateHandler(OllamaHandler):
         return {"response": message["content"], **thought}
 
 
+class EmbedFields(EmbeddingFields):
+    truncate: bool = True
+
+
+class OldEmbedFields(BaseModel):
+    prompt: str = Field(min_length=1)
+    model: str = Field("", max_length=512)
+
+
+class EmbedHandler(BlockingHandler):
+    api = "ollama-embed"
+    ignores_unknown_model = True
+
+    def parse(self, body: Json) -> Embedding:
+        return validated(EmbedFields, body).task(self.settings)
+
+    def encode_reply(self, result: Finished) -> Json:
+        return {
+            "model": self.model_name,
+            "embeddings": [as_numbers(row) for row in result.rows],
+            "prompt_eval_count": result.usage.input,
+            "total_duration": nanoseconds(time.time() - self.job.received),
+        }
+
+    def render_error(self, error: ServerError) -> Response:
+        return ollama_error(error)
+
+
+class OldEmbedHandler(EmbedHandler):
+    def parse(self, body: Json) -> Embedding:
+        fields = validated(OldEmbedFields, body)
+        return Embedding([fields.prompt], fields.model, trim=True)
+
+    def encode_reply(self, result: Finished) -> Json:
+        return {"embedding": as_numbers(result.rows[0])}
+
+
 def _shown(event: Event) -> Part | None:
-    """Text as it comes, and a call once it is whole."""
+    """Returns text as it comes, and a call once it is whole."""
     if isinstance(event, PartDelta) and not isinstance(event.part, ToolCall):
         return Reasoning(event.text) if isinstance(event.part, Reasoning) else Text(event.text)
     if isinstance(event, PartEnd) and isinstance(event.part, ToolCall):
@@ -173,7 +213,7 @@ def _is_doubtful(part: Part) -> bool:
 
 def _runnable(choice: Choice) -> list[Part]:
     """Clients run every call, whatever the reason for which the reply ended."""
-    return [it for it in choice.parts if choice.reason != "length" or not _is_doubtful(it)]
+    return [part for part in choice.parts if choice.reason != "length" or not _is_doubtful(part)]
 
 
 def _call(call: ToolCall) -> Json:

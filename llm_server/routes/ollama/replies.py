@@ -1,14 +1,18 @@
-"""The shapes of Ollama's replies, for `/openapi.json`."""
+"""The shapes of Ollama's replies, and a model as Ollama describes one."""
 
+import hashlib
 from typing import NotRequired
 
 from typing_extensions import TypedDict
 
+from llm_server.cluster.model import Model
+from llm_server.features import Feature
 from llm_server.generation import Json
+from llm_server.routes.http.models import VisibleModel
 
 
 class _Line(TypedDict):
-    """The last also has durations, in nanoseconds."""
+    """The last line also has durations, in nanoseconds."""
 
     model: str
     created_at: str
@@ -68,8 +72,49 @@ class OllamaVersion(TypedDict):
 
 
 class OllamaError(TypedDict):
-    """For a stream it also stands as the reply's text."""
+    """In a stream, the error also stands as the reply's text."""
 
     error: str
     message: NotRequired[Json]
     response: NotRequired[str]
+
+
+_NEVER = "1970-01-01T00:00:00Z"
+_ARCHITECTURE = "llm-server"  # clients look up the context's length under it
+_DETAILS = {
+    **dict.fromkeys(("parent_model", "format", "parameter_size", "quantization_level"), ""),
+    "family": _ARCHITECTURE,
+    "families": [_ARCHITECTURE],
+}
+_ABILITIES: dict[str, Feature] = {"tools": "tools", "vision": "images"}
+
+
+def tag(seen: VisibleModel) -> OllamaModel:
+    name, model, _ = seen
+    return {
+        "name": name,
+        "model": name,
+        "modified_at": _NEVER,
+        "size": 0,
+        "digest": hashlib.sha256(model.name.encode()).hexdigest(),
+        "details": _DETAILS,
+    }
+
+
+def shown(seen: VisibleModel) -> OllamaShown:
+    _, model, size = seen
+    context = {f"{_ARCHITECTURE}.context_length": size} if size else {}
+    return {
+        "modified_at": _NEVER,
+        "template": "",
+        "details": _DETAILS,
+        "model_info": {"general.architecture": _ARCHITECTURE, **context},
+        "capabilities": _capabilities(model),
+    }
+
+
+def _capabilities(model: Model) -> list[str]:
+    if model.kind != "chat":
+        return [model.kind]
+    has = (name for name, feature in _ABILITIES.items() if model.able(frozenset({feature})))
+    return ["completion", *has]

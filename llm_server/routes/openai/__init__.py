@@ -1,6 +1,9 @@
 """The routes of OpenAI's API. The SDK appends its paths to any base URL, with `/v1` or without."""
 
+from typing import NotRequired
+
 from flask import Blueprint, Response, request
+from typing_extensions import TypedDict
 
 from llm_server.generation import Json
 from llm_server.routes.description import JSON, Connection, Dialect, about_a_model, generating
@@ -9,9 +12,77 @@ from llm_server.routes.http.models import VisibleModel, listed_models, named_mod
 from llm_server.routes.http.sse import EVENT_STREAM, StreamEvent
 from llm_server.routes.openai.chat import ChatFields, ChatHandler
 from llm_server.routes.openai.completions import CompletionFields, CompletionHandler
-from llm_server.routes.openai.replies import ChatReply, CompletionReply, ListedModel, ModelList
 
 blueprint = Blueprint("openai", __name__)
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: NotRequired[Json]
+    completion_tokens_details: NotRequired[Json]
+
+
+class _Choice(TypedDict):
+    index: int
+    logprobs: Json | None
+    finish_reason: str
+
+
+class _Reply(TypedDict):
+    id: str
+    object: str
+    created: int
+    model: str
+    usage: Usage
+
+
+class AssistantMessage(TypedDict):
+    role: str
+    content: str | None
+    reasoning: NotRequired[str]
+    reasoning_content: NotRequired[str]
+    refusal: NotRequired[str]
+    tool_calls: NotRequired[list[Json]]
+
+
+class ChatChoice(_Choice):
+    message: AssistantMessage
+
+
+class ChatReply(_Reply):
+    choices: list[ChatChoice]
+
+
+class CompletionChoice(_Choice):
+    text: str
+
+
+class CompletionReply(_Reply):
+    choices: list[CompletionChoice]
+
+
+class ListedModel(TypedDict):
+    id: str
+    object: str
+    created: int
+    owned_by: str
+    max_model_len: int | None
+    kind: str
+    type: str
+    display_name: str
+    lifecycle: str
+    max_input_tokens: int | None
+    created_at: str
+
+
+class ModelList(TypedDict):
+    object: str
+    data: list[ListedModel]
+    has_more: bool
+    first_id: str | None
+    last_id: str | None
 
 
 @blueprint.post("/v1/chat/completions")
@@ -38,7 +109,7 @@ def models() -> Response:
 
 
 def _page(listed: list[ListedModel]) -> Json:
-    """As Anthropic's SDK asks for one. With no query it is the whole list."""
+    """Pages the list as Anthropic's SDK expects. With no query, all of it is returned."""
     ids, query = [model["id"] for model in listed], request.args
     after, before, limit = query.get("after_id"), query.get("before_id"), query.get("limit", 0, int)
     start = ids.index(after) + 1 if after in ids else len(ids) if after else 0

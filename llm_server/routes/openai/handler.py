@@ -1,8 +1,10 @@
 """What OpenAI's two generating routes share."""
 
 import math
+import re
 from abc import abstractmethod
 from functools import cached_property
+from http.client import responses
 from typing import ClassVar
 
 import orjson
@@ -10,17 +12,32 @@ from flask import Response
 from pydantic import BaseModel, Field
 
 from llm_server.config.schema import Settings
-from llm_server.errors import ServerError
+from llm_server.errors import ServerError, TooManyRequests
 from llm_server.events import Choice, Content, Failed, Finished, Logprobs, PartDelta
 from llm_server.generation import Generation, Json
-from llm_server.routes.http.context import error_body
+from llm_server.routes.http.context import error_body, error_response
 from llm_server.routes.http.fields import GenerationFields, at_most, refuse
 from llm_server.routes.http.sse import ServerSentEvents
-from llm_server.routes.openai.errors import openai_error
 from llm_server.routes.request_handler import RequestHandler
 from llm_server.sampling import Whole
 from llm_server.text.openai_options import OutputFields
 from llm_server.text.openai_replies import change_of, usage_fields
+
+_UNFIT_FOR_STATUS_LINE = re.compile(r"[^ -~]")
+
+
+def openai_error(error: ServerError) -> Response:
+    response = error_response(error, {"error": error_body(error)["error"]})
+    # SillyTavern's blocking chat shows nothing but the status line.
+    message = _UNFIT_FOR_STATUS_LINE.sub("?", str(error)[:200])
+    response.status = f"{error.status} {responses.get(error.status, 'Error')}: {message}"
+    if isinstance(error, TooManyRequests):
+        response.headers["x-ratelimit-limit-requests"] = str(error.limit)
+        response.headers["x-ratelimit-remaining-requests"] = "0"
+        response.headers["x-ratelimit-reset-requests"] = f"{response.headers['Retry-After']}s"
+    if error.retry_after is None:
+        response.headers["x-should-retry"] = "false"
+    return response
 
 
 class StreamOptions(BaseModel):
@@ -112,12 +129,8 @@ class OpenAIHandler(ServerSentEvents, RequestHandler):
 
     def _envelope(self, kind: str) -> Json:
         job = self.job
-        return {
-            "id": f"{self.id_prefix}-{job.id}",
-            "object": kind,
-            "created": int(job.received),
-            "model": self.model_name,
-        }
+        head = {"id": f"{self.id_prefix}-{job.id}", "object": kind}
+        return head | {"created": int(job.received), "model": self.model_name}
 
     def success_headers(self) -> dict[str, str]:
         return {"x-ratelimit-reset-requests": f"{math.ceil(self.job.place.estimated_wait)}s"}

@@ -3,7 +3,7 @@
 from flask import Blueprint, Flask
 
 from llm_server.errors import ServerError
-from llm_server.routes.pages import admin, charts, formats, idempotency, join, status
+from llm_server.routes.pages import admin, formats, idempotency, join, status
 from llm_server.routes.pages.rendering import error_page
 
 blueprint = Blueprint(
@@ -19,5 +19,5 @@ def add_pages(app: Flask) -> None:
     app.register_blueprint(blueprint)
     jinja = app.jinja_env
     jinja.trim_blocks = jinja.lstrip_blocks = True
-    jinja.filters.update(formats.FILTERS)
-    jinja.globals.update(columns=charts.columns, new_form_id=idempotency.new_form_id)
+    jinja.filters.update({function.__name__: function for function in formats.FILTERS})
+    jinja.globals.update(columns=formats.columns, new_form_id=idempotency.new_form_id)

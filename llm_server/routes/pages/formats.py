@@ -1,10 +1,11 @@
-"""How the templates write numbers, times and tables."""
+"""How the templates write numbers, times, tables and charts."""
 
+import math
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from itertools import cycle
-from types import MappingProxyType
+from typing import NamedTuple
 
 import orjson
 from markupsafe import Markup, escape
@@ -51,11 +52,48 @@ def json(value: object) -> str:
 
 
 def labelled(rows: Markup, headings: Sequence[str]) -> Markup:
-    """Gives each cell its column's heading, which a phone shows above it."""
     labels = cycle(escape(heading.rstrip("#")) for heading in headings)
     return Markup(re.sub(r"<t[dh]\b", lambda tag: f'{tag[0]} data-label="{next(labels)}"', rows))
 
 
-FILTERS = MappingProxyType(
-    {it.__name__: it for it in (number, compact, duration, moment, json, labelled)}
-)
+_MAX_LABELS = 5
+_FILLED = 0.72  # of a column's share of the width
+
+
+class Column(NamedTuple):
+    x: float
+    width: float
+    height: float
+    labelled: bool
+
+
+class Chart(NamedTuple):
+    top: int
+    columns: list[Column]
+
+
+def columns(values: Sequence[int]) -> Chart:
+    """The geometry is in percent, so that the chart stretches and its text does not."""
+    top, share = _round_up(max(values)), 100 / len(values)
+    every = math.ceil(len(values) / _MAX_LABELS)
+    return Chart(
+        top,
+        [
+            Column(
+                x=round(share * (at + (1 - _FILLED) / 2), 3),
+                width=round(share * _FILLED, 3),
+                height=round(max(100 * value / top, 1), 2) if value else 0,
+                labelled=at % every == every // 2,
+            )
+            for at, value in enumerate(values)
+        ],
+    )
+
+
+def _round_up(value: int) -> int:
+    unit: int = 10 ** max(len(str(value)) - 2, 0)
+    steps = (2, 4, 6, 10, 16, 20, 24, 30, 40, 50, 60, 80, 100)
+    return next(step * unit for step in steps if step * unit >= value)
+
+
+FILTERS = (number, compact, duration, moment, json, labelled)

@@ -14,7 +14,7 @@ import orjson
 from cryptography.fernet import Fernet
 from flask import request
 
-from llm_server.database import forms
+from llm_server.database import switches
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Json
 from llm_server.routes.http.context import services
@@ -32,21 +32,20 @@ def only_once(form: Mapping[str, str], make: Callable[[], Json]) -> Json:
     if "once" not in form:
         return make()
     database, sent = services().database, f"{request.path} {sorted(form.items())}"
-    if not database.run(forms.claim_form, digest(sent)):
+    if not database.run(switches.claim_form, digest(sent)):
         return _first_answer(sent)
     try:
         answer = make()
     except Exception:
-        database.run(forms.release_form, digest(sent))
+        database.run(switches.release_form, digest(sent))
         raise
-    database.run(forms.keep_answer, digest(sent), _cipher(sent).encrypt(orjson.dumps(answer)))
+    database.run(switches.keep_answer, digest(sent), _cipher(sent).encrypt(orjson.dumps(answer)))
     return answer
 
 
 def _first_answer(sent: str) -> Json:
-    while (
-        stored := services().database.run(forms.load_answer, digest(sent), _REPEAT_SECONDS)
-    ) == b"":
+    database = services().database
+    while (stored := database.run(switches.load_answer, digest(sent), _REPEAT_SECONDS)) == b"":
         time.sleep(_POLL_SECONDS)
     if stored is None:
         raise InvalidRequest("This form has been sent already, and its answer is not shown again.")

@@ -7,9 +7,9 @@ from flask import Blueprint, Response
 from llm_server.accounts.caller import NO_TIER
 from llm_server.errors import Forbidden, ServerError
 from llm_server.generation import Json
+from llm_server.routes.general.invites import JoinFields, join, usable_invite
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.context import services
-from llm_server.routes.http.joining import JoinFields, join, usable_invite
 from llm_server.routes.pages.idempotency import only_once
 from llm_server.routes.pages.rendering import page
 from llm_server.routes.pages.session import read_form
@@ -30,9 +30,8 @@ def accept(code: str) -> Response:
     form = read_form()
     with contextlib.suppress(Forbidden):  # this form's first click may have used it up
         usable_invite(code)
-    fields = validated(
-        JoinFields, {"code": code, "name": form.get("name", ""), "lent": "lent" in form}
-    )
+    given = {"code": code, "name": form.get("name", ""), "lent": "lent" in form}
+    fields = validated(JoinFields, given)
     return page("join/welcome.html", key=only_once(form, lambda: _key(fields)), **how_to_connect())
 
 

@@ -35,6 +35,6 @@ def error_page(error: ServerError) -> Response:
 
 
 def wants_page() -> bool:
-    """Whether a person opened this URL in a browser. Java's clients ask for HTML too."""
+    """Tells whether a person opened this URL in a browser. Java's clients ask for HTML too."""
     accepted = request.headers.get("Accept", "")
     return request.method == "GET" and accepted.startswith("text/html,application/xhtml")

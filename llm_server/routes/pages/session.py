@@ -23,23 +23,19 @@ def signed_in_key() -> Key | None:
 
 
 def sign_in(response: Response, key: Key) -> Response:
-    return _with_cookie(response, services().database.run(begin_session, key.id), SESSION_SECONDS)
+    cookie = services().database.run(begin_session, key.id)
+    return with_cookie(response, _COOKIE, cookie, SESSION_SECONDS)
 
 
 def sign_out(response: Response) -> Response:
     services().database.run(end_session, request.cookies[_COOKIE])
-    return _with_cookie(response, "", 0)
+    return with_cookie(response, _COOKIE, "", 0)
 
 
-def _with_cookie(response: Response, value: str, seconds: int) -> Response:
+def with_cookie(response: Response, name: str, value: str, seconds: int) -> Response:
+    path = f"{public_origin().root}/admin"
     response.set_cookie(
-        _COOKIE,
-        value,
-        max_age=seconds,
-        path=f"{public_origin().root}/admin",
-        secure=is_secure(),
-        httponly=True,
-        samesite="Strict",
+        name, value, seconds, path=path, secure=is_secure(), httponly=True, samesite="Strict"
     )
     return response
 

@@ -1,18 +1,20 @@
 """The public status page. Its parts have routes too, from which the page refreshes them."""
 
 import contextlib
+from collections.abc import Sequence
 
 from flask import Blueprint, Response, request
 
-from llm_server.accounts.access import needs_key
+from llm_server.accounts.access import needs_key, who_may_use
 from llm_server.accounts.caller import ANONYMOUS, NO_TIER
+from llm_server.config.schema import Settings
 from llm_server.database.browsing import last_day
 from llm_server.database.connection import DatabaseError
 from llm_server.generation import Json
+from llm_server.routes.description import Connection, Dialect
 from llm_server.routes.http.callers import addresses
 from llm_server.routes.http.context import dialects, services
 from llm_server.routes.http.origin import members_url
-from llm_server.routes.pages.connections import connections
 from llm_server.routes.pages.rendering import page
 from llm_server.util.deadlines import give_up_after
 
@@ -31,13 +33,28 @@ def figures() -> Response:
     return page("changes.html", **_changing())
 
 
+def connections(dialects: Sequence[Dialect], settings: Settings) -> list[Connection]:
+    every = (connection for dialect in dialects for connection in dialect.connections)
+    return [url for url in every if settings.enable_streaming or not url.is_websocket]
+
+
+def banner(dialects: Sequence[Dialect], settings: Settings) -> str:
+    base = settings.public_url or settings.local_url
+    rows = [(f"{base}/", "Status page")]
+    rows += [
+        (target.url(base), f"{target.client}: {target.where}")
+        for target in connections(dialects, settings)
+    ]
+    width = max(len(url) for url, _ in rows)
+    lines = "".join(f"  {url:{width}}  {label}\n" for url, label in rows)
+    head = "llm-server is listening. Paste these into your client:"
+    return f"\n{head}\n\n{lines}\n{who_may_use(settings)}\n"
+
+
 def how_to_connect() -> Json:
     settings = services().settings
-    return {
-        "base": members_url(),
-        "is_guessed": not settings.public_url,
-        "connections": connections(dialects(), settings),
-    }
+    listed = connections(dialects(), settings)
+    return {"base": members_url(), "is_guessed": not settings.public_url, "connections": listed}
 
 
 def what_is_logged() -> Json:
@@ -47,7 +64,7 @@ def what_is_logged() -> Json:
         "kept_days": settings.log_retention_days,
         "has_lenders": any(key.state == "active" for key in services().access.lender_keys),
         "lent_tiers": [name for name, tier in settings.tiers.items() if tier.lent],
-        "has_overflow": any(it.overflow_after is not None for it in settings.cluster),
+        "has_overflow": any(entry.overflow_after is not None for entry in settings.cluster),
     }
 
 
@@ -68,7 +85,7 @@ def load() -> Response:
 
 
 def _load() -> dict[int, int]:
-    """Empty while the database is away or slow: that is when people look at this page."""
+    """Returns nothing while the database is away or slow, so that the page still opens."""
     with give_up_after(_CHART_SECONDS), contextlib.suppress(DatabaseError):
         return services().database.run(last_day)
     return {}

@@ -7,10 +7,10 @@ from typing_extensions import TypedDict
 from llm_server.errors import ServerError
 from llm_server.generation import Json
 from llm_server.routes.description import JSON, Dialect, counting, generating
+from llm_server.routes.general.token_counts import count_chat
 from llm_server.routes.http.context import json_response
-from llm_server.routes.http.counting import count_chat
 from llm_server.routes.http.sse import EVENT_STREAM, StreamEvent
-from llm_server.routes.openai.errors import openai_error
+from llm_server.routes.openai.handler import openai_error
 from llm_server.routes.responses.fields import ResponseFields
 from llm_server.routes.responses.handler import ResponsesHandler
 
@@ -35,8 +35,6 @@ def input_tokens() -> Response:
 
 @with_config(ConfigDict(extra="allow"))
 class ResponseObject(TypedDict):
-    """It also repeats the request's settings."""
-
     id: str
     object: str
     created_at: int

@@ -13,7 +13,7 @@ from llm_server.errors import InvalidRequest
 from llm_server.generation import Generation, Json
 from llm_server.generation_options import JsonOutput, Thinking, Tools
 from llm_server.routes.http.fields import GenerationFields, at_most, fill, needed, refuse
-from llm_server.routes.responses.tools import ResponseTool, Toolbox, flat_name
+from llm_server.routes.responses.items import ResponseTool, Toolbox, flat_name
 from llm_server.sampling import FAIL_FAST, Whole, named
 from llm_server.text.chats import Chat, Content, Image
 
@@ -31,7 +31,7 @@ Pieces = str | Annotated[list[Piece], FAIL_FAST] | None
 
 
 class Item(TypedDict):
-    """Those of unknown types are left out."""
+    """Items of unknown types are left out."""
 
     type: NotRequired[str | None]
     role: NotRequired[Literal["user", "assistant", "system", "developer"]]
@@ -97,9 +97,8 @@ class ResponseFields(GenerationFields):
             if getattr(self, name):
                 raise InvalidRequest(_NOTHING_STORED.format(name), field=name)
         refuse(self, "top_logprobs")
-        items = (
-            self.input if isinstance(self.input, list) else [Item(role="user", content=self.input)]
-        )
+        given = self.input
+        items = given if isinstance(given, list) else [Item(role="user", content=given)]
         at_most(settings.max_messages, len(items), "items", "input")
         generation = super().generation(settings)
         generation.trim = settings.openai_silent_trim or self.truncation == "auto"
@@ -117,11 +116,9 @@ class ResponseFields(GenerationFields):
         return generation
 
     def _tools(self) -> Tools:
-        functions, choice, parallel = (
-            self.toolbox.functions,
-            self.tool_choice,
-            self.parallel_tool_calls,
-        )
+        functions = self.toolbox.functions
+        choice = self.tool_choice
+        parallel = self.parallel_tool_calls
         if isinstance(choice, str):
             return Tools(functions, choice, None, parallel)
         if choice.type == "allowed_tools":

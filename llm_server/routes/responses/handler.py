@@ -17,14 +17,14 @@ from llm_server.events import (
     Usage,
 )
 from llm_server.generation import Generation, Json
+from llm_server.resources.byte_budget import size_of
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.context import error_body
 from llm_server.routes.http.sse import ServerSentEvents, named_event
-from llm_server.routes.openai.errors import openai_error
+from llm_server.routes.openai.handler import openai_error
 from llm_server.routes.request_handler import RequestHandler
 from llm_server.routes.responses.fields import ResponseFields
 from llm_server.routes.responses.items import Items
-from llm_server.text.sizes import size_of
 
 _CUT_BY = {"length": "max_output_tokens", "content_filter": "content_filter"}
 # The request's fields that a response repeats, with their values where it names none.
@@ -118,9 +118,8 @@ class ResponsesHandler(ServerSentEvents, RequestHandler):
         if self._has_started:
             return b""
         self._has_started = True
-        return b"".join(
-            [self._in_progress(it, self._repeated) for it in ("created", "in_progress")]
-        )
+        created = self._in_progress("created", self._repeated)
+        return created + self._in_progress("in_progress", self._repeated)
 
     def _in_progress(self, kind: str, repeated: Json) -> bytes:
         return self._numbered({"type": kind, "response": self._response("in_progress") | repeated})
@@ -128,11 +127,8 @@ class ResponsesHandler(ServerSentEvents, RequestHandler):
     def _failure(self, error: ServerError) -> bytes:
         """The SDK raises only at the first of these, and Codex shows only the second."""
         problem = error_body(error)["error"]
-        plain = problem | {
-            "type": "error",
-            "error": problem,
-            "sequence_number": next(self._numbers),
-        }
+        number = next(self._numbers)
+        plain = problem | {"type": "error", "error": problem, "sequence_number": number}
         told = {"error": {"code": error.code, "message": str(error)}}
         failed = {"type": "failed", "response": self._response("failed") | told}
         return named_event(plain) + self._numbered(failed)

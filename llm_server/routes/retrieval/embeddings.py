@@ -16,7 +16,7 @@ from llm_server.events import Finished
 from llm_server.generation import Json
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.fields import Prompts, at_most, each_of
-from llm_server.routes.openai.errors import openai_error
+from llm_server.routes.openai.handler import openai_error
 from llm_server.routes.request_handler import BlockingHandler
 from llm_server.sampling import Whole
 from llm_server.tasks import Embedding
@@ -84,7 +84,7 @@ def usage_of(result: Finished) -> BatchUsage:
 
 
 def as_numbers(vector: "array[float]") -> orjson.Fragment:
-    """One at a time: as lists, a whole batch's would take four times the memory."""
+    """Encodes one vector at a time. As lists, a batch's would take four times the memory."""
     return orjson.Fragment(orjson.dumps(vector.tolist()))
 
 

@@ -11,7 +11,7 @@ from llm_server.events import Finished
 from llm_server.generation import Json
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.fields import at_most
-from llm_server.routes.openai.errors import openai_error
+from llm_server.routes.openai.handler import openai_error
 from llm_server.routes.request_handler import BlockingHandler
 from llm_server.routes.retrieval.embeddings import BatchUsage, usage_of
 from llm_server.sampling import FAIL_FAST, Whole
@@ -51,7 +51,10 @@ class RerankHandler(BlockingHandler):
     def parse(self, body: Json) -> Rerank:
         self._fields = fields = validated(RerankFields, body)
         at_most(self.settings.max_batch_inputs, len(fields.documents), "documents", "documents")
-        self._texts = [it if isinstance(it, str) else it["text"] for it in fields.documents]
+        self._texts = [
+            document if isinstance(document, str) else document["text"]
+            for document in fields.documents
+        ]
         # Engines refuse an empty document, and clients need a score for every one.
         documents: list[Input] = [text or " " for text in self._texts]
         return Rerank(documents, fields.model, True, fields.query, fields.max_tokens_per_doc)

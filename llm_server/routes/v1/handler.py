@@ -26,7 +26,7 @@ class OobaHandler(KoboldHandler):
         self._numbers = count()
 
     def check_before_reading(self) -> None:
-        """Its key may be in the frame."""
+        """The key may be in the frame, so it cannot be checked yet."""
         self._refuse_if_blocked()
 
     def read(self) -> Json:
@@ -81,6 +81,5 @@ class OobaHandler(KoboldHandler):
 
 
 def _text_of(events: list[Event]) -> str:
-    return "".join(
-        [it.text for it in events if isinstance(it, PartDelta) and isinstance(it.part, Text)]
-    )
+    deltas = [event for event in events if isinstance(event, PartDelta)]
+    return "".join([delta.text for delta in deltas if isinstance(delta.part, Text)])

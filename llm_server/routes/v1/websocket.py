@@ -69,7 +69,7 @@ class SafeSocket(ClientSocket):
         self._read_at = math.inf
 
     def close(self) -> None:
-        """Called when the library's reader ends. Gunicorn closes the real socket."""
+        """The library calls this when its reader ends. Gunicorn closes the real socket."""
         self._closed = True
         self._on_close()
         self._pause_if_costly()
@@ -87,7 +87,7 @@ def is_handshake(environ: WSGIEnvironment) -> bool:
 
 
 def text_frame(utf8: bytes) -> bytes:
-    """Uncompressed, which is always allowed. The library's way took a fifth of a token's CPU."""
+    """Builds an uncompressed frame. The library's way took a fifth of a token's CPU."""
     if (size := len(utf8)) < 126:
         return b"\x81%c%b" % (size, utf8)
     if size < 1 << 16:
@@ -96,7 +96,7 @@ def text_frame(utf8: bytes) -> bytes:
 
 
 def frames(websocket: Server, services: Services) -> Iterator[bytes | ServerError]:
-    """Each request, until the socket has been idle for too long. An error is the last."""
+    """Yields each request until the socket has been idle for too long, or an error ends it."""
     inbox = _Inbox(websocket, services)
     websocket.sock.is_flooded = inbox.is_flooded
     has_been_answered = False
@@ -118,7 +118,7 @@ def _size_limit(services: Services) -> int:
 
 
 class _Inbox:
-    """What has come on a websocket and is not yet a request. It counts in the ledger."""
+    """What has come on a websocket and is not yet a request. It counts in the byte budget."""
 
     def __init__(self, websocket: Server, services: Services) -> None:
         self.refusal: ServerError | None = None
@@ -151,7 +151,8 @@ class _Inbox:
         return int(websocket.incoming_message_len + whole)
 
     def wait(self, has_been_answered: bool) -> bool:
-        """It sleeps until there is news: thousands that polled would keep the process busy."""
+        """Sleeps until a frame comes, since thousands of polling sockets would keep the process
+        busy."""
         services, websocket, news = self._services, self._websocket, self._websocket.event
         deadline = time.monotonic() + services.settings.websocket_idle_timeout
         services.connections.note_idle(has_been_answered)

@@ -1,7 +1,7 @@
--- homes.lua: where each conversation is cached. cluster/placement.py explains marks and ladders.
+-- Remembers where each conversation is cached. cluster/prefix_hashes.py explains the hashes.
 --
---   homes, homes:old       hash    mark of a prompt's start -> "its tokens backend"
---   endings, endings:old   hash    mark of its ending -> "its ladder backend"
+--   prefixes, prefixes:old   hash    hash of a prompt's start -> "its tokens backend"
+--   suffixes, suffixes:old   hash    hash of its last passage -> "its prefix profile backend"
 
 local HASHES_PER_GENERATION = 4096
 
@@ -15,7 +15,7 @@ local function look_up(key, hashes)
   end
 end
 
--- The share of a prompt that stands before the turns that its client has dropped.
+-- Returns the share of a prompt that stands before the turns that its client has dropped.
 local function share_in_common(prefix_profile, earlier)
   if string.sub(prefix_profile, 1, 2) ~= string.sub(earlier, 1, 2) then return 0.5 end
   local steps, same = max((#prefix_profile - 2) / 3, 1), 0
@@ -25,7 +25,7 @@ local function share_in_common(prefix_profile, earlier)
   return (same + 0.5) / steps
 end
 
--- Gives a new ticket its `home` and its `warm` tokens there. Only its deepest marks are kept.
+-- Sets a new ticket's `affinity` and its `warm_tokens` there. Only its longest hashes are kept.
 local function find_affinity(ticket)
   local tokens, affinity = look_up('llm:prefixes', ticket.prefix_hashes)
   if not affinity then
@@ -51,4 +51,3 @@ end
 local function warm_on(ticket, backend)
   return ticket.affinity == backend.id and ticket.warm_tokens or 0
 end
-

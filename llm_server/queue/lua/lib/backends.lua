@@ -1,22 +1,23 @@
--- backends.lua: what the whole cluster knows of each backend, and so which have room.
+-- What the whole cluster knows of each backend, and so which have room.
 --
 --   backends           hash    id -> its record (below)
 --   slots:<backend>    set     tickets running there
 --
 -- A record has
---   slots, learned             how many may run; what was learned, where nothing says
---   failures, struck_at        requests that it has failed in a row
---   strikes                    the same, where those that failed together count once
---   rest_until, trial, hung    it then rests, and after that runs one ticket, its trial, at a time
+--   slots, learned             how many tickets may run, and that number if it was learned
+--   failures, failed_at        the requests that it has failed in a row
+--   trips                      how often its circuit breaker has opened since its last success
+--   open_until, hung           the circuit is open until then, and half-open after that
+--   half_open_ticket           the one ticket that may run while the circuit is half-open
 --   shared_context             model -> tokens that its replies must share, once they have overrun them
 --   speed                      see speeds.lua
 --   tried, tried_at, newcomer  when it last got a ticket, and last got a new conversation
 --   renamed, renamed_until     for a moment after a live edit, the id that it has now
---   busy_since, hit_rate, models, declared_at, tokenizer_stalled_at
+--   busy_since, hit_rate, models, registered_at, tokenizer_stalled_at
 
 local loaded_backends = {}
 
--- `slots` stands in until a process has declared the backend.
+-- `slots` stands in until a process has registered the backend.
 local function backend_of(id, slots)
   local backend = loaded_backends[id]
   if not backend then
@@ -50,8 +51,8 @@ local function room_on(backend, last_resort)
   return is_being_tested(backend) and 0 or min(free, 1)
 end
 
--- The backends that a ticket or a lane names. `all` are those in use and `open` those with room,
--- trials included. The counts are of `all`.
+-- Returns the pool of backends that a ticket or a lane names. `all` has those in use, which the
+-- counts cover, and `available` those with room, half-open ones included.
 local function pool_of(named)
   local pool = { all = {}, available = {}, slots = 0, running = 0, last_resort = true }
   local backends = {}
@@ -69,4 +70,3 @@ local function pool_of(named)
   end
   return pool
 end
-

@@ -1,4 +1,4 @@
--- common.lua: the files in lib/ stand before every script, this one first. Each begins with the
+-- The files in lib/ stand before every script, this one first. Each begins with the
 -- keys that it keeps, all of which start with "llm:".
 --
 --   tickets            hash    id -> ticket, as ticket.py describes it
@@ -45,4 +45,3 @@ end
 local function average_in(average, value, weight)
   return average and average + weight * (value - average) or value
 end
-

@@ -1,10 +1,10 @@
--- granting.lua: who gets a free slot. It looks only LOOK tickets down each lane, so its cost does
+-- Decides who gets a free slot. It looks only LOOKAHEAD tickets down each lane, so its cost does
 -- not grow with the queue.
 
 local LOOKAHEAD = 16
 local JUMP_SECONDS = 2 -- for which a ticket may be passed by others that are cached where it is not
 
--- How far one client may get ahead of another by passing it.
+-- A client may get only so far ahead of another by passing it.
 local function is_within_lead(entry, passed)
   return entry.service - passed.service <= 2 * max(entry.ticket.cost, passed.ticket.cost)
 end
@@ -59,14 +59,14 @@ local function warmer_than(line, at, pool)
   end
 end
 
--- The entry of this lane that should start now, if any; and the priority of one that headroom holds
--- back, since the slots that it may not take are not kept for a worse one.
+-- Returns the entry of this lane that should start now, if any, and the priority of one that headroom
+-- holds back. A slot that is denied to that one must not go to a worse priority.
 local function pick(lane, pool)
   local line = (#lane.backends == 1 and turns_of or line_of)(lane, LOOKAHEAD)
   local awaiting, backlogged, held_priority = {}, nil, nil
   for at, entry in ipairs(line) do
     if held_priority and entry.priority > held_priority then break end
-    -- The last one seen speaks for the rest: a long line makes even a slow backend worth using.
+    -- The last entry stands for those behind it, since a long line makes a slow backend worth using.
     local is_last = at >= LOOKAHEAD or at == #line or line[at + 1].priority > entry.priority
     local unseen = is_last and #lane.backends > 1 and max(waiting_in(lane.name, entry.priority) - at, 0) or 0
     if evaluate(entry, pool, awaiting, unseen) then held_priority = entry.priority end
@@ -76,7 +76,7 @@ local function pick(lane, pool)
       note_passed(entry.ticket)
       backlogged = backlogged or is_backlogged(entry.ticket) and entry
     elseif entry.choice then
-      -- A client with a backlog may not be choosy until it falls behind its share.
+      -- A client with a backlog stops waiting for a better backend once it falls behind its share.
       local is_behind = backlogged and backlogged.priority == entry.priority
         and backlogged.ticket.client ~= entry.ticket.client and not is_within_lead(entry, backlogged)
       return is_behind and backlogged or warmer_than(line, at, pool) or entry, held_priority
@@ -118,4 +118,3 @@ local function grant_free_slots(asking)
     if ticket.id ~= asking then send_to(ticket.owner, { grant = ticket.id, backend = ticket.backend }) end
   end
 end
-

@@ -1,4 +1,4 @@
--- headroom.lua: keeps the last slots from a client that already has one, while others are about.
+-- Keeps the last slots from a client that already has one, while others are active.
 --
 --   running:<model>    hash    client -> its running tickets
 --   active:<model>     zset    "priority client " of the latest clients that have no backlog,
@@ -25,7 +25,7 @@ local function note_active(ticket, seconds)
   end
 end
 
--- Its requests wait in line already, so a slot that is kept free would do nothing for it.
+-- A client whose requests are already in line gains nothing from a slot that is kept free.
 local function note_backlogged(ticket)
   call('ZREM', 'llm:active:' .. ticket.model, client_prefix(ticket))
 end
@@ -48,7 +48,7 @@ local function is_held_back(ticket, pool, reserve, freed)
   return pool.slots - running <= 1 or extras + 2 > pool.slots - reserve
 end
 
--- One that does not fit keeps those behind it out too, or small ones would pass it for ever.
+-- A ticket that does not fit blocks those behind it, or small ones would pass it for ever.
 local function fits_beside_others(ticket, backend, pool)
   local context = (backend.record.shared_context or {})[ticket.model]
   if not context or backend.running == 0 then return true end
@@ -62,7 +62,7 @@ local function fits_beside_others(ticket, backend, pool)
   return not pool.closed[backend]
 end
 
--- The backends with room that this ticket may take, and whether headroom keeps it from any.
+-- Returns the backends with room that this ticket may take, and whether headroom keeps it from any.
 local function available_to(ticket, pool)
   local fastest = #pool.all > 1 and fastest_of(pool)
   local free = fastest and fastest.slots - fastest.running or pool.slots - pool.running
@@ -73,7 +73,7 @@ local function available_to(ticket, pool)
   local kept = fastest and free <= min(reserve, math.floor(fastest.slots / 8)) and fastest
   local available, held_back = {}, false
   for _, backend in ipairs(pool.available) do
-    -- A ticket that has begun elsewhere is no one's trial.
+    -- A reply that has already moved once is not risked on a half-open backend.
     local is_half_open = backend.record.trips and not pool.last_resort
     if backend == kept then
       held_back = true
@@ -84,4 +84,3 @@ local function available_to(ticket, pool)
   end
   return available, held_back
 end
-

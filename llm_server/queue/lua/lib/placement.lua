@@ -1,4 +1,4 @@
--- placement.lua: where a ticket should run, and whether that is worth waiting for.
+-- Decides where a ticket should run, and whether that is worth waiting for.
 --
 --   placements         string  how many tickets have had a choice of backends
 
@@ -9,9 +9,8 @@ local function is_near(cost, best, slack)
   return cost <= best + slack * (NOISE_SECONDS + NOISE_SHARE * best)
 end
 
--- Seconds to read the prompt and to write the reply, with the delay that each brings to the
--- backend's other replies. Without that, every chat would find it best to leave a busy home, and
--- all would then be cold.
+-- Returns the seconds to read the prompt and to write the reply, with the delay that each causes to
+-- the backend's other replies. Without that delay every chat would leave a busy backend, and run cold.
 local function seconds_on(ticket, backend, pool)
   local speed, others = speed_of(backend, pool), min(backend.running, backend.slots - 1)
   local reading = speed.prefill * (ticket.prompt - warm_on(ticket, backend)) * (1 + others)
@@ -19,7 +18,7 @@ local function seconds_on(ticket, backend, pool)
   return reading, writing
 end
 
--- What each later turn would take there, whatever the load happens to be now.
+-- Returns what each later turn would take there, whatever the load happens to be now.
 local function usual_seconds(ticket, backend, pool)
   local speed = speed_of(backend, pool)
   return speed.latency + ticket.reply * speed.step
@@ -35,14 +34,14 @@ local function costs_of(ticket, pool)
     local usual = usual_seconds(ticket, backend, pool)
     if not is_near(at_affinity, usual, 2) then reading = max(reading - FUTURE_TURNS * (at_affinity - usual), 0) end
     local record = backend.record
-    -- Hope for an unmeasured backend lasts only as long as its first reply does not disprove it.
+    -- An unmeasured backend is assumed to be fast, but costs at least what its first reply has taken.
     local so_far = not record.speed and backend.running > 0 and now - (record.busy_since or now) or 0
     costs[backend] = max(reading + writing, so_far) + (has_loaded(backend, ticket.model) and 0 or LOAD_SECONDS)
   end
   return costs
 end
 
--- Among those that are about the cheapest: the ticket's home, else the least loaded.
+-- Among the cheapest backends, picks the one that has the prompt cached, or else the least loaded.
 local function best_of(ticket, available, costs)
   local cheapest, best = math.huge, nil
   for _, backend in ipairs(available) do cheapest = min(cheapest, costs[backend]) end
@@ -57,8 +56,8 @@ local function best_of(ticket, available, costs)
   return best
 end
 
--- An idle backend is tried now and then, so that its figures stay true. It waits the longer, the
--- more the try would cost, and longer for a chat that has a home.
+-- An idle backend is tried now and then, so that its figures stay true. That happens less often if the
+-- try would cost much, or if the chat is cached elsewhere.
 local function due_for_a_try(ticket, available, costs, best)
   local placements
   for _, backend in ipairs(available) do
@@ -71,8 +70,8 @@ local function due_for_a_try(ticket, available, costs, best)
   end
 end
 
--- A full backend that is worth waiting for. `awaiting` counts the tickets ahead that wait for each,
--- and `unseen` those that wait further down the line than anyone looks.
+-- Returns a full backend that is worth waiting for. `awaiting` counts the tickets ahead that wait for
+-- each, and `unseen` those that wait further down the line than anyone looks.
 local function worth_waiting_for(ticket, pool, costs, offered, awaiting, unseen)
   local best, least
   for _, backend in ipairs(pool.all) do
@@ -91,7 +90,7 @@ local function worth_waiting_for(ticket, pool, costs, offered, awaiting, unseen)
   return best
 end
 
--- Returns { backend: the best of `open`, awaited: a better one that is full, exploring }.
+-- Returns { backend: the best available, awaited: a better one that is full, exploring }.
 local function choose(ticket, pool, available, awaiting, unseen)
   if #ticket.backends == 1 then return { backend = available[1] } end
   for _, backend in ipairs(available) do
@@ -108,7 +107,7 @@ end
 local function note_placement(ticket, choice)
   local backend, record = choice.backend, choice.backend.record
   if ticket.prefix_hashes[1] then
-    -- What it should find cached, where that is known. A mere try leaves its home where it was.
+    -- This is what it should find cached. A mere try leaves its affinity as it was.
     ticket.cached = not (ticket.has_dropped_turns and ticket.affinity == backend.id) and warm_on(ticket, backend) or nil
     if not (choice.exploring and ticket.affinity) then remember_affinity(ticket, backend) end
   end
@@ -121,4 +120,3 @@ local function note_placement(ticket, choice)
   if backend.running == 0 then record.busy_since = now end
   store(backend)
 end
-

@@ -1,4 +1,4 @@
--- quotas.lua: a key's use is what SQL had when last told, plus the requests that have not reached
+-- A key's use is what SQL had when last told, plus the requests that have not reached
 -- SQL yet.
 --
 --   quota:<key>        hash    uses, day, tokens; seeded_until: when SQL must be asked again
@@ -26,7 +26,7 @@ local function discharge(owner, key, request)
   call('SREM', 'llm:owes:' .. owner, key .. ' ' .. request)
 end
 
--- { uses, tokens: today's, running, held: tokens set aside for those }, or nil if SQL must be asked.
+-- Returns { uses, tokens today, running, held: tokens set aside }, or nil if SQL must be asked.
 local function use_of(key, today)
   local stored = call('HMGET', 'llm:quota:' .. key, 'seeded_until', 'uses', 'day', 'tokens')
   if (tonumber(stored[1]) or 0) < now then return end
@@ -61,9 +61,8 @@ local function over_quota(key, limits, today)
   end
 end
 
--- Why one more request cannot be taken, as { reason, detail }; nil if it can.
+-- Returns why one more request cannot be taken, as { reason, detail }, or nil if it can.
 local function over_limit(key, holder, limits, today)
   return over_quota(key, limits, today)
     or limits.held >= 0 and call('SCARD', 'llm:held:' .. holder) >= limits.held and { 'held' }
 end
-

@@ -1,4 +1,4 @@
--- shares.lua: whose turn it is. A lane holds the waiting tickets that can use the same backends for
+-- Decides whose turn it is. A lane holds the waiting tickets that can use the same backends for
 -- the same model. Its sorted sets are ordered by member, so every field is padded.
 --
 --   lanes              hash    lane -> its model and backends, while anything waits in it
@@ -149,4 +149,3 @@ local function line_of(lane, count)
   table.sort(turns)
   return parse_turns(lane, turns)
 end
-

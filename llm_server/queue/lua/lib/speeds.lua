@@ -1,4 +1,4 @@
--- speeds.lua: how fast each backend has lately been. A record's `speed` holds running averages:
+-- Measures how fast each backend has lately been. A record's `speed` holds running averages:
 --
 --   latency            seconds to the first token of a short prompt
 --   prefill            seconds for each uncached token of a long one
@@ -18,7 +18,7 @@ local function average_in_low(average, value, is_fresh_start)
   return average_in(average, value, is_fresh_start and 1 or value < (average or 0) and 0.3 or 0.1)
 end
 
--- `leg` is as ticket.py describes it.
+-- `stats` is an AttemptStats from ticket.py.
 local function measure(backend, ticket, stats)
   local speed = backend.record.speed or {}
   backend.record.speed = speed
@@ -48,7 +48,7 @@ local function measure(backend, ticket, stats)
   speed.hold = average_in(speed.hold, stats.seconds, ticket.exploring and 1 or 0.1)
 end
 
--- The seconds of a step as `base + slope * load`: a least-squares line, drawn toward the usual.
+-- Fits the seconds of a step as `base + slope * load`: a least-squares line, drawn toward the usual.
 local function step_line(speed)
   if not speed.step then return UNMEASURED.step, UNMEASURED.step / DOUBLING_LOAD end
   local usual, prior_weight = speed.step / (speed.load + DOUBLING_LOAD), 4
@@ -67,7 +67,7 @@ local function fastest_of(pool)
   return fastest
 end
 
--- A backend that was never measured is hoped to be as fast as the best, so that it gets its chance.
+-- A backend that was never measured is assumed to be as fast as the best, so that it gets its chance.
 local function speed_of(backend, pool)
   if not backend.speed then
     local like = backend.record.speed and backend or fastest_of(pool)
@@ -84,4 +84,3 @@ local function speed_of(backend, pool)
   end
   return backend.speed
 end
-

@@ -1,4 +1,4 @@
--- swapping.lua: an engine that holds one model at a time finishes that model's work before it loads
+-- An engine that holds one model at a time finishes that model's work before it loads
 -- another, unless someone has waited too long. Its record has
 --
 --   swaps, current             the model that it was last given
@@ -88,4 +88,3 @@ local function note_loaded(backend, models, probed_at)
   local is_settled = backend.running == 0 and probed_at > (record.used_at or 0)
   if is_settled and not record.loaded[record.current or ''] then record.current = models[1] end
 end
-

@@ -1,8 +1,8 @@
--- tickets.lua: the life of a ticket. Beside the fields in ticket.py, it gets
+-- Adds, starts and removes tickets. Beside the fields in ticket.py, it gets
 --
---   home, warm, slid           from homes.lua
+--   affinity, warm_tokens, has_dropped_turns    see affinity.lua
 --   since, passed_at           when it began to wait, and when a slot first went past it
---   seat, started_at, load     its backend's present id, and how many ran there at its start
+--   backend_id, started_at, load    its backend's present id, and how many ran there at its start
 --   cached, exploring, loads   for measuring that backend
 
 local function register(ticket)
@@ -103,4 +103,3 @@ local function ask_to_pause(ticket, only_unstarted)
   save(ticket)
   send_to(ticket.owner, { pause = ticket.id, only_unstarted = only_unstarted })
 end
-

@@ -1,4 +1,4 @@
--- alerts.lua: take one process's troubles, and say which of all troubles are to be told now.
+-- Take one process's troubles, and say which of all troubles are to be told now.
 -- ARGV     { name: [what to say, what to say on recovery, seconds that it must first last] }
 -- Returns  the messages, which only this process hears
 --

@@ -1,5 +1,5 @@
--- lend.lua: enter, renew or withdraw a loan.
--- ARGV     backend, tunnel, its Entry (see lending/backend.py) or "" to forget it, seconds for which
+-- Enter, renew or withdraw a loan.
+-- ARGV     backend, tunnel, its LoanEntry (see lending/backend.py) or "" to forget it, seconds for which
 --          it counts as connected, "1" if the tunnel is new and takes over from any other,
 --          the most loans for one key
 -- Returns  1, or 0 if another tunnel has taken over or the key has no room for the loan
@@ -7,7 +7,7 @@
 --   loans              hash    backend -> tunnel, entry, lasts_until
 local backend, tunnel, entry, max_per_key = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[6])
 
--- Disconnected loans count too, or new names could fill the roster. They give way to a new one.
+-- Disconnected loans count too, or new names could fill the registry. They give way to a new one.
 local function make_room()
   local of_key, count, spare = backend:match('^.*:'), 0, nil
   for _, other in ipairs(call('HKEYS', 'llm:loans')) do

@@ -1,4 +1,4 @@
--- loans.lua: list the loans, and forget those that have long been disconnected.
+-- List the loans, and forget those that have long been disconnected.
 -- Returns  { entry, 1 if it is connected } for each
 local KNOWN_SECONDS = 600
 

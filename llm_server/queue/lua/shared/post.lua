@@ -1,4 +1,4 @@
--- post.lua: put a message into the inbox of one live process, or of all the others.
+-- Put a message into the inbox of one live process, or of all the others.
 -- ARGV     sender, recipient or "" for all the others, message
 -- Returns  how many got it
 local sender, recipient, message = ARGV[1], ARGV[2], ARGV[3]

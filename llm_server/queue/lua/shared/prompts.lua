@@ -1,4 +1,4 @@
--- prompts.lua: remember a caller's prompt, and list those that came before it.
+-- Remember a caller's prompt, and list those that came before it.
 -- ARGV     the caller, then an entry for each checkpoint (see accounts/prompt_cache.py)
 -- Returns  the caller's earlier entries
 --

@@ -1,4 +1,4 @@
--- throttle.lua: count one use of something that is allowed so often in a fixed window.
+-- Count one use of something that is allowed so often in a fixed window.
 -- ARGV     name, limit, window seconds
 -- Returns  0, or the seconds to wait
 local key, limit, window = 'llm:throttle:' .. ARGV[1], tonumber(ARGV[2]), ARGV[3]

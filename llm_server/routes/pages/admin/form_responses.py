@@ -6,8 +6,9 @@ from urllib.parse import quote, unquote
 from flask import Response, after_this_request, g, request
 
 from llm_server.errors import InvalidRequest, NeedsConfirming
-from llm_server.routes.http.origin import is_secure, public_origin
+from llm_server.routes.http.origin import public_origin
 from llm_server.routes.pages.rendering import page
+from llm_server.routes.pages.session import with_cookie
 
 _NEWS_COOKIE = "llm_server_news"
 _MAX_NEWS = 300
@@ -26,16 +27,7 @@ def take_news() -> str:
 
 
 def _with_news(response: Response, news: str) -> Response:
-    response.set_cookie(
-        _NEWS_COOKIE,
-        quote(news[:_MAX_NEWS]),
-        max_age=60 if news else 0,
-        path=f"{public_origin().root}/admin",
-        secure=is_secure(),
-        httponly=True,
-        samesite="Strict",
-    )
-    return response
+    return with_cookie(response, _NEWS_COOKIE, quote(news[:_MAX_NEWS]), 60 if news else 0)
 
 
 def is_confirmed() -> bool:
@@ -43,13 +35,11 @@ def is_confirmed() -> bool:
 
 
 def ask(question: str, deed: str, back: str) -> Response:
-    """A page whose button, named `deed`, sends the same form again as confirmed."""
     path = quote(request.path.removeprefix("/admin"))
     return page("admin/question.html", NeedsConfirming(question), deed=deed, path=path, back=back)
 
 
 def reworded(error: InvalidRequest, labels: Mapping[str, str]) -> InvalidRequest:
-    """With the field called what the form calls it."""
     label = labels.get(error.field or "")
     message = str(error).replace(f"field {error.field} ", f"field “{label}” ")
     return InvalidRequest(message) if label else error

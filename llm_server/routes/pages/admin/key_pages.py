@@ -1,20 +1,65 @@
 """The list of keys, and each key's own page."""
 
 from collections.abc import Mapping
-from urllib.parse import urlencode
+from types import MappingProxyType
+from urllib.parse import parse_qsl, urlencode
 
 from flask import Response, g, request
 
-from llm_server.database.keys import KeyChanges
+from llm_server.database.keys import KeyChanges, model_names
 from llm_server.errors import InvalidRequest, NeedsConfirming, ServerError
 from llm_server.generation import Json
 from llm_server.routes.admin import actions
+from llm_server.routes.http.body import validated
 from llm_server.routes.pages.admin.form_responses import ask, go_to, is_confirmed, reworded
-from llm_server.routes.pages.admin.key_form import LABELS, changes_in, texts_of
 from llm_server.routes.pages.admin.login import blueprint
+from llm_server.routes.pages.formats import moment
 from llm_server.routes.pages.idempotency import only_once
 from llm_server.routes.pages.rendering import page
 from llm_server.util.redaction import digest
+
+# Where the form's word is not the field's name.
+LABELS = MappingProxyType(
+    {
+        "max_uses": "Uses",
+        "daily_tokens": "Tokens a day",
+        "requests_per_minute": "Requests a minute",
+        "simultaneous": "Requests at once",
+        "expires_at": "Expires",
+        "user_header": "User header",
+    }
+)
+
+_OPTIONAL = (*LABELS, "priority", "tier", "lent")
+_TICKED = ("moderated", "admin", "no_log", "lender")
+
+
+def texts_of(key: Json) -> dict[str, str]:
+    expiry = key["expires_at"]
+    values = {name: key[name] for name in ("name", *_OPTIONAL)} | {
+        "priority": key["priority"] if key["has_own_priority"] else None,
+        "models": ", ".join(key["models"]),
+        "expires_at": expiry if expiry is None else moment(expiry, "%FT%T").removesuffix(":00"),
+    }
+    texts = {name: str(value).strip() for name, value in values.items() if value is not None}
+    return texts | {name: "on" for name in _TICKED if key[name]}
+
+
+def changes_in(form: Mapping[str, str]) -> KeyChanges:
+    """An empty field removes its limit. One that is still as in `opened` is left out, since someone
+    else may have changed it meanwhile."""
+    fields: Json = {
+        "name": form.get("name", ""),
+        "models": model_names(form.get("models")),
+        **{name: form.get(name) for name in _OPTIONAL},
+        **{name: name in form for name in _TICKED},
+    }
+    if "opened" in form:
+        opened = dict(parse_qsl(form["opened"]))
+        edited = [name for name in fields if form.get(name) != opened.get(name)]
+        fields = {name: fields[name] for name in edited}
+    return validated(KeyChanges, fields)
+
 
 _MAX_KEYS = 200
 
@@ -27,13 +72,8 @@ def keys() -> Response:
         for key in reversed(actions.keys())
         if search.casefold() in f"{key['id']} {key['name']} {key['tier'] or ''}".casefold()
     ]
-    return page(
-        "admin/keys.html",
-        keys=found[:_MAX_KEYS],
-        found=len(found),
-        search=search,
-        tiers=actions.tier_names(),
-    )
+    shown, tiers = found[:_MAX_KEYS], actions.tier_names()
+    return page("admin/keys.html", keys=shown, found=len(found), search=search, tiers=tiers)
 
 
 @blueprint.route("/keys/new", methods=["GET", "POST"])
@@ -84,7 +124,7 @@ def _danger_of(changes: KeyChanges, key_id: str) -> str | None:
     if key_id != g.admin.id or changes.admin or "admin" not in changes.model_fields_set:
         return None
     every_key = actions.keys()
-    if sum(it["admin"] and it["state"] == "active" for it in every_key) > 1:
+    if sum(key["admin"] and key["state"] == "active" for key in every_key) > 1:
         return "You signed in with this key, and will be signed out."
     return "This is the only admin key. Only the server's command line could make another."
 

@@ -22,13 +22,8 @@ def activity() -> Response:
 
 
 def _live(template: str) -> Response:
-    return page(
-        template,
-        live=actions.live(),
-        backends=actions.backends(),
-        names=actions.key_names(),
-        maintenance=services().access.maintenance,
-    )
+    shown = {"live": actions.live(), "backends": actions.backends(), "names": actions.key_names()}
+    return page(template, None, maintenance=services().access.maintenance, **shown)
 
 
 @blueprint.post("/cancel")
@@ -66,7 +61,8 @@ def disconnect() -> Response:
 
 def _served_only_by(backend_id: str) -> list[str]:
     models = services().cluster.models.values()
-    return [model.name for model in models if [it.id for it in model.usable()] == [backend_id]]
+    backend = services().cluster.backends.get(backend_id)
+    return [model.name for model in models if model.usable() == [backend]]
 
 
 @blueprint.post("/maintenance")

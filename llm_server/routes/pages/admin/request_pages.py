@@ -76,11 +76,8 @@ def one_request(request_id: str) -> Response:
 def erase() -> Response:
     subject = subject_of(g.form.get("address"), g.form.get("request"))
     back = f"/requests/{subject.name}" if subject.kind == "request" else "/requests"
-    what = (
-        f"request {subject.name}"
-        if subject.kind == "request"
-        else f"all that came from {subject.name} without a key"
-    )
+    keyless = f"all that came from {subject.name} without a key"
+    what = f"request {subject.name}" if subject.kind == "request" else keyless
     if not is_confirmed():
         danger = f"The stored text, address and headers of {what} will be gone for good."
         return ask(f"{danger} Usage totals stay.", "Erase", back=back)

@@ -25,7 +25,7 @@ def usage() -> Response:
         wanted=wanted,
         groups=actions.usage_filter(wanted).by,
         names=names,
-        backends={it["id"]: it["name"] for it in actions.backends()},
+        backends={backend["id"]: backend["name"] for backend in actions.backends()},
         most_timed=MAX_TIMED,
     )
 
