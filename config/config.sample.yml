@@ -30,9 +30,10 @@
 
 ## Settings for each model, under its `serve_as` or the name that its engine reports.
 ##   kind: `chat`, `embedding` or `rerank`. Default: found out, else by the model's name.
+##   base: Makes this entry a preset: that model, with these settings on top of its own.
 ##   aliases: Other names for the model, in a URL or a request.
-##   defaults: Sampler values for requests that name none.
-##   forced: Sampler values that replace the request's.
+##   defaults: Samplers, `reasoning_effort` and `chat_template_kwargs` for requests that name none.
+##   forced: The same, but they replace the request's. The effort `none` switches thinking off.
 ##   system_prompt: Put before every chat's system message and every raw prompt.
 #models:
 #  org/model:
@@ -161,7 +162,8 @@
 #blocked_addresses:
 #- 203.0.113.0/24
 
-## Waiting plus running. Keys of priority 0, or with a limit of their own, are exempt.
+## Waiting plus running. Unless you set it, it holds only for callers without a key, and a key may
+## have 32. Keys of priority 0, or with a limit of their own, are exempt.
 #simultaneous_requests_per_ip: 3
 
 ## Seconds that a request may wait for a slot.

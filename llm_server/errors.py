@@ -4,6 +4,9 @@
 MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
 
 
+_MAX_RETRY_SECONDS = 900
+
+
 class SetupError(Exception):
     """Something that the admin must put right. The message is all that they are shown."""
 
@@ -56,6 +59,11 @@ class ServerError(Exception):
         self.code = code or self.code
         self.field = field
         self.retry_after = retry_after
+
+    @property
+    def is_worth_retrying(self) -> bool:
+        """Told to wait for hours, an agent would sit in silence and not show the reason."""
+        return self.retry_after is not None and self.retry_after <= _MAX_RETRY_SECONDS
 
 
 class InternalError(ServerError):

@@ -1,6 +1,7 @@
 """A reply as typed parts, and the events in which a handler gets it.
 
 Within a choice, parts come in turn: PartStart, any PartDeltas, PartEnd, with `at` counting from 0.
+A tool call is held back until it is whole, so its three events come together.
 The last event is Finished or Failed. Before Failed, a part may have been left open.
 """
 
@@ -20,7 +21,6 @@ class Text:
 @dataclass(slots=True)
 class Reasoning:
     text: str = ""
-    labels: tuple[str, ...] = ("reasoning",)  # engines differ, and chat clients know their own
 
 
 @dataclass(slots=True)
@@ -32,7 +32,7 @@ class Refusal:
 class ToolCall:
     id: str
     name: str
-    arguments: str = ""  # JSON, unless the model was cut off or erred
+    arguments: str = ""  # JSON, unless the model erred
     number: int = 0  # among its choice's calls
     extra: Json = field(default_factory=dict)  # what the engine wants back, such as a signature
 
@@ -68,7 +68,6 @@ class PartStart:
     at: int
     part: Part  # with no text or arguments yet
     choice: int = 0
-    joined: bool = False  # the engine sent this and the next event as one, and chat does so too
 
 
 @dataclass(slots=True)
@@ -78,7 +77,6 @@ class PartDelta:
     text: str  # more of its text, or of a call's arguments
     choice: int = 0
     logprobs: Json | None = None
-    joined: bool = False  # to the PartStart before it
 
 
 @dataclass(slots=True)

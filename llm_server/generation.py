@@ -40,6 +40,7 @@ class Generation:
     names_stop: bool = False  # whether the client must be told which stop string ended the reply
     cache_salt: str = ""  # only prompts with the same one may share an engine's prefix cache
     is_live: bool = False  # whether somebody needs each token as soon as it is made
+    tool_images: frozenset[str] = frozenset()  # the URLs of the images that tools have returned
     workarounds: frozenset[str] = frozenset()  # the names of those that its engine is to apply
 
     @property

@@ -6,8 +6,6 @@ from typing import Any, Literal
 from llm_server.errors import InvalidRequest
 from llm_server.features import Feature
 
-_NEAREST_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}  # that every engine knows
-
 
 @dataclass(frozen=True, slots=True)
 class Tools:
@@ -33,10 +31,14 @@ class Tools:
         return [tool for tool in offered if name in (None, function_of(tool).get("name"))]
 
 
-def function_tool(name: str, description: str | None, schema: object) -> dict[str, Any]:
-    described = {"description": description} if description else {}
-    schema = schema or {"type": "object", "properties": {}}
-    return {"type": "function", "function": {"name": name, **described, "parameters": schema}}
+def function_tool(
+    name: str, description: str | None, schema: object, strict: bool | None = None
+) -> dict[str, Any]:
+    function: dict[str, Any] = {"name": name} | (
+        {"description": description} if description else {}
+    )
+    function["parameters"] = schema or {"type": "object", "properties": {}}
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
 
 
 def function_of(holder: object) -> dict[str, Any]:
@@ -64,14 +66,22 @@ class GuidedOutput:
 class Thinking:
     enabled: bool | None = None  # None leaves it to the model
     effort: str | None = None
-    budget: int | None = None  # in tokens
+    budget: int | None = None  # in tokens; an engine that has none is given an effort instead
+    needs_budget: bool = False  # The client has asked for that very limit.
     is_shown: bool = True
 
     @classmethod
-    def of(cls, enabled: bool | None, effort: str | None = None) -> "Thinking":
+    def of(
+        cls, enabled: bool | None = None, effort: str | None = None, budget: int | None = None
+    ) -> "Thinking":
+        effort = effort.lower() if effort else None
         if enabled is False or effort == "none":
             return cls(False)
-        return cls(enabled, effort and _NEAREST_EFFORTS.get(effort, effort))
+        return cls(enabled, effort, budget if budget and budget > 0 else None)
+
+    @property
+    def is_set(self) -> bool:
+        return (self.enabled, self.effort, self.budget) != (None, None, None)
 
 
 @dataclass(slots=True)
@@ -99,7 +109,7 @@ class Options:
             "tools": choice != "none",
             "forced_tool": choice == "required",
             "template_options": self.template_arguments or not (self.opens_reply or self.prefill),
-            "thinking_budget": self.thinking.budget is not None,
+            "thinking_budget": self.thinking.needs_budget,
             "prefill": self.prefill,
             "suffix": self.suffix,
             "logprobs": self.logprobs is not None,

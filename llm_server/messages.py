@@ -3,16 +3,19 @@
 It is OpenAI's shape. Only the fields named here reach an engine.
 """
 
+import contextlib
 from collections.abc import Iterable
 from itertools import groupby
 from typing import Annotated, Any, Literal, NotRequired, cast
 
+import orjson
 from pydantic import BeforeValidator, Field
 from typing_extensions import TypedDict
 
 from llm_server.errors import InvalidRequest
 
 _MANY_PARTS = 40
+_THINKING = ("thinking", "reasoning", "redacted_thinking")
 
 
 class Link(TypedDict):
@@ -29,9 +32,13 @@ Media = Annotated[Link, BeforeValidator(lambda url: {"url": url} if isinstance(u
 
 
 class ContentPart(TypedDict):
-    """The field that `type` names is required."""
+    """The field that `type` names is required. Only text and media are left in a normalised one."""
 
-    type: Literal["text", "refusal", "image_url", "audio_url", "video_url", "input_audio"]
+    type: Literal[
+        "text", "refusal", "image_url", "audio_url", "video_url", "input_audio",
+        "thinking", "reasoning", "redacted_thinking", "file",
+    ]  # fmt: skip
+    thinking: NotRequired[str | list[dict[str, Any]] | None]
     text: NotRequired[str | None]
     refusal: NotRequired[str | None]
     image_url: NotRequired[Media | None]
@@ -69,7 +76,7 @@ class Message(TypedDict):
     tool_calls: NotRequired[Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None]
     tool_call_id: NotRequired[str | None]
     reasoning: NotRequired[str | None]
-    reasoning_content: NotRequired[str | None]
+    reasoning_content: NotRequired[str | None]  # A normalised message has only this name.
 
 
 def normalised(message: Message, media_hosts: Iterable[str] = ()) -> Message:
@@ -77,15 +84,52 @@ def normalised(message: Message, media_hosts: Iterable[str] = ()) -> Message:
     kept = cast(Message, {k: value for k, value in message.items() if value not in (None, [])})
     if kept["role"] == "developer":  # OpenAI's newer name, which open models' templates lack
         kept["role"] = "system"
+    if thought := kept.pop("reasoning", None):
+        kept.setdefault("reasoning_content", thought)
+    if calls := kept.get("tool_calls"):
+        kept["tool_calls"] = [_with_valid_arguments(call) for call in calls]
     if isinstance(content := kept.get("content"), list):
-        kept["content"] = [_normalised_part(part, media_hosts) for part in content]
+        if thought := "".join([_thought_in(part) for part in content if part["type"] in _THINKING]):
+            kept.setdefault("reasoning_content", thought)
+        spoken = (part for part in content if part["type"] not in _THINKING)
+        kept["content"] = [
+            _normalised_part(part, kept["role"], media_hosts) for part in spoken
+        ] or ""
     elif content is None:
         kept["content"] = None if "tool_calls" in kept else ""
     return kept
 
 
-def _normalised_part(part: ContentPart, media_hosts: Iterable[str]) -> ContentPart:
+def left_out(what: str) -> str:
+    """Returns the note that stands for something in a tool's result that the model cannot read."""
+    return f"[{what} was left out here, since this model cannot read it.]"
+
+
+def _thought_in(part: ContentPart) -> str:
+    thought = part.get("thinking") or part.get("text") or ""
+    return (
+        thought if isinstance(thought, str) else "".join([str(p.get("text", "")) for p in thought])
+    )
+
+
+def _with_valid_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """Engines refuse a chat that holds empty or broken arguments, though a model wrote them."""
+    if not isinstance(function := call.get("function"), dict):
+        return call
+    if isinstance(arguments := function.get("arguments"), str):
+        with contextlib.suppress(orjson.JSONDecodeError):
+            if isinstance(orjson.loads(arguments), dict):
+                return call
+    valid = orjson.dumps(arguments).decode() if isinstance(arguments, dict) else "{}"
+    return call | {"function": function | {"arguments": valid}}
+
+
+def _normalised_part(part: ContentPart, role: str, media_hosts: Iterable[str]) -> ContentPart:
     kind = part["type"]
+    if kind == "file" and role == "tool":
+        return ContentPart(type="text", text=left_out("A file"))
+    if kind == "file":
+        raise InvalidRequest("This server takes no content part of type file.", field="messages")
     value: Any = part.get(kind)
     if value is None:
         message = f"A content part of type {kind} needs the field {kind}."

@@ -16,7 +16,7 @@ from llm_server.accounts.prompt_cache import PromptCache
 from llm_server.accounts.quotas import Quotas
 from llm_server.background.alerts import Alerts
 from llm_server.background.health import HealthChecker
-from llm_server.background.heartbeat import Heartbeat, report_progress
+from llm_server.background.heartbeat import Heartbeat, report_pause_costs, report_progress
 from llm_server.background.load_watch import LEARNING_SECONDS, LoadWatch
 from llm_server.background.log_writer import LogWriter
 from llm_server.background.stats import Stats
@@ -141,6 +141,7 @@ class Services:
             task("connections", self.connections.make_room, 0.25),
             task("refusals", self.recorder.sum_up_refusals, WINDOW_SECONDS),
             task("progress", lambda: report_progress(dispatcher), 0.5),
+            task("pauses", lambda: report_pause_costs(dispatcher), 0.5),
             task("alerts", lambda: self._alerts.watch(log_writer.is_stuck), 1),
             task("webhook", self._alerts.send, 1),
             task("addresses", log_writer.forget_old_addresses, 3600, "cluster"),

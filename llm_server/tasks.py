@@ -18,6 +18,7 @@ class Embedding:
     model: str = ""
     trim: bool = False  # whether an input that is too long loses its end, instead of being refused
     dimensions: int | None = None
+    input_type: str | None = None  # Some models embed a query differently from a passage.
 
     def texts(self) -> Iterator[str]:
         return map(str, self.inputs)

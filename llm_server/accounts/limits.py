@@ -10,20 +10,26 @@ from llm_server.queue.priority_queue import AdmitResult
 from llm_server.queue.ticket import UNLIMITED, Limits
 
 _MAX_GUESS_SECONDS = 30
+_SIMULTANEOUS_PER_KEY = 32  # An agent runs several sub-agents at once.
 
 
-def holder_of(caller: Caller) -> str:
+def _holder_of(caller: Caller, settings: Settings) -> str:
     """Returns whose limit of simultaneous requests applies. A key with its own limit, or with none,
     must not use up that of others at its address."""
     key = caller.key
-    return key.id if key and (key.simultaneous is not None or key.priority == 0) else caller.network
+    is_by_address = "simultaneous_requests_per_ip" in settings.model_fields_set
+    if key and (key.simultaneous is not None or key.priority == 0 or not is_by_address):
+        return key.id
+    return caller.network
 
 
 def limits_of(caller: Caller, settings: Settings) -> Limits:
     limits = Limits(settings.max_queue_length, settings.simultaneous_requests_per_ip)
+    limits.holder = _holder_of(caller, settings)
     if key := caller.key:
-        if holder_of(caller) == key.id:
-            limits.held = _or_unlimited(key.simultaneous)
+        if limits.holder == key.id:
+            usual = UNLIMITED if key.priority == 0 else _SIMULTANEOUS_PER_KEY
+            limits.held = usual if key.simultaneous is None else key.simultaneous
         limits.uses = _or_unlimited(key.max_uses)
         limits.daily_tokens = _or_unlimited(key.daily_tokens)
         limits.per_minute = _or_unlimited(key.requests_per_minute)
@@ -38,12 +44,12 @@ def _or_unlimited(limit: int | None) -> int:
     return UNLIMITED if limit is None else limit
 
 
-def too_many_at_once(
-    limit: int, retry_after: float, caller: Caller | None = None
-) -> TooManyRequests:
-    whose = "this key" if caller and holder_of(caller) != caller.network else "your address"
-    message = f"Too many requests at once: your limit is {limit}, for {whose}. Let one finish."
-    return TooManyRequests(message, limit=limit, retry_after=retry_after)
+def too_many_at_once(limits: Limits, retry_after: float, caller: Caller | None) -> TooManyRequests:
+    whose = "this key" if caller and limits.holder != caller.network else "your address"
+    message = (
+        f"Too many requests at once: your limit is {limits.held}, for {whose}. Let one finish."
+    )
+    return TooManyRequests(message, limit=limits.held, retry_after=retry_after)
 
 
 def refusal(
@@ -58,7 +64,7 @@ def refusal(
     who = "Your address" if caller and not caller.key else "This key"
     match result.name:
         case "held":
-            return too_many_at_once(limits.held, next_end, caller)
+            return too_many_at_once(limits, next_end, caller)
         case "per_minute":
             return TooManyRequests(
                 f"{who}'s limit is {limits.per_minute} requests a minute. "

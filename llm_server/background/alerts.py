@@ -71,7 +71,11 @@ class Alerts:
                 yield f"backend {backend.label}", Alert(f"{who} {how}.", f"{who} is back up.")
         for model in self._cluster.models.values():
             wanted = [backend for backend in model.backends if not backend.drained]
-            if wanted and all(backend.problem or backend.is_failing for backend in wanted):
+            if (
+                wanted
+                and not model.base
+                and all(backend.problem or backend.is_failing for backend in wanted)
+            ):
                 who = f"The model {_harmless(model.name)}"
                 yield f"model {model.name}", Alert(f"{who} is down.", f"{who} is back up.")
         if is_logging_stuck or self._access.is_cut_off:

@@ -13,13 +13,13 @@ from pydantic import TypeAdapter
 
 from llm_server.cluster.backend import Backend
 from llm_server.cluster.cluster import Cluster
-from llm_server.cluster.model import RECHECK_SECONDS
 from llm_server.cluster.tokenizer import retry_stalled
 from llm_server.llm.base import EngineInfo
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.shared_store import SharedStore
 from llm_server.util.redaction import digest
 
+_RECHECK_SECONDS = 1  # for a backend that is down
 _HOSTED_RARITY = 100  # times `probe_interval`
 _MAX_PAUSE_SECONDS = 30
 _PROBING_SECONDS = 5
@@ -49,7 +49,7 @@ class HealthChecker:
         interval = self._cluster.settings.probe_interval
         is_hosted = backend.info.is_hosted
         if backend.problem or backend.probe_failure or (backend.is_circuit_open and not is_hosted):
-            interval = self._pauses.get(backend) or min(interval, RECHECK_SECONDS)
+            interval = self._pauses.get(backend) or min(interval, _RECHECK_SECONDS)
         elif is_hosted:
             interval = self._hosted_interval
         return backend not in self._probing and time.monotonic() - backend.probed_at >= interval

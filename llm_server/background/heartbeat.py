@@ -125,7 +125,9 @@ class Heartbeat:
         """One call tells every waiting client of this process its place. Only streams show it."""
         claims = self._dispatcher.claims.values()
         waiting = [
-            claim for claim in claims if claim.job.place.position and (audit or claim.job.heartbeat)
+            claim
+            for claim in claims
+            if claim.job.place.position and (audit or claim.job.keep_alive_seconds)
         ]
         backends = list(self._cluster.backends)
         self._dispatcher.snapshot = self._queue.snapshot(backends, positions=bool(waiting))
@@ -138,7 +140,7 @@ def _retarget(claims: list[Claim]) -> None:
         if claim.decided.is_set():
             continue
         ticket, candidates = claim.ticket, claim.candidates()
-        if not candidates and not claim.holds_on():
+        if not candidates and not claim.expects_recovery():
             claim.decided.set()
         elif candidates != ticket.backends:
             lane = ticket.lane
@@ -169,7 +171,7 @@ def report_progress(dispatcher: Dispatcher) -> None:
         throughput = dispatcher.snapshot.throughput.get(claim.ticket.model, Throughput())
         if claim.attempt and (left := _seconds_left(claim, claim.attempt, throughput)):
             ends[claim.ticket.backend].append(left)
-        elif claim.job.place.position and claim.job.heartbeat:
+        elif claim.job.place.position and claim.job.keep_alive_seconds:
             waiting.append(claim)
     with contextlib.suppress(QueueUnavailable):  # the heartbeat reports an outage
         if ends:
@@ -191,3 +193,15 @@ def _seconds_left(claim: Claim, attempt: Attempt, throughput: Throughput) -> flo
     seconds = time.monotonic() - attempt.first_token
     step = seconds / (attempt.tokens - 1) * reply.generation.choices
     return (min(length, reply.generation.max_tokens) - made) * step
+
+
+def report_pause_costs(dispatcher: Dispatcher) -> None:
+    """What a pause would lose changes as a reply goes from reasoning to text to calls."""
+    changed = []
+    for claim in dispatcher.claims.values():
+        if claim.is_pausable and claim.attempt and claim.attempt.first_token:
+            earlier, claim.ticket.pause_cost = claim.ticket.pause_cost, claim.attempt.pause_cost()
+            if claim.ticket.pause_cost != earlier:
+                changed.append(claim.ticket)
+    if changed:
+        dispatcher.call_if_connected(dispatcher.queue.restore, changed)

@@ -80,10 +80,10 @@ class Stats:
 
 
 def _model_figures(model: Model, snapshot: QueueSnapshot) -> Json:
-    queued, slots = snapshot.waiting[model.name], model.slots
+    queued, slots = snapshot.waiting[model.pool], model.slots
     processing = sum(snapshot.running.get(backend.id, 0) for backend in model.backends)
     usable = [(backend.id, backend.slots) for backend in model.shown_backends()]
-    wait = snapshot.wait_on(usable, model.name, queued + 1) if slots and processing >= slots else 0
+    wait = snapshot.wait_on(usable, model.pool, queued + 1) if slots and processing >= slots else 0
     return {
         "online": model.state == "online",
         "state": model.state,
@@ -97,6 +97,6 @@ def _model_figures(model: Model, snapshot: QueueSnapshot) -> Json:
         "queued": queued,
         "estimated_wait_sec": round(wait, 1),
         "tokens_per_second": round(
-            snapshot.throughput.get(model.name, Throughput()).tokens_per_second, 1
+            snapshot.throughput.get(model.pool, Throughput()).tokens_per_second, 1
         ),
     }

@@ -186,7 +186,7 @@ class Backend:
         if isinstance(error, ConnectError):
             self._mark_down(error)
         else:
-            self.is_circuit_open = True  # until the cluster's word on it comes back
+            self.is_circuit_open = True  # It stays so until Redis reports the shared state.
         self.last_error = error.in_full()
 
     def note_unsupported(self, features: Iterable[Feature]) -> None:

@@ -22,6 +22,7 @@ class Capabilities(NamedTuple):
     context: int | None = None
     unsupported: frozenset[Feature] = frozenset()
     kind: Kind | None = None  # where the engine tells
+    thinks: bool = False  # where the engine tells
 
     def has(self, features: frozenset[Feature]) -> bool:
         return self.unsupported.isdisjoint(features)
@@ -46,6 +47,6 @@ def capabilities_by_name(
         context = settings.context_size or info.contexts.get(listed)
         unsupported_here = unsupported | info.unsupported.get(listed, frozenset())
         capabilities[settings.serve_as or name] = Capabilities(
-            listed, context, unsupported_here, info.kinds.get(listed)
+            listed, context, unsupported_here, info.kinds.get(listed), listed in info.thinkers
         )
     return capabilities

@@ -9,7 +9,7 @@ import gevent
 
 from llm_server.cluster.backend import Backend, BackendStats
 from llm_server.cluster.capabilities import spellings
-from llm_server.cluster.model import RECHECK_SECONDS, Model, why_not
+from llm_server.cluster.model import RESTART_SECONDS, Model, why_not
 from llm_server.cluster.model_cache import CachedModel, CachedModels, ModelCache
 from llm_server.cluster.names import bare, warnings_about_config
 from llm_server.config.schema import BackendSettings, ModelSettings, Settings
@@ -108,16 +108,25 @@ class Cluster:
                 tuple(backend for backend in backends if name in backend.capabilities),
             )
             for name in (*served, *away, *unseen)
+            if not (name in configured and configured[name].base)
         }
+        self._index()
+        for name, own in configured.items():
+            if own.base:
+                base = self.find(own.base) or Model(own.base, ModelSettings(), ())
+                self.models[name] = Model(name, own.over(base.settings), base.backends, base.name)
+        self._index()
+        if self._configured and self.knows_every_model:
+            self._warn_of_unserved_names()
+        self._keep_defaults()
+        self.on_change()
+
+    def _index(self) -> None:
         models = self.models.values()
         exact = {
             bare(name): model for model in models for name in (model.name, *model.settings.aliases)
         }
         self._by_name = {spellings(name)[1]: model for name, model in exact.items()} | exact
-        if self._configured and self.knows_every_model:
-            self._warn_of_unserved_names()
-        self._keep_defaults()
-        self.on_change()
 
     def _can_be_default(self, name: str, kind: Kind) -> bool:
         model = self.models.get(name)
@@ -209,7 +218,7 @@ class Cluster:
         backends = self.backends.values()
         away = tuple(backend for backend in backends if not (backend.is_working and backend.models))
         reason = why_not(away) if self.backends else "none is configured"
-        return Unavailable(f"No backend is available: {reason}.", retry_after=RECHECK_SECONDS)
+        return Unavailable(f"No backend is available: {reason}.", retry_after=RESTART_SECONDS)
 
 
 def _first_choice(models: Collection[Model]) -> Model:

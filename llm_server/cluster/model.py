@@ -12,8 +12,8 @@ from llm_server.features import Feature, Unsupported
 from llm_server.generation import Kind
 from llm_server.llm.listing import kind_by_name
 
-# How soon a backend that is down is checked again, and so when a refused client should return.
-RECHECK_SECONDS = 1
+# When a client should try again. Some try only five times, and an engine must be able to load.
+RESTART_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,12 @@ class Model:
     name: str
     settings: ModelSettings
     backends: tuple[Backend, ...]
+    base: str = ""  # the model of which this one is a preset
+
+    @property
+    def pool(self) -> str:
+        """The name under which it is queued and its backends serve it."""
+        return self.base or self.name
 
     def usable(self) -> list[Backend]:
         return [backend for backend in self.backends if backend.is_working]
@@ -75,7 +81,7 @@ class Model:
         )
 
     def capabilities_of(self, backend: Backend) -> Capabilities:
-        return backend.capabilities.get(self.name) or Capabilities(self.name)
+        return backend.capabilities.get(self.pool) or Capabilities(self.pool)
 
     def able(self, features: frozenset[Feature]) -> Sequence[Backend]:
         """Returns the backends that support the features, up or not."""
@@ -106,7 +112,7 @@ class Model:
         suited = tuple(self.suited(requirements)) if requirements else self.backends
         what = "" if suited == self.backends else " for a request of this size or kind"
         message = f"The model {self.name} is not available{what}: {why_not(suited)}."
-        return Unavailable(message, code="model_unavailable", retry_after=RECHECK_SECONDS)
+        return Unavailable(message, code="model_unavailable", retry_after=RESTART_SECONDS)
 
 
 def why_not(backends: tuple[Backend, ...]) -> str:

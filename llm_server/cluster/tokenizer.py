@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from gevent.lock import Semaphore
 
 from llm_server.cluster.backend import Backend
-from llm_server.cluster.model import RECHECK_SECONDS, Model
+from llm_server.cluster.model import RESTART_SECONDS, Model
 from llm_server.errors import BackendError, ServerError, Unavailable
 from llm_server.generation import Generation
 from llm_server.llm.base import LLMBackend
@@ -113,9 +113,9 @@ def _ask(model: Model, question: Callable[[LLMBackend, str], T | None]) -> T | N
 
 def _would_load(backend: Backend, model: Model) -> bool:
     """An engine that reports its loaded models avoids loading one for a count by itself."""
-    is_at_hand = backend.info.loaded is not None or backend.stats.current_model == model.name
+    is_at_hand = backend.info.loaded is not None or backend.stats.current_model == model.pool
     return backend.swaps_models and not is_at_hand
 
 
 def _failed(how: str) -> Unavailable:
-    return Unavailable(f"The tokenizer {how}.", retry_after=RECHECK_SECONDS)
+    return Unavailable(f"The tokenizer {how}.", retry_after=RESTART_SECONDS)

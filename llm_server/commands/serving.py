@@ -26,17 +26,21 @@ from llm_server.runtime.lock import published_pid, running_server
 @click.option("--model", metavar="NAME", help="Also install and launch an engine for this model.")
 @click.option("--host", help="Where to listen. Default: 127.0.0.1.")
 @click.option("--port", type=int, help="Default: 5000.")
+@click.argument("engine_flags", nargs=-1, metavar="[-- FLAGS]")
 def serve(
+    engine_flags: tuple[str, ...],
     config: Path | None,
     backend: tuple[str, ...],
     model: str | None,
     host: str | None,
     port: int | None,
 ) -> None:
-    """Run the server."""
+    """Run the server. FLAGS go to the engine that --model launches, and replace ours."""
+    if engine_flags and not model:
+        raise SetupError(f"{engine_flags[0]} would go to the engine, but there is no --model.")
     flags = {"cluster": list(backend) or None, "host": host, "port": port}
     given = {name: value for name, value in flags.items() if value is not None}
-    node.serve(replace(ConfigSource.find(config), flags=given), model)
+    node.serve(replace(ConfigSource.find(config), flags=given), model, engine_flags)
 
 
 _TIMEOUT_SECONDS = 150

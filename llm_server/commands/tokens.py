@@ -180,7 +180,7 @@ def erase_and_report(config: Path | None, subject: Subject, whose: str) -> None:
         return is_confirmed
 
     erased = erasing.erase(database, settings, subject, empty_journals)
-    click.echo(f"Erased {erased.rows} rows of {whose}.", err=True)
+    click.echo(f"Erased {erased.rows} row{'s' * (erased.rows != 1)} of {whose}.", err=True)
     if erased.warning:
         raise SetupError(erased.warning)
 

@@ -44,8 +44,11 @@ def read_document(content: bytes) -> Document:
             document.values = values
         elif roots:
             document.mistakes.append((roots[0].start_mark.line + 1, "expected `key: value` lines"))
-    except ReaderError:
-        document.mistakes.append((0, "this is not UTF-8 or UTF-16 text; save it as UTF-8"))
+    except ReaderError as error:
+        is_stray = error.encoding == "unicode" and error.character
+        stray = f"remove the control character U+{error.character:04X}"
+        unread = "this is not UTF-8, nor UTF-16 with a BOM; save it as UTF-8"
+        document.mistakes.append((0, stray if is_stray else unread))
     except yaml.MarkedYAMLError as error:
         document.mistakes.append(_syntax_mistake(error, document.text))
     except (yaml.YAMLError, RecursionError):

@@ -15,12 +15,12 @@ from llm_server.config.schema import (
     BackendSettings,
     ModelSettings,
     MySQLSettings,
+    SamplerSettings,
     Settings,
     TierSettings,
 )
 from llm_server.errors import SetupError
 from llm_server.generation import Json
-from llm_server.sampling import Samplers
 
 DEFAULT_FILE = Path("config/config.yml")
 ENV_PREFIX = "LLM_SERVER_"
@@ -229,7 +229,7 @@ def _keys_beside(path: KeyPath) -> list[str]:
         case ("models", _, _):
             section = ModelSettings
         case ("models", _, _, _):
-            section = Samplers
+            section = SamplerSettings
         case _:
             return [*Settings.model_fields, *_BACKEND_KEYS]
     return list(section.model_fields)

@@ -1,8 +1,10 @@
 """Every setting, declared once. The sample config and the reference are made from this."""
 
 import contextlib
+import json
 import os
 import re
+from dataclasses import replace
 from functools import cached_property
 from ipaddress import ip_network
 from pathlib import Path
@@ -21,8 +23,10 @@ from pydantic import (
 )
 
 from llm_server.generation import Json, Kind
+from llm_server.generation_options import Options, Thinking
 from llm_server.llm.detection import BACKENDS
 from llm_server.sampling import Samplers
+from llm_server.text.openai_options import thinking_in
 
 KEPT_AT_RELOAD = ("host", "port", "data_dir", "redis_url", "database_path", "mysql")
 NEEDS_RESTART = (*KEPT_AT_RELOAD, "workers", "shutdown_grace", "lease_timeout")
@@ -94,6 +98,14 @@ def _known_mode(mode: str) -> str:
     return mode
 
 
+def _scalar(value: object) -> object:
+    """The file's values are all text, and to a template the text `false` is true."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return json.loads(value.lower())
+    return value
+
+
 def _default_data_dir() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "llm-server"
 
@@ -111,6 +123,7 @@ Amount = Annotated[int, Field(ge=0, le=10**14), BeforeValidator(ungrouped)]
 Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(ungrouped)]
 Seconds = Annotated[float, Field(gt=0, le=1e7)]
 Port = Annotated[int, Field(ge=1, le=65535)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 Networks = Annotated[
     tuple[Annotated[IPvAnyNetwork, BeforeValidator(_network)], ...], BeforeValidator(_listed)
@@ -183,19 +196,67 @@ class BackendSettings(Section):
 class SamplerSettings(Samplers):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
+    reasoning_effort: Annotated[Effort, _lowercase] | None = None
+    chat_template_kwargs: dict[
+        str, Annotated[bool | int | float | str, BeforeValidator(_scalar)]
+    ] = Field({})
+
     @cached_property
     def values(self) -> Json:
         return self.chosen()
+
+    def fill_in(self, options: Options) -> Options:
+        if not (self.reasoning_effort or self.chat_template_kwargs):
+            return options
+        imposed = self.impose_on(options)
+        thinking = options.thinking if options.thinking.is_set else imposed.thinking
+        arguments = imposed.template_arguments | options.template_arguments
+        return replace(options, thinking=thinking, template_arguments=arguments)
+
+    def impose_on(self, options: Options) -> Options:
+        if not (self.reasoning_effort or self.chat_template_kwargs):
+            return options
+        arguments = dict(self.chat_template_kwargs)
+        own = thinking_in(arguments, Thinking.of(effort=self.reasoning_effort))
+        thinking = (
+            replace(own, is_shown=options.thinking.is_shown) if own.is_set else options.thinking
+        )
+        arguments = options.template_arguments | arguments
+        return replace(options, thinking=thinking, template_arguments=arguments)
+
+    def over(self, base: "SamplerSettings") -> "SamplerSettings":
+        values = base.model_dump(exclude_unset=True) | self.model_dump(exclude_unset=True)
+        arguments = base.chat_template_kwargs | self.chat_template_kwargs
+        if self.reasoning_effort:  # The base's own switch would beat it.
+            thinking_in(arguments, Thinking())
+            arguments |= self.chat_template_kwargs
+        return SamplerSettings.model_validate(values | {"chat_template_kwargs": arguments})
 
 
 class ModelSettings(Section):
     kind: Annotated[Kind, _lowercase] | None = setting(
         None, "`chat`, `embedding` or `rerank`. Default: found out, else by the model's name."
     )
+    base: str | None = setting(
+        None, "Makes this entry a preset: that model, with these settings on top of its own."
+    )
     aliases: Names = setting((), "Other names for the model, in a URL or a request.")
-    defaults: SamplerSettings = setting({}, "Sampler values for requests that name none.")
-    forced: SamplerSettings = setting({}, "Sampler values that replace the request's.")
+    defaults: SamplerSettings = setting(
+        {}, "Samplers, `reasoning_effort` and `chat_template_kwargs` for requests that name none."
+    )
+    forced: SamplerSettings = setting(
+        {}, "The same, but they replace the request's. The effort `none` switches thinking off."
+    )
     system_prompt: str = setting("", "Put before every chat's system message and every raw prompt.")
+
+    def over(self, base: "ModelSettings") -> "ModelSettings":
+        """Returns a preset's settings, with those of its base wherever it has none."""
+        own = {
+            "defaults": self.defaults.over(base.defaults),
+            "forced": self.forced.over(base.forced),
+        }
+        rest = {"system_prompt": self.system_prompt or base.system_prompt, "kind": base.kind}
+        return self.model_copy(update=own | rest)
 
 
 class TierSettings(Section):
@@ -343,7 +404,9 @@ class Settings(Section):
         [], "Addresses or networks that are refused.", ["203.0.113.0/24"]
     )
     simultaneous_requests_per_ip: Count = setting(
-        3, "Waiting plus running. Keys of priority 0, or with a limit of their own, are exempt."
+        3,
+        "Waiting plus running. Unless you set it, it holds only for callers without a key, and a "
+        "key may have 32. Keys of priority 0, or with a limit of their own, are exempt.",
     )
     queue_timeout: Seconds = setting(300, "Seconds that a request may wait for a slot.")
     preempt_after: Annotated[float, Field(ge=0, le=1e7)] = setting(
@@ -433,4 +496,9 @@ class Settings(Section):
         for key, values in (("cluster", ids), ("models", names)):
             if twice := next((value for value in values if values.count(value) > 1), None):
                 raise ValueError(f"{key}: {twice} is listed twice")
+        presets = {
+            name for model, its in self.models.items() if its.base for name in (model, *its.aliases)
+        }
+        if chained := next((its.base for its in self.models.values() if its.base in presets), None):
+            raise ValueError(f"models: {chained} is a preset, and so cannot be the base of one")
         return self

@@ -67,7 +67,9 @@ class LentBackend(Backend):
             if not (isinstance(engine, LentEngine) and type(engine.like) is kind):
                 engine = LentEngine(kind(self.settings, self.transport), self._call)
             loaded = None if loan.loaded is None else tuple(loan.loaded)
-            self._mark_up(engine, EngineInfo({}, loan.slots, {}, {}, loan.swaps_models, loaded))
+            self._mark_up(
+                engine, EngineInfo({}, loan.slots, swaps_models=loan.swaps_models, loaded=loaded)
+            )
         self.probed_at = time.monotonic()
 
     def probe(self) -> None:

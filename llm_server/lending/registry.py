@@ -91,7 +91,7 @@ class LenderRegistry:
         ]
 
     def _public_name(self, key: Key, lent: str, ours: Model | None) -> str | None:
-        if (ours.kind if ours else kind_by_name(lent)) != "chat":
+        if (ours.kind if ours else kind_by_name(lent)) != "chat" or (ours and ours.base):
             return None
         if not key.models:
             return ours.name if ours and _is_ours(ours) else None
@@ -101,7 +101,7 @@ class LenderRegistry:
 
 
 def _is_ours(model: Model) -> bool:
-    return bool(model.trusts - {"lent"})
+    return bool(model.trusts - {"lent"}) and not model.base
 
 
 def _context(lent: LentModel, ours: Model | None) -> int | None:

@@ -2,16 +2,19 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar
 
 from llm_server.errors import InvalidRequest
-from llm_server.events import Part, Text
-from llm_server.features import FEATURES, Feature
+from llm_server.events import Part, Reasoning, Text
+from llm_server.features import FEATURES, Feature, Unsupported
 from llm_server.generation import Delta, Generation, Json, Kind
+from llm_server.llm.chat_form import ChatForm
 from llm_server.llm.error_patterns import ErrorPatterns
+from llm_server.llm.workarounds import Workaround
 from llm_server.sampling import Rules
 from llm_server.tasks import Embedding, Outputs, Rerank
 from llm_server.text.prompts import continued
@@ -33,6 +36,7 @@ class EngineInfo:
     slots: int | None = None  # where the engine tells; else they are learned
     unsupported: dict[str, frozenset[Feature]] = field(default_factory=dict)  # beyond its mode's
     kinds: dict[str, Kind] = field(default_factory=dict)  # of the models where that is known
+    thinkers: frozenset[str] = frozenset()  # the models that it says can think
     swaps_models: bool = False
     loaded: tuple[str, ...] | None = None  # where it loads models on demand, and tells
     is_hosted: bool = False  # then each probe counts against a limit
@@ -51,18 +55,6 @@ class Load:
     cached_tokens: float = 0
 
 
-class Workaround(NamedTuple):
-    """Another form of a request, for an engine that has refused the usual one."""
-
-    words: str  # a regular expression that matches the refusal
-    change: Callable[[Json], Json]  # returns the body in the other form
-    is_lasting: bool = True  # if it works, the model's later requests get it at once
-
-
-def without(*names: str) -> Callable[[Json], Json]:
-    return lambda body: {name: value for name, value in body.items() if name not in names}
-
-
 class LLMBackend(ABC):
     """One engine. Methods raise BackendError when it is at fault, InvalidRequest when it is not."""
 
@@ -73,6 +65,7 @@ class LLMBackend(ABC):
     owned_by: ClassVar[str | None] = None  # in its model list, if not its mode; "" if nothing tells
     error_patterns: ClassVar[ErrorPatterns] = ErrorPatterns()
     names_stop: ClassVar[bool] = False  # whether it says at which stop string it ended
+    chat_form: ClassVar[ChatForm] = ChatForm()
     workarounds: ClassVar[Mapping[str, Workaround]] = MappingProxyType({})
 
     def __init__(self, settings: EngineSettings, transport: "Transport") -> None:
@@ -125,21 +118,29 @@ class LLMBackend(ABC):
         """Returns the request that goes on after these parts, or None if this engine cannot."""
         if not parts:
             return generation
-        if not generation.is_resumable:
+        is_chat = generation.messages is not None
+        if not generation.is_resumable or (is_chat and "prefill" not in self.supports):
             return None
-        texts = [part.text for part in parts if isinstance(part, Text)]
-        can_prefill = generation.messages is None or "prefill" in self.supports
-        can_go_on = can_prefill and len(texts) == len(parts)
-        return continued(generation, "".join(texts)) if can_go_on else None
+        text = "".join([part.text for part in parts if isinstance(part, Text)])
+        reasoning = "".join([part.text for part in parts if isinstance(part, Reasoning)])
+        is_still_thinking = all(isinstance(part, Reasoning) for part in parts)
+        if text or (is_chat and is_still_thinking and self.chat_form.resumes_reasoning):
+            return continued(generation, text, reasoning)
+        return None
 
     def request_body(self, generation: Generation) -> Json:
         raise NotImplementedError("only an engine that has workarounds needs this")
 
     def adapted_body(self, generation: Generation) -> Json:
+        in_force = self.workarounds_in_force(generation)
+        if generation.options.thinking.needs_budget and "no thinking budget" in in_force:
+            raise Unsupported(["thinking_budget"])
+        return self._body_with(in_force, generation)
+
+    def _body_with(self, workarounds: frozenset[str], generation: Generation) -> Json:
         body = self.request_body(generation)
-        if in_force := self.workarounds_in_force(generation):
-            for name, workaround in self.workarounds.items():
-                body = workaround.change(body) if name in in_force else body
+        for name in filter(workarounds.__contains__, self.workarounds) if workarounds else ():
+            body = self.workarounds[name].change(body)
         return body
 
     def workarounds_in_force(self, generation: Generation) -> frozenset[str]:
@@ -148,8 +149,12 @@ class LLMBackend(ABC):
     def workaround_for(self, generation: Generation, refusal: InvalidRequest) -> str | None:
         """Names an untried workaround that answers this refusal and changes this request."""
         for name, workaround in self.workarounds.items():
-            if name not in generation.workarounds and re.search(workaround.words, str(refusal)):
-                body = self.request_body(generation)
+            if name in generation.workarounds or not re.search(
+                workaround.words, str(refusal), re.I
+            ):
+                continue
+            with suppress(InvalidRequest):  # The refusal may be that of our own translation.
+                body = self._body_with(generation.workarounds, generation)
                 if workaround.change(body) != body:
                     return name
         return None

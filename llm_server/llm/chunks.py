@@ -1,10 +1,12 @@
 """Reads a stream of OpenAI's chunks, as engines really send them."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from typing import Any
 
 from llm_server.generation import UNSTATED, Delta, Json
 from llm_server.llm.base import Deltas
+from llm_server.text.stop_strings import StopFilter
 from llm_server.util.deadlines import give_up_after
 from llm_server.wire.failures import status_in
 from llm_server.wire.framing import DONE, LULL, sse_stream
@@ -13,6 +15,7 @@ from llm_server.wire.pacing import Pace
 _EXTRA_FIELDS = ("tool_calls", "reasoning", "reasoning_content", "refusal")
 _THINKING = ("thinking", "reasoning")
 _LAST_BYTES_SECONDS = 0.05
+_OPENING, _CLOSING = "<think>", "</think>"
 
 
 def read_chunks(
@@ -132,3 +135,47 @@ def completion_logprobs(entries: list[Json], offset: int) -> Json:
         ],
         "text_offset": [offset] * len(entries),
     }
+
+
+def is_reasoning(first: Delta) -> bool:
+    """Tells whether a reply that begins with this piece seems to be reasoning."""
+    has_field = any(name.startswith("reasoning") for name in first.extra or ())
+    return has_field or first.text.lstrip().startswith(_OPENING[:-1])
+
+
+def with_think_tags_parsed(deltas: Deltas, choices: int) -> Deltas:
+    """Turns a `<think>` block that opens a reply into reasoning. Tags further on are text."""
+    parsers = {index: _ThinkTags() for index in range(choices)}
+    with closing(deltas):
+        for delta in deltas:
+            parser = parsers.get(delta.index)
+            if parser and isinstance(delta.text, str) and not parser.parse(delta):
+                del parsers[delta.index]
+            yield delta
+            if not parsers:
+                break
+        yield from deltas
+
+
+class _ThinkTags:
+    def __init__(self) -> None:
+        self._held = ""
+        self._closing: StopFilter | None = None
+
+    def parse(self, delta: Delta) -> bool:
+        """Changes the piece in place, and returns whether later ones must be looked at too."""
+        text, is_last = self._held + delta.text, bool(delta.finish_reason)
+        self._held = delta.text = ""
+        if self._closing is None:
+            start = text.lstrip()
+            if not start.startswith(_OPENING):
+                is_undecided = _OPENING.startswith(start) and not (is_last or delta.extra)
+                self._held, delta.text = (text, "") if is_undecided else ("", text)
+                return is_undecided
+            text, self._closing = start.removeprefix(_OPENING), StopFilter((_CLOSING,))
+        answer = (self._closing.held + text).partition(_CLOSING)[2]
+        thought = self._closing.feed(text) + (self._closing.flush() if is_last else "")
+        if thought:
+            delta.extra = (delta.extra or {}) | {"reasoning": thought}
+        delta.text = answer
+        return not self._closing.stopped

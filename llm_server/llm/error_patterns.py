@@ -13,7 +13,9 @@ _TELLING_CHARACTERS = 300  # further on, an engine may be quoting the request
 # Any engine may stand behind mode `openai`, so these hold for all.
 _REQUESTS = (
     r"\bflagged\b|content (management )?(policy|filter)"
-    r"|image input is not supported|support image input|Jinja Exception"
+    r"|Jinja Exception|(not|n't) (support|accept).{0,30}(image|vision|multi-?modal)"
+    r"|(image|vision|multi-?modal).{0,60}(not supported|unsupported|only supported|not enabled)"
+    r"|support image input|not a (vision|multi-?modal)"
 )
 _ENGINES = (
     r"model .{0,100}(not found|does not exist|is not loaded)|invalid model"

@@ -3,18 +3,21 @@
 It never refuses a long prompt but cuts its start, so a prompt must have been counted and fitted.
 """
 
-import math
 from typing import Any
 
 from llm_server.generation import Generation, Json
-from llm_server.llm.base import EngineInfo, without
+from llm_server.llm.base import EngineInfo
+from llm_server.llm.chat_form import (
+    ChatForm,
+)
 from llm_server.llm.openai import OpenAIBackend
+from llm_server.llm.workarounds import without
 from llm_server.sampling import INT32, Rule, Rules, usual
 from llm_server.text.prompts import flattened
 
 RULES: Rules = {
     **usual("temperature", "top_p", "top_k", "min_p", "top_a", "tfs", "presence_penalty"),
-    **usual("frequency_penalty", "mirostat_tau", "mirostat_eta", "dynatemp_range"),
+    **usual("mirostat_tau", "mirostat_eta", "dynatemp_range"),
     **usual("dynatemp_exponent", "xtc_probability", "xtc_threshold", "dry_multiplier", "dry_base"),
     **usual("dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers", "negative_prompt"),
     **usual("seed", "logit_bias", "banned_strings", "grammar"),
@@ -34,7 +37,8 @@ class KoboldCppBackend(OpenAIBackend):
     supports = frozenset(
         {"tools", "forced_tool", "images", "schema", "grammar", "logprobs", "prefill"}
     )
-    max_stop_strings = math.inf
+    max_stop_strings = 0  # It would trim the stop string, and call that end `length`.
+    chat_form = ChatForm(has_template_switch=True)
 
     def probe(self) -> EngineInfo:
         names = [model["id"] for model in self.list_models()]

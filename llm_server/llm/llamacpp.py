@@ -1,24 +1,31 @@
 """llama.cpp's llama-server."""
 
 import math
+import re
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
-from llm_server.errors import BackendError
-from llm_server.features import Feature
-from llm_server.generation import Generation, Json, Kind
+from llm_server.errors import BackendError, InvalidRequest
+from llm_server.features import Feature, Unsupported
+from llm_server.generation import Delta, Generation, Json, Kind
 from llm_server.generation_options import JsonOutput
 from llm_server.llm.base import Deltas, EngineInfo
+from llm_server.llm.chat_form import (
+    ChatForm,
+    fit_for_grammar,
+)
 from llm_server.llm.chunks import completion_logprobs
 from llm_server.llm.error_patterns import ErrorPatterns
 from llm_server.llm.listing import is_llama_swap
 from llm_server.llm.openai import OpenAIBackend
+from llm_server.llm.workarounds import joined, without
 from llm_server.sampling import INT32, Rule, Rules, usual
 from llm_server.wire.endpoint import EngineSettings
-from llm_server.wire.failures import EngineRefusal, NoChatTemplate
+from llm_server.wire.failures import EngineRefusal, NoChatTemplate, status_in
+from llm_server.wire.framing import sse_stream
 
 if TYPE_CHECKING:
     from llm_server.wire.transport import Transport
@@ -40,7 +47,11 @@ _ERROR_PATTERNS = ErrorPatterns(
     # The template's way to refuse a chat is to raise.
     requests=r"Jinja Exception|is not supported|Failed to (load (image|audio)|parse|decode)"
     r"|json\.exception|Unsupported param|Invalid (url|tool|content)",
-    missing={"image input is not supported": "images", "requires --jinja": "tools"},
+    missing={
+        "image input is not supported": "images",
+        "requires --jinja": "tools",
+        "Infill is not supported": "suffix",
+    },
 )
 _USUAL_SLOTS = 4
 
@@ -50,8 +61,15 @@ class LlamaCppBackend(OpenAIBackend):
 
     mode = "llamacpp"
     rules = RULES
-    supports = OpenAIBackend.supports - {"echo", "suffix"}
-    supports |= {"grammar", "prefill", "template_options"}
+    supports = OpenAIBackend.supports - {"echo"}
+    supports |= {"grammar", "prefill", "template_options", "thinking_budget"}
+    chat_form = ChatForm(
+        has_template_switch=True,
+        has_effort_field=False,
+        budget_field="thinking_budget_tokens",
+        resumes_reasoning=True,
+        mend_tool=fit_for_grammar,
+    )
     max_stop_strings = math.inf
     error_patterns = _ERROR_PATTERNS
 
@@ -96,6 +114,7 @@ class LlamaCppBackend(OpenAIBackend):
         return EngineInfo(
             {model["id"]: _context_size(model, known[model["id"]]) for model in listed},
             unsupported={name: _unsupported_by(properties) for name, properties in known.items()},
+            thinkers=frozenset(name for name, properties in known.items() if _thinks(properties)),
         )
 
     def gives_logits(self, model: str) -> bool:
@@ -141,10 +160,18 @@ class LlamaCppBackend(OpenAIBackend):
         elif isinstance(output, JsonOutput) and not output.schema:  # without one, it writes prose
             body["response_format"] = {"type": "json_object", "schema": {"type": "object"}}
         if tools and tools.forced_name:  # it would ignore the name
-            body |= {"tools": tools.callable, "tool_choice": "required"}
+            body |= {"tools": self.chat_form.tools(tools.callable), "tool_choice": "required"}
+        if "tools" in body and body.pop("logprobs", None):  # In a stream, it takes only this name.
+            body["n_probs"] = max(body.pop("top_logprobs"), 1)
+        messages = body.get("messages", [])
+        while [message["role"] for message in messages[-2:]] == ["assistant", "assistant"]:
+            messages = body["messages"] = [*messages[:-2], joined(*messages[-2:])]
         return body
 
     def generate(self, generation: Generation) -> Deltas:
+        if generation.options.suffix:
+            yield from self._infill(generation)
+            return
         completion_tokens = offset = 0
         with closing(super().generate(generation)) as deltas:
             for delta in deltas:
@@ -155,6 +182,29 @@ class LlamaCppBackend(OpenAIBackend):
                     delta.logprobs = completion_logprobs(delta.logprobs["content"], offset)
                     offset += len(delta.text)
                 yield delta
+
+    def _infill(self, generation: Generation) -> Deltas:
+        """Its OpenAI route ignores a suffix, and this one has a stream of its own."""
+        if missing := generation.features() & {"choices", "logprobs"}:
+            raise Unsupported(missing, "It cannot give that with a suffix.")
+        body = without("prompt", "suffix")(self.adapted_body(generation))
+        body["input_prefix"] = generation.memory + generation.prompt
+        body |= {"input_suffix": generation.options.suffix, "n_predict": generation.max_tokens}
+        try:
+            with self.transport.stream("/infill", body) as chunks:
+                for event in filter(lambda event: isinstance(event, dict), sse_stream(chunks)):
+                    if event.get("error"):
+                        raise self.transport.failure(status_in(event), event)
+                    delta = Delta(event.get("content") or "")
+                    if event.get("stop"):
+                        delta.finish_reason = (
+                            "length" if event.get("stop_type") == "limit" else "stop"
+                        )
+                        read, written = event.get("tokens_evaluated"), event.get("tokens_predicted")
+                        delta.usage = {"prompt_tokens": read, "completion_tokens": written}
+                    yield delta
+        except (BackendError, InvalidRequest) as error:
+            raise self.error_patterns.classify(error) from None
 
 
 def _context_size(model: Json, properties: Json) -> int | None:
@@ -178,6 +228,10 @@ def _kind_by_flags(model: Json) -> Kind | None:
     if {"--rerank", "--reranking"} & {*flags} or ("--pooling", "rank") in pairwise(flags):
         return "rerank"
     return "embedding" if {"--embedding", "--embeddings"} & {*flags} else None
+
+
+def _thinks(properties: Json) -> bool:
+    return bool(re.search("<think>|thinking|reasoning", properties.get("chat_template") or ""))
 
 
 def _unsupported_by(properties: Json) -> frozenset[Feature]:

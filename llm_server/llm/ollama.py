@@ -14,6 +14,11 @@ from llm_server.features import Feature
 from llm_server.generation import Delta, Generation, Json, Kind
 from llm_server.generation_options import JsonOutput
 from llm_server.llm.base import Deltas, EngineInfo, LLMBackend
+from llm_server.llm.chat_form import (
+    ChatForm,
+    effort_of,
+    without_boolean_schemas,
+)
 from llm_server.llm.chunks import completion_logprobs
 from llm_server.llm.error_patterns import ErrorPatterns
 from llm_server.llm.listing import kind_by_name, may_pass
@@ -35,12 +40,17 @@ RULES: Rules = {
 }
 _ERROR_PATTERNS = ErrorPatterns(
     requests=r"must be of type|invalid format|invalid JSON schema|illegal base64|unknown format",
-    missing={"does not support tools": "tools", "missing data required for image": "images"},
+    missing={
+        "does not support tools": "tools",
+        "missing data required for image": "images",
+        "does not support insert": "suffix",
+    },
 )
 _SMALLEST_DEFAULT_CONTEXT = 4096  # the server's own default shows only once a model is loaded
 _SHOWING_SECONDS = 2  # in one probe; the other models are asked about in the next
+_LEVELS = {None: "low", "minimal": "low", "low": "low"}
 _OWN_CONTEXT = re.compile(r"^num_ctx\s+(\d+)", re.MULTILINE)
-_NEEDS: dict[Feature, str] = {"tools": "tools", "images": "vision"}
+_NEEDS: dict[Feature, str] = {"tools": "tools", "images": "vision", "suffix": "insert"}
 
 
 @dataclass
@@ -61,6 +71,8 @@ class OllamaBackend(LLMBackend):
     owned_by = ""
     default_slots = 1
     supports = frozenset({"tools", "forced_tool", "images", "schema", "logprobs", "prefill"})
+    supports |= {"suffix"}
+    chat_form = ChatForm(mend_tool=without_boolean_schemas)
     error_patterns = _ERROR_PATTERNS
 
     def __init__(self, settings: EngineSettings, transport: "Transport") -> None:
@@ -96,6 +108,9 @@ class OllamaBackend(LLMBackend):
                 for name, model in models.items()
             },
             kinds={name: _kind(name, model) for name, model in models.items() if model.abilities},
+            thinkers=frozenset(
+                name for name in models if "thinking" in (models[name].abilities or ())
+            ),
             swaps_models=True,
             loaded=None if running is None else tuple(loaded),
             remote=frozenset(name for name, tag in listed.items() if tag.get("remote_host")),
@@ -185,13 +200,16 @@ class OllamaBackend(LLMBackend):
         body: Json = {"model": generation.model, "options": options, "stream": True}
         body |= {"truncate": False, "shift": False}  # It would cut a long prompt in silence.
         if generation.messages is None:
-            body |= {"prompt": generation.memory + generation.prompt, "raw": True}
+            body["prompt"] = generation.memory + generation.prompt
+            # Only the model's template can place a suffix, and a raw prompt passes that by.
+            body |= {"suffix": asked.suffix} if asked.suffix else {"raw": True}
             # Not in a chat, where they would cut reasoning short and replace the template's own.
             if generation.stop and self.stops_itself(generation):
                 options["stop"] = generation.stop
         else:
+            tools = self.chat_form.tools(asked.tools.callable if asked.tools else [])
             body["messages"] = native_messages(generation.messages)
-            body |= {"tools": asked.tools.callable} if asked.tools and asked.tools.callable else {}
+            body |= {"tools": tools} if tools else {}
             if model.can("thinking") and (think := _think(generation)) is not None:
                 body["think"] = think
         if asked.tools and "forced_tool" in generation.features():
@@ -220,6 +238,7 @@ def _kind(name: str, model: _Model) -> Kind:
 
 def _think(generation: Generation) -> bool | str | None:
     thinking = generation.options.thinking
-    if thinking.effort in ("low", "medium", "high") and "gpt-oss" in generation.model:
-        return thinking.effort  # only that model has levels
-    return thinking.effort != "none" if thinking.effort else thinking.enabled
+    effort = thinking.effort or (effort_of(thinking.budget) if thinking.budget else None)
+    if "gpt-oss" in generation.model and (effort or thinking.enabled is False):
+        return _LEVELS.get(effort, effort if effort == "medium" else "high")  # It is never off.
+    return True if effort else thinking.enabled

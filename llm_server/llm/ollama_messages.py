@@ -20,7 +20,7 @@ def native_messages(messages: list[Message]) -> list[Json]:
     for message in messages:
         fields: Json = {"role": message["role"], "content": content_text(message)}
         fields["images"] = [_image(part) for part in media_in([message])]
-        fields["thinking"] = message.get("reasoning") or message.get("reasoning_content")
+        fields["thinking"] = message.get("reasoning_content")
         fields["tool_calls"] = [_call(call) for call in message.get("tool_calls") or ()]
         names |= {call["id"]: call["function"]["name"] for call in fields["tool_calls"]}
         if call_id := message.get("tool_call_id"):

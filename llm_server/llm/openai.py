@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from llm_server.errors import BackendError, InvalidRequest
 from llm_server.generation import Generation, Json, Kind
-from llm_server.llm.base import Deltas, EngineInfo, LLMBackend, Workaround, without
-from llm_server.llm.chunks import read_chunks
+from llm_server.llm.base import Deltas, EngineInfo, LLMBackend
+from llm_server.llm.chunks import is_reasoning, read_chunks
 from llm_server.llm.listing import context_sizes, is_llama_swap, kind_by_trial, listed_models
+from llm_server.llm.workarounds import STOPS_CUT_REASONING, WORKAROUNDS
 from llm_server.sampling import ANY, INT64, Rule, Rules, translate
 from llm_server.tasks import Batch, Embedding, Outputs, Rerank
 from llm_server.text.batches import as_probabilities, scores_in, vectors_in
@@ -20,27 +21,6 @@ if TYPE_CHECKING:
 
 _MANY_MODELS = 24
 
-_STOPS_CUT_REASONING = "Stop strings would cut this model's reasoning short."
-
-
-def _with_max_completion_tokens(body: Json) -> Json:
-    if "messages" not in body:
-        return body
-    return without("max_tokens")(body) | {"max_completion_tokens": body["max_tokens"]}
-
-
-WORKAROUNDS = {
-    "no stream options": Workaround(
-        "stream_options|include_usage|continuous_usage_stats", without("stream_options")
-    ),
-    "no generation config": Workaround("generation_config", without("generation_config")),
-    "max completion tokens": Workaround("max_completion_tokens", _with_max_completion_tokens),
-    # With these two, we stop the reply ourselves.
-    "no stop": Workaround(r"""['"`]stop['"`]|parameter:? stop\b""", without("stop")),
-    "no stop in chats": Workaround(
-        _STOPS_CUT_REASONING, lambda body: without("stop")(body) if "messages" in body else body
-    ),
-}
 RULES: Rules = {
     "temperature": Rule(0, 2),
     "top_p": Rule(1e-6, 1),
@@ -145,9 +125,9 @@ class OpenAIBackend(LLMBackend):
         try:
             with self.transport.stream(self.route(generation), body, pace) as chunks:
                 for delta in read_chunks(chunks, generation.choices, self.transport.failure, pace):
-                    if may_cut_reasoning and (delta.text or delta.extra):
-                        if any(name.startswith("reasoning") for name in delta.extra or ()):
-                            raise EngineRefusal(_STOPS_CUT_REASONING)
+                    if may_cut_reasoning and (delta.text.strip() or delta.extra):
+                        if is_reasoning(delta):
+                            raise EngineRefusal(STOPS_CUT_REASONING)
                         may_cut_reasoning = False
                     yield delta
         except (BackendError, InvalidRequest) as error:
@@ -156,6 +136,7 @@ class OpenAIBackend(LLMBackend):
     def embed(self, batch: Embedding) -> Outputs:
         body: Json = {"input": batch.inputs, "encoding_format": "float"}
         body |= {"dimensions": batch.dimensions} if batch.dimensions else {}
+        body |= {"input_type": batch.input_type} if batch.input_type else {}
         return vectors_in(self._pool("/embeddings", batch, body))
 
     def rerank(self, batch: Rerank) -> Outputs:
@@ -201,6 +182,8 @@ class OpenAIBackend(LLMBackend):
         if generation.stop and self._takes_stop(generation):
             body["stop"] = generation.stop
         body |= option_fields(generation)
-        if "template_options" not in self.supports:  # only the switch for thinking can be there
-            body.pop("chat_template_kwargs", None)
+        if generation.messages is not None:
+            self.chat_form.apply(body, generation)
+        if "min_tokens" in body:
+            body["min_tokens"] = min(body["min_tokens"], generation.max_tokens)
         return body

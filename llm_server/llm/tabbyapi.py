@@ -6,6 +6,10 @@ from llm_server.errors import BackendError
 from llm_server.features import Feature
 from llm_server.generation import Generation, Json
 from llm_server.llm.base import EngineInfo
+from llm_server.llm.chat_form import (
+    ChatForm,
+    described,
+)
 from llm_server.llm.openai import OpenAIBackend
 from llm_server.sampling import COUNT, Rule, Rules, usual
 from llm_server.wire.failures import NoChatTemplate
@@ -35,6 +39,7 @@ class TabbyAPIBackend(OpenAIBackend):
     supports = OpenAIBackend.supports - {"forced_tool", "audio", "echo", "suffix"}
     supports |= {"grammar", "prefill", "template_options"}
     max_stop_strings = math.inf
+    chat_form = ChatForm(has_template_switch=True, has_effort_field=False, mend_tool=described)
     _has_template = True
 
     def probe(self) -> EngineInfo:

@@ -3,9 +3,13 @@
 from llm_server.features import Feature, Unsupported
 from llm_server.generation import Generation, Json
 from llm_server.generation_options import function_tool
-from llm_server.llm.base import Deltas, without
+from llm_server.llm.base import Deltas
+from llm_server.llm.chat_form import (
+    ChatForm,
+)
 from llm_server.llm.listing import is_llama_swap
 from llm_server.llm.openai import OpenAIBackend
+from llm_server.llm.workarounds import without
 from llm_server.sampling import Rules
 
 RULES: Rules = without("presence_penalty")(dict(OpenAIBackend.rules))
@@ -28,6 +32,7 @@ class TransformersBackend(OpenAIBackend):
     owned_by = ""  # it names each model's publisher
     default_slots = 1
     supports = frozenset({"tools", "images", "template_options"})
+    chat_form = ChatForm(has_template_switch=True, has_effort_field=False)
     _honoured: frozenset[tuple[str, Feature]] = frozenset()  # with the name of each model
 
     def generate(self, generation: Generation) -> Deltas:
@@ -57,7 +62,5 @@ class TransformersBackend(OpenAIBackend):
         return self.settings.do_sample or generation.samplers.get("temperature", 0) > 0
 
     def request_body(self, generation: Generation) -> Json:
-        body = without("tool_choice", "parallel_tool_calls", "reasoning_effort")(
-            super().request_body(generation)
-        )
+        body = without("tool_choice", "parallel_tool_calls")(super().request_body(generation))
         return body if "tools" in generation.features() else without("tools")(body)

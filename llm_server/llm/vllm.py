@@ -10,12 +10,15 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from llm_server.features import FEATURES
 from llm_server.generation import Generation, Json
-from llm_server.llm.base import Deltas, EngineInfo, Load, Workaround, without
+from llm_server.llm.base import Deltas, EngineInfo, Load
+from llm_server.llm.chat_form import (
+    ChatForm,
+)
 from llm_server.llm.chunks import delta_of
 from llm_server.llm.error_patterns import ErrorPatterns
-from llm_server.llm.openai import WORKAROUNDS, OpenAIBackend
+from llm_server.llm.openai import OpenAIBackend
+from llm_server.llm.workarounds import WORKAROUNDS, Workaround, without
 from llm_server.sampling import Rule, Rules, usual
-from llm_server.text.openai_options import option_fields
 
 _WORKAROUNDS = WORKAROUNDS | {
     # An id outside the vocabulary means that the preset was made for another model, so its other
@@ -50,14 +53,11 @@ RULES: Rules = {
 }
 
 
-_CONTINUING_FIELDS = ("continue_final_message", "add_generation_prompt")
-_TEMPLATE_FIELDS = ("tools", "chat_template_kwargs", *_CONTINUING_FIELDS)
-
-
 class VLLMLikeBackend(OpenAIBackend):
     """What vLLM and SGLang share: their tokenizer route, and options for the chat template."""
 
     names_stop = True
+    counted_fields: ClassVar[tuple[str, ...]] = ("messages", "tools", "chat_template_kwargs")
 
     def tokenize(self, model: str, text: str) -> list[int] | None:
         return self._tokens({"model": model, "prompt": text, "add_special_tokens": False})
@@ -66,8 +66,8 @@ class VLLMLikeBackend(OpenAIBackend):
         if generation.messages is None:
             body: Json = {"prompt": generation.memory + generation.prompt}
         else:
-            body = {k: v for k, v in option_fields(generation).items() if k in _TEMPLATE_FIELDS}
-            body["messages"] = generation.messages
+            chat = self.request_body(generation)
+            body = {name: chat[name] for name in self.counted_fields if name in chat}
         tokens = self._tokens({"model": generation.model, **body})
         return None if tokens is None else len(tokens)
 
@@ -81,8 +81,6 @@ class VLLMLikeBackend(OpenAIBackend):
             body["cache_salt"] = generation.cache_salt
         if body.get("top_k") == 0:
             body["top_k"] = -1  # "off" in every release; 0 only in recent ones
-        if "min_tokens" in body:
-            body["min_tokens"] = min(body["min_tokens"], generation.max_tokens)
         return body
 
 
@@ -95,6 +93,17 @@ class VLLMBackend(VLLMLikeBackend):
     stream_options: ClassVar[Json] = {"include_usage": True, "continuous_usage_stats": True}
     trimming: ClassVar[Json] = {"truncate_prompt_tokens": -1}
     workarounds = _WORKAROUNDS
+    counted_fields = (
+        *VLLMLikeBackend.counted_fields,
+        "continue_final_message",
+        "add_generation_prompt",
+    )
+    chat_form = ChatForm(
+        has_template_switch=True,
+        budget_field="thinking_token_budget",
+        reasoning_fields=("reasoning", "reasoning_content"),  # Older releases read the second.
+        mislabels_prefill=True,
+    )
 
     def probe(self) -> EngineInfo:
         self.transport.call_if_there("/health")  # the model list outlives a dead engine core

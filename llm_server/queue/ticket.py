@@ -2,9 +2,12 @@
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 UNLIMITED = -1
+
+# What a pause would lose: nothing, work that must be done again, or too much to be allowed.
+PauseCost = Literal["nothing", "work", "refused"]
 
 Capacity = list[tuple[str, int]]  # backends, each with the slots to assume if Redis knows none
 
@@ -17,7 +20,7 @@ class Ticket:
     model: str
     priority: int
     client: str  # whose fair share pays: the key, else the address
-    holder: str  # whose limit of simultaneous requests it counts against
+    holder: str = ""  # whose limit of simultaneous requests it counts against
     key: str = ""
     cost: int = 1  # an estimate, corrected at release
     prefix_hashes: list[str] = field(default_factory=list)
@@ -32,8 +35,8 @@ class Ticket:
     suffix_hashes: list[str] = field(default_factory=list)
     prefix_profile: str = ""
     max_pass_seconds: float = 30  # the most seconds for which it may pass up a free slot
-    pausable: bool = False
-    paused: bool = False  # the ticket that it replaces was, so this one does not go to the front
+    pause_cost: PauseCost = "refused"
+    paused: bool = False  # The replaced ticket was preempted, so this one must wait.
     spent: int = 0  # the true cost of that ticket
     user: str = ""  # set where the client's share is to be shared out among its users
 
@@ -51,6 +54,7 @@ class Limits:
     daily_tokens: int = UNLIMITED
     per_minute: int = UNLIMITED
     reserve: int = 0  # tokens that count against the day's budget until the true number is known
+    holder: str = ""  # whose requests `held` limits
 
 
 @dataclass(slots=True)

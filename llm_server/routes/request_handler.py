@@ -237,7 +237,7 @@ class RequestHandler(ABC):
                     "Streaming is disabled on this server. Turn it off in your client.",
                     code="streaming_disabled",
                 )
-            job.heartbeat = self.heartbeat
+            job.keep_alive_seconds = self.heartbeat
         if self.reservation.is_large:
             job.on_state = partial(follow_large_job, self.reservation, self.kept_bytes)
         self.start(model)

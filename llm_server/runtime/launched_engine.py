@@ -1,16 +1,20 @@
 """The engine that `--model` installs and runs: vLLM on an NVIDIA GPU, else `transformers serve`."""
 
+import contextlib
 import hashlib
 import importlib.metadata
 import json
 import logging
 import os
 import secrets
+import shlex
 import shutil
 import socket
 import subprocess
 import sys
 import time
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -18,6 +22,8 @@ from packaging.requirements import Requirement
 from llm_server.errors import MALFORMED, SetupError
 from llm_server.generation import Json
 from llm_server.runtime.child_process import ChildProcess
+from llm_server.runtime.vllm_flags import vllm_flags
+from llm_server.util.redaction import REDACTED
 
 log = logging.getLogger(__name__)
 
@@ -44,12 +50,25 @@ _QUIET = {
 class EnginePlan:
     """The plan is made before anything is installed, so that the config can be checked first."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, flags: Sequence[str] = ()) -> None:
+        """`flags` are the admin's own, which replace ours of the same name."""
         self.model = model
+        self.flags = flags
         self.on_gpu = _has_nvidia_gpu()
-        self.key = secrets.token_hex(20)
+        self.key = self.given("--api-key") or secrets.token_hex(20)
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+            port = self.given("--port") or str(probe.getsockname()[1])
+        if not port.isdecimal():
+            raise SetupError("The engine's --port should be a number.")
+        self.port = int(port)
+
+    def given(self, flag: str) -> str | None:
+        """Returns the word after one of the admin's flags, or None if they did not give it."""
+        words = [word for given in self.flags for word in given.split("=", 1)]
+        for word, following in pairwise([*words, ""]):
+            if word.replace("_", "-").replace("--no-", "--") == flag:
+                return following
+        return None
 
     @property
     def environment(self) -> dict[str, str]:
@@ -59,8 +78,8 @@ class EnginePlan:
 
     @property
     def backend(self) -> Json:
-        url = f"http://127.0.0.1:{self.port}"
-        entry = {"backend_url": url, "model": self.model, "api_key": self.key}
+        url, name = f"http://127.0.0.1:{self.port}", self.given("--served-model-name") or self.model
+        entry = {"backend_url": url, "model": name, "api_key": self.key}
         if self.on_gpu:
             return entry | {"mode": "vllm"}
         # transformers runs one generation at a time; more would wait there, outside the fair queue.
@@ -76,31 +95,46 @@ class LaunchedEngine(ChildProcess):
         self._restart_at: float | None = None
         program = _install("vllm", "vllm") if plan.on_gpu else _install("cpu", "transformers")
         self._python = program.with_name("python")
-        address = ["--host", "127.0.0.1", "--port", str(plan.port)]
-        command = [str(program), "serve", plan.model, *address]
-        command += ["--disable-uvicorn-access-log"] if plan.on_gpu else ["--device", "cpu"]
+        self._config = self._model_config()
+        flags: dict[str, str | None] = {"--device": "cpu"}
+        if plan.on_gpu:
+            flags = vllm_flags(plan.model, str(self._config.get("model_type", "")))
+            if plan.given("--tool-call-parser"):
+                flags["--enable-auto-tool-choice"] = None
+        chosen = [*_unless_given(flags, plan), *plan.flags]
+        address = _unless_given({"--host": "127.0.0.1", "--port": str(plan.port)}, plan)
+        command = [str(program), "serve", plan.model, *address, *chosen]
         path = f"{program.parent}{os.pathsep}{os.environ.get('PATH', '')}"
         own = plan.environment | {"PATH": path}
         # transformers writes only its access log to stdout, where our probes would drown the rest.
         super().__init__(command, environment=_QUIET | own, show_stdout=plan.on_gpu)
         notice = "It cannot be reached until then; the first start downloads it."
         log.info("Loading %s with %s. %s", plan.model, program.name, notice)
+        log.info("Its flags are: %s", shlex.join(chosen).replace(plan.key, REDACTED))
+        if plan.on_gpu and "--enable-auto-tool-choice" not in chosen:
+            log.warning(
+                "No tool parser is known for this model, so requests with tools will be refused. "
+                "To name one, end the command with: -- --tool-call-parser NAME"
+            )
+
+    def _model_config(self) -> Json:
+        command = [str(self._python), "-c", _PRINT_CONFIG, self._plan.model]
+        with contextlib.suppress(OSError, subprocess.SubprocessError, *MALFORMED):
+            output = subprocess.check_output(
+                command, env=os.environ | _QUIET, stderr=subprocess.DEVNULL, timeout=60
+            )
+            return dict(json.loads(output))
+        return {}
 
     def context_size(self) -> int | None:
         """vLLM tells its own. For transformers it stands in the model's config."""
         if self._plan.on_gpu:
             return None
-        command = [str(self._python), "-c", _PRINT_CONFIG, self._plan.model]
-        try:
-            output = subprocess.check_output(
-                command, env=os.environ | _QUIET, stderr=subprocess.DEVNULL, timeout=60
-            )
-            config = json.loads(output)
-            config = config.get("text_config", config)
+        config = self._config.get("text_config", self._config)
+        with contextlib.suppress(*MALFORMED):
             return int(config.get("max_position_embeddings") or config["n_positions"])
-        except (OSError, subprocess.SubprocessError, *MALFORMED):
-            log.warning("The context size of %s is unknown. Set context_size.", self._plan.model)
-            return None
+        log.warning("The context size of %s is unknown. Set context_size.", self._plan.model)
+        return None
 
     def look_after(self) -> None:
         if self.is_running:
@@ -128,6 +162,11 @@ class LaunchedEngine(ChildProcess):
                 self.start()
             except SetupError as error:
                 log.error("%s", error)
+
+
+def _unless_given(flags: Mapping[str, str | None], plan: EnginePlan) -> list[str]:
+    ours = (pair for pair in flags.items() if plan.given(pair[0]) is None)
+    return [word for pair in ours for word in pair if word]
 
 
 def _has_nvidia_gpu() -> bool:

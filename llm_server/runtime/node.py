@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from llm_server.config.live import LiveConfig
@@ -25,9 +26,9 @@ from llm_server.util.folders import scratch_folder
 log = logging.getLogger(__name__)
 
 
-def serve(source: ConfigSource, model: str | None = None) -> None:
+def serve(source: ConfigSource, model: str | None = None, flags: Sequence[str] = ()) -> None:
     started = time.time()
-    plan = EnginePlan(model) if model else None
+    plan = EnginePlan(model, flags) if model else None
     config = LiveConfig(replace(source, launched=plan.backend if plan else None))
     settings = config.settings
     configure_logging(settings)

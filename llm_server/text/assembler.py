@@ -1,13 +1,12 @@
-"""Turns whatever an engine sends for one choice into well-formed parts.
+"""Turns whatever engines send for one choice into well-formed parts.
 
-It alone opens and closes parts and numbers tool calls. An engine may interleave the arguments of
-parallel calls, so a part waits unseen until those before it have ended.
+It alone opens and closes parts, and numbers tool calls. A call is held back until it is whole, so
+that another engine can write it anew. Whatever follows a held call waits behind it.
 """
 
 import secrets
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-
-import orjson
 
 from llm_server.errors import blaming_the_engine
 from llm_server.events import (
@@ -22,94 +21,123 @@ from llm_server.events import (
     Text,
     ToolCall,
 )
-from llm_server.generation import Json
+from llm_server.generation import Json, json_text
+from llm_server.text.charges import written_in
+from llm_server.text.chats import arguments_of, is_whole
 
-_REASONING_LABELS = ("reasoning", "reasoning_content")
 _CALL_FIELDS = ("index", "id", "type", "function")
-_DROPPED = -1  # in place of a call's part
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Growing:
     head: Part
     texts: list[str] = field(default_factory=list)
-    shown: int = -1  # how many of the texts; -1 until its start is
-    judged: int = 0  # how many there were when it was last asked to end
-    came_joined: bool = False  # a call whose name came with its first arguments
+    shown: int = 0  # how many of the texts
+    judged: int = 0  # how many there were when it was last found not to be whole
+    chunks: int = 0  # of the engine's, for a call
 
     def whole(self) -> Part:
         head, text = self.head, "".join(self.texts)
         if isinstance(head, ToolCall):
-            return replace(head, arguments=text)
-        return Reasoning(text, head.labels) if isinstance(head, Reasoning) else type(head)(text)
+            return replace(head, arguments=text or "{}")
+        return type(head)(text)
 
     @property
-    def can_start(self) -> bool:
-        """A call's name may come in pieces, and is whole only once its arguments begin."""
-        return bool(self.texts)
+    def tokens(self) -> int:
+        return written_in(self.chunks or len(self.texts), sum(map(len, self.texts)))
 
-    def is_followed_by(self, function: Json) -> bool:
-        """Tells whether a piece with a name but no id begins another call, since this one is
-        whole."""
-        assert isinstance(self.head, ToolCall), "it was found among the calls"
-        opens = str(function.get("arguments")).startswith("{")
-        return (opens or function["name"] != self.head.name) and _is_object(self.texts)
-
-    def can_end(self) -> bool:
-        """A call can once its arguments are whole."""
+    def is_whole(self) -> bool:
+        """Only a call can be unfinished, and it is parsed again only once it has grown."""
         if not isinstance(self.head, ToolCall):
             return True
-        is_new, self.judged = self.judged < len(self.texts), len(self.texts)
-        return is_new and _is_object(self.texts)
+        if self.judged < len(self.texts) and self.texts[-1].rstrip().endswith("}"):
+            if is_whole("".join(self.texts)):
+                return True
+            self.judged = len(self.texts)
+        return False
 
 
 class Assembler:
     """Raises BackendError for a piece that cannot be understood."""
 
-    def __init__(self, choice: int, one_call: bool = False, shows_reasoning: bool = True) -> None:
-        """Few engines can be told to make only `one_call` or to keep their reasoning back."""
+    def __init__(
+        self,
+        choice: int,
+        *,
+        one_call: bool = False,
+        shows_reasoning: bool = True,
+        holds_calls: bool = False,
+        taken_ids: Collection[str] = (),
+    ) -> None:
+        """Few engines can be told to make only `one_call` or to keep their reasoning back.
+        With `holds_calls`, no call is shown before the end."""
+        self.logprobs: Json = {}
+        self.size = 0  # the characters that the engine has sent in this attempt
         self._choice = choice
         self._one_call = one_call
         self._shows_reasoning = shows_reasoning
-        self._parts: list[_Growing] = []
-        self._ended = 0  # how many of the parts
-        self._open_text: _Growing | None = None  # set while text can go straight out
-        self._calls: dict[tuple[object, str], int] = {}  # the engine's index and id -> the part
-        self._call_ids: set[str] = set()
-        self.logprobs: Json = {}
+        self._holds_calls = holds_calls
+        self._taken_ids = set(taken_ids)
+        self._shown: list[_Growing] = []
+        self._open: _Growing | None = None  # the last of those, until it has ended
+        self._held: list[_Growing] = []
+        self._repeats: list[_Growing] = []  # what this attempt wrote that the client has already
+        self._calls: dict[tuple[object, str], _Growing] = {}  # by the engine's index and id
+        self._calls_seen = 0  # in this attempt
+        self._delivered: list[ToolCall] = []  # by earlier attempts
+        self._gap = ""  # between earlier reasoning and this attempt's
 
     def add(self, text: str, extra: Json | None, logprobs: Json | None) -> list[Piece]:
-        if (growing := self._open_text) and text and not extra and not logprobs:
+        growing = self._open
+        is_plain = text and not (extra or logprobs or self._held or self._delivered)
+        if is_plain and growing and isinstance(growing.head, Text):
             growing.texts.append(text)
             growing.shown += 1
-            return [PartDelta(self._ended, growing.head, text, self._choice)]
+            self.size += len(text)
+            return [PartDelta(len(self._shown) - 1, growing.head, text, self._choice)]
         with blaming_the_engine():
             self._take(text, extra or {})
             for name, values in (logprobs or {}).items():
                 if values is not None:
                     self.logprobs.setdefault(name, []).extend(values)
         pieces = self._show(closing=False)
-        if logprobs:
-            self._score(logprobs, pieces)
+        if logprobs and pieces and isinstance(last := pieces[-1], PartDelta):
+            last.logprobs = logprobs
+        elif logprobs:
+            pieces.append(Logprobs(logprobs, self._choice))
         return pieces
 
-    def close(self) -> list[Piece]:
-        return self._show(closing=True)
+    def close(self, is_cut_short: bool = False) -> list[Piece]:
+        """Clients run every call that they get, so one that was cut short is left out."""
+        if is_cut_short:
+            self._held = [growing for growing in self._held if growing.is_whole()]
+        return self._show(closing=True) + self._end_open_part()
+
+    def begin_attempt(self, thinks_afresh: bool) -> None:
+        """Forgets what was held back, which the next engine will write again."""
+        self._held, self._repeats, self._calls, self._calls_seen, self.size = [], [], {}, 0, 0
+        self._delivered = [part for part in self.parts() if isinstance(part, ToolCall)]
+        self._gap = "\n\n" if thinks_afresh and self._shown else ""
 
     def parts(self) -> list[Part]:
-        return [growing.whole() for growing in self._parts]
+        """Returns those that have been shown."""
+        return [growing.whole() for growing in self._shown]
 
     @property
     def text(self) -> str:
-        return "".join(["".join(part.texts) for part in self._parts if isinstance(part.head, Text)])
+        return "".join(["".join(part.texts) for part in self._shown if isinstance(part.head, Text)])
 
     @property
-    def size(self) -> int:
-        return sum(sum(map(len, growing.texts)) for growing in self._parts)
+    def held_tokens(self) -> int:
+        return sum(growing.tokens for growing in self._held)
+
+    @property
+    def repeated_tokens(self) -> int:
+        return sum(growing.tokens for growing in self._repeats)
 
     def _take(self, text: str, extra: Json) -> None:
-        if self._shows_reasoning and (labels := tuple(filter(extra.get, _REASONING_LABELS))):
-            self._extend(Reasoning("", labels), extra[labels[0]])
+        if thought := extra.get("reasoning") or extra.get("reasoning_content"):
+            self._extend(Reasoning(), thought)
         if text:
             self._extend(Text(), text)
         if refusal := extra.get("refusal"):
@@ -118,94 +146,101 @@ class Assembler:
             self._take_call(piece, position)
 
     def _extend(self, head: Part, text: str) -> None:
-        if len(self._parts) == self._ended or type(self._parts[-1].head) is not type(head):
-            self._parts.append(_Growing(head))
-        self._parts[-1].texts.append(_string(text))
+        self.size += len(_string(text))
+        last = self._held[-1] if self._held else self._open
+        if self._delivered:  # The engine is on its way back to the calls.
+            self._repeats.append(_Growing(head, [text]))
+        elif isinstance(head, Reasoning) and not self._shows_reasoning:
+            pass
+        elif last and type(last.head) is type(head):
+            last.texts.append(self._gap + text if isinstance(head, Reasoning) else text)
+        # Some engines keep the line breaks that follow the reasoning's closing tag.
+        elif text := text.lstrip("\n") if last and isinstance(last.head, Reasoning) else text:
+            self._held.append(_Growing(head, [text]))
+        self._gap = ""
 
     def _take_call(self, piece: Json, position: int) -> None:
         function = piece.get("function") or {}
         name, arguments = _string(function.get("name") or ""), function.get("arguments")
-        at = self._place_of_call(piece, position, name)
-        if at == _DROPPED:
+        arguments = json_text(arguments) if isinstance(arguments, dict) else arguments or ""
+        growing = self._call_of(piece, position, name, _string(arguments))
+        self.size += len(arguments)
+        if growing.shown:  # It was whole without this piece.
             return
-        growing = self._parts[at]
         head = growing.head
         assert isinstance(head, ToolCall), "it was found among the calls"
-        if name and growing.shown < 0 and name != head.name:  # some engines repeat it each time
+        if name != head.name and not growing.texts:  # Some engines repeat the name each time.
             head.name += name
-            growing.came_joined = bool(arguments)
+        head.name = head.name or name
         head.extra |= {k: v for k, v in piece.items() if k not in _CALL_FIELDS and v is not None}
-        if isinstance(arguments, dict):
-            arguments = orjson.dumps(arguments).decode()
-        if arguments and at >= self._ended:  # one that has ended was whole without this
-            growing.texts.append(_string(arguments))
+        growing.chunks += 1
+        if arguments:
+            growing.texts.append(arguments)
 
-    def _place_of_call(self, piece: Json, position: int, name: str) -> int:
+    def _call_of(self, piece: Json, position: int, name: str, arguments: str) -> _Growing:
         """Engines number calls badly or not at all, so a name with a new id begins a new call."""
         index = position if piece.get("index") is None else piece["index"]
         given = _string(piece.get("id") or "")
         key = (piece.get("index"), given) if given else (index, "")
-        at = self._calls.get(key)
-        if at is None and not (given and name):
-            at = self._calls.get((index, ""))
-        is_new = (
-            at is None
-            or at == _DROPPED
-            or (name and not given and self._parts[at].is_followed_by(piece["function"]))
-        )
-        if is_new and self._one_call and self._call_ids:
-            at = _DROPPED
-        elif is_new or at is None:
-            at = len(self._parts)
-            call_id = given if given and given not in self._call_ids else _new_call_id()
-            self._parts.append(_Growing(ToolCall(call_id, "", number=len(self._call_ids))))
-            self._call_ids.add(call_id)
-        self._calls[key] = self._calls[index, ""] = at
-        return at
-
-    def _score(self, logprobs: Json, pieces: list[Piece]) -> None:
-        if pieces and isinstance(last := pieces[-1], PartDelta):
-            last.logprobs = logprobs
-        else:
-            pieces.append(Logprobs(logprobs, self._choice))
+        growing = self._calls.get(key)
+        if growing is None and not (given and name):
+            growing = self._calls.get((index, ""))
+        if growing and name and isinstance(growing.head, ToolCall):
+            is_another = arguments.startswith("{") or name != growing.head.name
+            growing = None if is_another and not given and growing.is_whole() else growing
+        if growing is None:
+            self._held.append(growing := _Growing(ToolCall(given, "")))
+        self._calls[key] = self._calls[index, ""] = growing
+        return growing
 
     def _show(self, closing: bool) -> list[Piece]:
-        pieces: list[Piece] = []
-        self._open_text = None
-        for at in range(self._ended, len(self._parts)):
-            growing = self._parts[at]
-            joined = growing.shown < 0 and growing.came_joined
-            if growing.shown < 0:
-                if not (closing or growing.can_start):
+        pieces = self._grow_open_part()
+        while self._held:
+            growing = self._held[0]
+            if isinstance(growing.head, ToolCall):
+                # A signature may still follow the arguments, so a call waits for the next part.
+                may_show = len(self._held) > 1 and not self._holds_calls and growing.is_whole()
+                if not (closing or may_show):
                     break
-                pieces.append(PartStart(at, growing.head, self._choice, joined))
-                growing.shown = 0
-            if text := "".join(growing.texts[growing.shown :]):
-                pieces.append(PartDelta(at, growing.head, text, self._choice, joined=joined))
-                growing.shown = len(growing.texts)
-            is_last = at == len(self._parts) - 1
-            if not closing and (is_last or not growing.can_end()):
-                self._open_text = growing if is_last and isinstance(growing.head, Text) else None
-                break
-            pieces.append(PartEnd(at, growing.whole(), self._choice))
-            self._ended += 1
+            del self._held[0]
+            if not isinstance(growing.head, ToolCall) or self._admit_call(growing, growing.head):
+                pieces += self._end_open_part()
+                pieces.append(PartStart(len(self._shown), growing.head, self._choice))
+                self._shown.append(growing)
+                self._open = growing
+                pieces += self._grow_open_part()
+                pieces += self._end_open_part() if isinstance(growing.head, ToolCall) else ()
         return pieces
+
+    def _admit_call(self, growing: _Growing, call: ToolCall) -> bool:
+        """Numbers and names a call, unless the client is not to get it."""
+        growing.texts = growing.texts or ["{}"]
+        place, self._calls_seen = self._calls_seen, self._calls_seen + 1
+        arguments = arguments_of("".join(growing.texts)) if self._delivered else None
+        for earlier in self._delivered:
+            # A model words the same call differently each time, so its place counts too.
+            is_same = earlier.number == place or arguments_of(earlier.arguments) == arguments
+            if earlier.name == call.name and is_same:
+                self._repeats.append(growing)
+                return False
+        call.number = sum(isinstance(part.head, ToolCall) for part in self._shown)
+        if not call.id or call.id in self._taken_ids:
+            call.id = f"call_{secrets.token_hex(12)}"
+        self._taken_ids.add(call.id)
+        return not (self._one_call and call.number)
+
+    def _grow_open_part(self) -> list[Piece]:
+        if not (growing := self._open) or growing.shown == len(growing.texts):
+            return []
+        text, growing.shown = "".join(growing.texts[growing.shown :]), len(growing.texts)
+        return [PartDelta(len(self._shown) - 1, growing.head, text, self._choice)]
+
+    def _end_open_part(self) -> list[Piece]:
+        growing, self._open = self._open, None
+        return [PartEnd(len(self._shown) - 1, growing.whole(), self._choice)] if growing else []
 
 
 def _string(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError("not a string")
     return value
-
-
-def _is_object(texts: list[str]) -> bool:
-    if not texts or not texts[-1].rstrip().endswith("}"):
-        return False
-    try:
-        return isinstance(orjson.loads("".join(texts)), dict)
-    except orjson.JSONDecodeError:
-        return False
-
-
-def _new_call_id() -> str:
-    return f"call_{secrets.token_hex(12)}"

@@ -5,6 +5,7 @@ messages of the shorter. Strict templates want one system message, first, and th
 alternate, so neighbours of one role are merged.
 """
 
+import base64
 import contextlib
 import json
 from collections.abc import Iterable
@@ -12,9 +13,11 @@ from dataclasses import dataclass, field
 
 import orjson
 
+from llm_server.events import ToolCall
 from llm_server.generation import Generation, Json
 from llm_server.messages import ContentPart, Message, check_link
 
+_PACKED = "__x__"
 _DEEPEST_ARGUMENTS = 200  # a reply that holds deeper ones could not be encoded
 
 
@@ -48,6 +51,7 @@ class _Turn:
 class Chat:
     def __init__(self) -> None:
         self._turns: list[_Turn] = []
+        self._tool_images: set[str] = set()
 
     def system(self, content: Content) -> None:
         """A later system message joins the user's turn, so that the cached prefix stays the
@@ -75,7 +79,8 @@ class Chat:
         """Engines refuse a chat that holds broken arguments, though their own model made them."""
         parsed = arguments_of(arguments) if isinstance(arguments, str) else arguments
         function = {"name": name, "arguments": json.dumps(parsed, ensure_ascii=False)}
-        call = {"id": call_id, "type": "function", "function": function}
+        call_id, extra = _unpacked(call_id)
+        call = {**extra, "id": call_id, "type": "function", "function": function}
         self._turn("assistant").calls.append(call)
 
     def result(self, call_id: str, content: Content) -> None:
@@ -84,15 +89,17 @@ class Chat:
         latest = reversed(self._turns[-2:])
         caller = next((turn for turn in latest if turn.role == "assistant"), None)
         text = "\n".join([part for part in content if isinstance(part, str)])
-        message: Message = {"role": "tool", "tool_call_id": call_id, "content": text}
+        message: Message = {"role": "tool", "tool_call_id": _unpacked(call_id)[0], "content": text}
         (caller or self._turn("assistant")).results.append(message)
         if images := [part for part in content if isinstance(part, Image)]:
             self.user([*images])
+            self._tool_images.update(image.url for image in images)
 
     def put_into(self, generation: Generation, may_continue: bool = True) -> None:
         """A last turn of the assistant's is the start of its reply."""
         turns = self._turns
         generation.messages = [message for turn in turns for message in _messages(turn)]
+        generation.tool_images = frozenset(self._tool_images)
         is_open = turns and turns[-1].role == "assistant" and turns[-1].messages
         if may_continue and is_open and not (turns[-1].calls or turns[-1].results):
             generation.options.prefill = True
@@ -103,6 +110,20 @@ class Chat:
         if not self._turns or self._turns[-1].role != role or self._turns[-1].results:
             self._turns.append(_Turn(role))
         return self._turns[-1]
+
+
+def packed_id(call: ToolCall) -> str:
+    """Some APIs sign their calls and want the signature back. Most dialects return only the id."""
+    extra = base64.urlsafe_b64encode(orjson.dumps(call.extra)).decode().rstrip("=")
+    return f"{call.id}{_PACKED}{extra}" if call.extra else call.id
+
+
+def _unpacked(packed: str) -> tuple[str, Json]:
+    call_id, is_packed, extra = packed.partition(_PACKED)
+    if is_packed:
+        with contextlib.suppress(ValueError):
+            return call_id, arguments_of(base64.urlsafe_b64decode(f"{extra}==").decode())
+    return packed, {}
 
 
 def arguments_of(text: str) -> Json:
@@ -134,8 +155,8 @@ def _messages(turn: _Turn) -> list[Message]:
     message: Message = {"role": turn.role, "content": _content(turn.messages)}
     if turn.role != "assistant":
         return [message]
-    if turn.thoughts:  # vLLM reads the one, and llama.cpp the other
-        message["reasoning"] = message["reasoning_content"] = "".join(turn.thoughts)
+    if turn.thoughts:
+        message["reasoning_content"] = "".join(turn.thoughts)
     if turn.calls:
         message |= {"content": message["content"] or None, "tool_calls": turn.calls}
     return [message, *turn.results] if turn.messages or turn.calls else turn.results

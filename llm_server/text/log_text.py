@@ -70,4 +70,6 @@ def _without_media(message: Message) -> object:
 
 def _response(choices: list[Choice]) -> str:
     stored = [{"text": choice.text, **beside_content(choice.parts)} for choice in choices]
+    for fields in stored:
+        fields.pop("reasoning_content", None)  # It is the same as `reasoning`.
     return choices[0].text if len(stored) == len(stored[0]) == 1 else json_text(stored)

@@ -4,6 +4,7 @@ Clients send these fields, most engines take them, and they are the form in whic
 lender and the log.
 """
 
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
@@ -13,7 +14,9 @@ from llm_server.generation import Generation, Json
 from llm_server.generation_options import GuidedOutput, JsonOutput, Thinking, Tools, function_of
 from llm_server.sampling import FAIL_FAST, FEW, Whole, Wholes, named
 
-_MAX_LOGPROBS = 20
+MAX_LOGPROBS = 20
+_THINKING_FIELDS = frozenset({"reasoning", "reasoning_effort", "enable_thinking"})
+_THINKING_FIELDS |= {"include_reasoning", "thinking_token_budget"}
 # Through these, some vLLM releases would let a client replace the template or stall the engine.
 _UNSAFE_TEMPLATE_ARGUMENTS = ("chat_template", "tokenize")
 
@@ -73,6 +76,31 @@ def _format(response_format: Json) -> JsonOutput | GuidedOutput | None:
     return None
 
 
+TemplateArguments = Annotated[dict[str, bool | int | float | str | None], FEW]
+
+
+class ReasoningFields(BaseModel):
+    """OpenRouter's `reasoning`, and the `thinking` of Anthropic, DeepSeek and others."""
+
+    type: str | None = None
+    enabled: bool | None = None
+    effort: str | None = None
+    max_tokens: Whole | None = named("max_tokens", "budget_tokens")
+    exclude: bool | None = None
+
+    def thinking(self, effort: str | None = None) -> Thinking:
+        enabled = self.type != "disabled" if self.type else self.enabled
+        return Thinking.of(enabled, effort or self.effort, self.max_tokens)
+
+
+def thinking_in(arguments: Json, told: Thinking) -> Thinking:
+    """Takes the switches for thinking out of a template's arguments. They beat what was `told`."""
+    switches = [arguments.pop(name, None) for name in ("enable_thinking", "thinking")]
+    enabled = next((bool(switch) for switch in switches if switch is not None), told.enabled)
+    effort = arguments.pop("reasoning_effort", None) or told.effort
+    return Thinking.of(enabled, str(effort) if effort else None, told.budget)
+
+
 class ChatOptionFields(OutputFields):
     tools: Annotated[list[Json], FAIL_FAST] | None = None
     tool_choice: Literal["", "auto", "none", "required", "any"] | Json | None = None
@@ -80,11 +108,13 @@ class ChatOptionFields(OutputFields):
     logprobs: bool | Whole = False
     top_logprobs: Whole | None = None
     reasoning_effort: str | None = None
+    reasoning: ReasoningFields | bool | str | None = named("reasoning", "thinking", "think")
+    enable_thinking: bool | None = None
     include_reasoning: bool = True
     thinking_token_budget: Whole | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool = True
-    chat_template_kwargs: Annotated[dict[str, bool | int | float | str | None], FEW] | None = None
+    chat_template_kwargs: TemplateArguments | None = None
 
     def set_options(self, generation: Generation) -> None:
         super().set_options(generation)
@@ -94,17 +124,24 @@ class ChatOptionFields(OutputFields):
         options.opens_reply = self.add_generation_prompt
         if self.logprobs:
             count = self.top_logprobs or (0 if self.logprobs is True else self.logprobs)
-            options.logprobs = min(max(count, 0), _MAX_LOGPROBS)
-        enabled = arguments.pop("enable_thinking", None)
-        options.thinking = Thinking(
-            None if enabled is None else bool(enabled),
-            self.reasoning_effort or None,
-            self.thinking_token_budget,
-            self.include_reasoning,
-        )
+            options.logprobs = min(max(count, 0), MAX_LOGPROBS)
+        if arguments or not self.model_fields_set.isdisjoint(_THINKING_FIELDS):
+            options.thinking = self._thinking(arguments)
         for name in _UNSAFE_TEMPLATE_ARGUMENTS:
             arguments.pop(name, None)
         options.template_arguments = arguments
+
+    def _thinking(self, arguments: Json) -> Thinking:
+        told = self.reasoning
+        if not isinstance(told, ReasoningFields):
+            is_effort = isinstance(told, str)
+            told = ReasoningFields.model_validate({"effort" if is_effort else "enabled": told})
+        if self.enable_thinking is not None:
+            told.enabled = self.enable_thinking
+        thinking = thinking_in(arguments, told.thinking(self.reasoning_effort))
+        if self.thinking_token_budget is not None and thinking.enabled is not False:
+            thinking = replace(thinking, budget=self.thinking_token_budget, needs_budget=True)
+        return replace(thinking, is_shown=self.include_reasoning and not told.exclude)
 
     def _tools(self, definitions: list[Json]) -> Tools:
         choice, parallel = self.tool_choice, self.parallel_tool_calls
@@ -123,7 +160,7 @@ class CompletionOptionFields(OutputFields):
         super().set_options(generation)
         generation.options.echo, generation.options.suffix = self.echo, self.suffix
         if self.logprobs is not False and self.logprobs >= 0:
-            generation.options.logprobs = min(int(self.logprobs), _MAX_LOGPROBS)
+            generation.options.logprobs = min(int(self.logprobs), MAX_LOGPROBS)
 
 
 def option_fields(generation: Generation) -> Json:
@@ -142,8 +179,10 @@ def option_fields(generation: Generation) -> Json:
     fields = {name: value for name, value in fields.items() if value}
     if options.prefill or not options.opens_reply:
         fields["add_generation_prompt"] = False
-    if thinking.budget is not None:
+    if thinking.needs_budget:
         fields["thinking_token_budget"] = thinking.budget
+    elif thinking.budget:
+        fields["reasoning"] = {"max_tokens": thinking.budget}
     if options.logprobs is not None and generation.messages is None:
         fields["logprobs"] = options.logprobs
     elif options.logprobs is not None:

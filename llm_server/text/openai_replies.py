@@ -1,12 +1,11 @@
 """Parts as the fields of an assistant's message, the shape in which chats are taken and logged."""
 
 from dataclasses import replace
+from itertools import zip_longest
 
 from llm_server.events import (
     Part,
     PartDelta,
-    PartStart,
-    Piece,
     Reasoning,
     Refusal,
     Text,
@@ -27,19 +26,16 @@ def beside_content(parts: list[Part]) -> Json:
     return fields
 
 
-def change_of(piece: Piece) -> Json:
-    if isinstance(piece, PartDelta):
-        part = piece.part
-        if isinstance(part, Text):
-            return {"content": piece.text}
-        if isinstance(part, ToolCall):
-            more = {"function": {"arguments": piece.text}}
-            call = _call(replace(part, arguments=piece.text)) if piece.joined else more
-            return {"tool_calls": [{"index": part.number, **call}]}
-        return dict.fromkeys(_labels(part), piece.text)
-    if isinstance(piece, PartStart) and isinstance(piece.part, ToolCall) and not piece.joined:
-        return {"tool_calls": [{"index": piece.part.number, **_call(piece.part)}]}
-    return {}
+def change_of(piece: PartDelta) -> Json:
+    """Returns what a piece adds to the message."""
+    part = piece.part
+    if isinstance(part, Text):
+        return {"content": piece.text}
+    if isinstance(part, ToolCall):
+        return {
+            "tool_calls": [{"index": part.number, **_call(replace(part, arguments=piece.text))}]
+        }
+    return dict.fromkeys(_labels(part), piece.text)
 
 
 def usage_fields(usage: Usage) -> Json:
@@ -48,9 +44,25 @@ def usage_fields(usage: Usage) -> Json:
 
 
 def _labels(part: Reasoning | Refusal) -> tuple[str, ...]:
-    return part.labels if isinstance(part, Reasoning) else ("refusal",)
+    """Each client knows one of the two names for reasoning."""
+    return ("reasoning", "reasoning_content") if isinstance(part, Reasoning) else ("refusal",)
 
 
 def _call(call: ToolCall) -> Json:
     function = {"name": call.name, "arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": function, **call.extra}
+
+
+def logprob_entries(logprobs: Json) -> list[Json]:
+    """Returns an entry for each token in chat's shape, also for the logprobs of a raw prompt."""
+    if "tokens" not in logprobs:
+        return list(logprobs.get("content") or ())
+    columns = (logprobs.get(name) or () for name in ("tokens", "token_logprobs", "top_logprobs"))
+    return [
+        _entry(token, logprob) | {"top_logprobs": [_entry(*other) for other in (top or {}).items()]}
+        for token, logprob, top in zip_longest(*columns)
+    ]
+
+
+def _entry(token: str, logprob: float) -> Json:
+    return {"token": token, "logprob": logprob, "bytes": list(token.encode())}

@@ -5,7 +5,7 @@ from dataclasses import replace
 from llm_server.features import Feature, Unsupported
 from llm_server.generation import Generation
 from llm_server.generation_options import Thinking
-from llm_server.messages import ContentPart, Message, content_text, message_text
+from llm_server.messages import ContentPart, Message, content_text, left_out, message_text
 
 _MARKERS = ("### USER:", "### ASSISTANT:", "### SYSTEM:", "### TOOL:")
 _NEED_A_TEMPLATE: frozenset[Feature] = frozenset(
@@ -44,15 +44,35 @@ def with_system_text(generation: Generation, text: str, *, last: bool = False) -
     return replace(generation, messages=[first, *rest])
 
 
-def continued(generation: Generation, text: str) -> Generation:
-    """Returns the request whose reply is what follows `text`."""
+def continued(generation: Generation, text: str, reasoning: str = "") -> Generation:
+    """Returns the request whose reply is what follows that reasoning and text."""
     if generation.messages is None:
         return replace(generation, prompt=generation.prompt + text)
-    *earlier, final = generation.messages
-    if generation.options.prefill:
-        return replace(generation, messages=[*earlier, _extended(final, after=text)])
-    messages = [*earlier, final, Message(role="assistant", content=text)]
-    return replace(generation, messages=messages, options=replace(generation.options, prefill=True))
+    messages = generation.messages
+    if not generation.options.prefill:
+        messages = [*messages, Message(role="assistant", content="")]
+    final = _extended(messages[-1], after=text)
+    if reasoning:
+        final["reasoning_content"] = (final.get("reasoning_content") or "") + reasoning
+    options = replace(generation.options, prefill=True)
+    return replace(generation, messages=[*messages[:-1], final], options=options)
+
+
+def without_tool_images(generation: Generation) -> Generation:
+    """An agent cannot take a tool's result back, so a refusal would end its whole session."""
+
+    def readable(part: ContentPart, role: str) -> ContentPart:
+        link = part.get("image_url")
+        is_tools = link and (role == "tool" or link["url"] in generation.tool_images)
+        return ContentPart(type="text", text=left_out("An image")) if is_tools else part
+
+    messages = generation.messages and [
+        message | {"content": [readable(part, message["role"]) for part in content]}
+        if isinstance(content := message.get("content"), list)
+        else message
+        for message in generation.messages
+    ]
+    return replace(generation, messages=messages)
 
 
 def without_media(generation: Generation) -> Generation:
@@ -70,4 +90,5 @@ def _extended(message: Message, before: str = "", after: str = "") -> Message:
     if isinstance(content, str):
         return message | {"content": before + content + after}
     parts = [ContentPart(type="text", text=before), *content, ContentPart(type="text", text=after)]
-    return message | {"content": [part for part in parts if part.get("text") != ""]}
+    extended: Message = {**message, "content": [part for part in parts if part.get("text") != ""]}
+    return extended

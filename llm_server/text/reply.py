@@ -38,59 +38,79 @@ class _Draft:
     # These count only the current attempt:
     chunks: int = 0
     reported: int = 0  # vLLM counts each choice alone until its last report
-    earlier_characters: int = 0
 
     @property
     def tokens(self) -> int:
-        return self.reported or written_in(self.chunks, self.parts.size - self.earlier_characters)
+        return self.reported or written_in(self.chunks, self.parts.size)
 
 
 class Reply:
-    def __init__(self, generation: Generation) -> None:
+    def __init__(self, generation: Generation, is_watched: bool = True) -> None:
+        """Unless it `is_watched`, its client sees nothing before the end."""
         self.generation = generation
+        self.is_watched = is_watched
+        self.has_lost_work = False  # whether an attempt's work has ever had to be done again
         self.first_token: float | None = None
-        self.overrun = False  # every choice met a stop string that the engine will not stop at
+        self.must_disconnect = (
+            False  # every choice met a stop string that the engine will not stop at
+        )
         self.engine_stops = False  # whether the engine was given the stop strings
-        self.news: list[Piece] = []  # what the last `add` or `finish` has for the client
+        self.new_pieces: list[Piece] = []  # what the last `add` or `finish` has for the client
         self._drafts: dict[int, _Draft] = {}
         self._allowance = (
             _SPARE_CHARACTERS + _CHARACTERS_PER_TOKEN * generation.max_tokens * generation.choices
         )
-        self._earlier_tokens = 0
+        self._earlier_tokens = 0  # that earlier attempts have left for the client
+        self._resent_tokens = 0  # of those, the ones in this attempt's prompt
         self._prompt_tokens = 0
         self._usage: Json | None = None
         self._is_usage_final = False  # no text has come since, and it is of all choices
         self._counts_rise = True  # from chunk to chunk, as when each is of all choices together
         self._last_count = 0
         self._most_chunks = _most_chunks(generation.max_tokens)
-        self._is_unseen = False
+        self._is_charged_in_full = False
         self._context: int | None = None
 
     def written(self) -> list[Part]:
-        """Returns the parts that another attempt must go on from, held text included."""
+        """Returns the parts that another attempt must go on from, text that is held included."""
         parts = [part for draft in self._drafts.values() for part in draft.parts.parts()]
         held = [draft.stops.held for draft in self._drafts.values() if draft.stops]
         return parts + [Text(text) for text in held if text]
 
-    def begin_attempt(self, context: int | None = None) -> int:
+    @property
+    def can_start_over(self) -> bool:
+        """Another engine can answer from the beginning while the client has seen no answer."""
+        return not self.is_watched or not any(draft.parts.text for draft in self._drafts.values())
+
+    @property
+    def held_tokens(self) -> int:
+        """The tokens of tool calls that the client has not been given yet."""
+        return sum(draft.parts.held_tokens for draft in self._drafts.values())
+
+    def begin_attempt(self, context: int | None = None, starts_over: bool = False) -> int:
         """Starts counting anew, for a backend with that context. Returns the tokens left."""
-        self._earlier_tokens, self._prompt_tokens = self.tokens, self.prompt_tokens
+        is_void = not self.written() or (starts_over and not self.is_watched)
+        self.has_lost_work |= bool(self.tokens and (is_void or starts_over or self.held_tokens))
+        self._prompt_tokens = self.prompt_tokens
+        self._earlier_tokens = 0 if is_void else max(self.tokens - self.held_tokens, 0)
         self._usage, self._context = None, context
-        if not self.written():
-            self._earlier_tokens = 0
+        self._resent_tokens = 0 if starts_over else self._earlier_tokens
+        if is_void:
             self._drafts.clear()
         for draft in self._drafts.values():
-            draft.chunks, draft.reported, draft.earlier_characters = 0, 0, draft.parts.size
-            held, draft.finish_reason = draft.stops.held if draft.stops else "", None
-            if stops := self._new_filter():  # a chat that was flattened has gained some
+            draft.parts.begin_attempt(thinks_afresh=starts_over)
+            draft.chunks, draft.reported, draft.finish_reason = 0, 0, None
+            held = draft.stops.held if draft.stops and not starts_over else ""
+            if stops := self._new_filter():  # A chat that was flattened has gained some.
                 draft.stops, stops.held = stops, held
-        left = self.generation.max_tokens - self._earlier_tokens
+        # Several choices share the count, but each has the whole length to itself.
+        left = self.generation.max_tokens - self._earlier_tokens // self.generation.choices
         self._most_chunks = _most_chunks(left)
         return left
 
     def assume_written(self) -> None:
         """The engine was left in the middle of work that it shows only at the end."""
-        self._is_unseen = True
+        self._is_charged_in_full = True
 
     def add(self, delta: Delta) -> bool:
         """Returns whether the engine has made progress."""
@@ -110,7 +130,7 @@ class Reply:
         if delta.usage:
             progress = self._note_usage(draft, delta) or progress
         if draft.finish_reason:  # past a stop string, waiting only for the usage report
-            self.overrun = bool(delta.text) and self.is_complete
+            self.must_disconnect = bool(delta.text) and self.has_ended
             delta.text, delta.extra, delta.logprobs = "", None, None
         else:
             self._cut_at_stop(draft, delta)
@@ -118,7 +138,7 @@ class Reply:
             self._allowance -= len(orjson.dumps(delta.extra))
         if delta.logprobs:
             self._allowance -= len(orjson.dumps(delta.logprobs)) // _LOGPROBS_DISCOUNT
-        self.news = draft.parts.add(delta.text, delta.extra, delta.logprobs)
+        self.new_pieces = draft.parts.add(delta.text, delta.extra, delta.logprobs)
         return progress
 
     def _note_usage(self, draft: _Draft, delta: Delta) -> bool:
@@ -141,7 +161,7 @@ class Reply:
             delta.text = stops.feed(delta.text)
             if stops.stopped:
                 draft.finish_reason, draft.stop_string = "stop", stops.matched
-                self.overrun = not self.engine_stops and self.is_complete
+                self.must_disconnect = not self.engine_stops and self.has_ended
                 return
         if delta.finish_reason:
             draft.finish_reason = str(delta.finish_reason)
@@ -149,14 +169,21 @@ class Reply:
                 draft.stop_string = delta.stop_string
         elif draft.chunks > self._most_chunks:  # the engine pays no heed to max_tokens
             draft.finish_reason = "length"
-            self.overrun = self.is_complete
+            self.must_disconnect = self.has_ended
 
     def _new_draft(self, index: int) -> _Draft:
         if not 0 <= index < self.generation.choices:
             raise BackendError("sent a choice that was not asked for")
         options = self.generation.options
         one_call = bool(options.tools and not options.tools.parallel)
-        parts = Assembler(index, one_call, options.thinking.is_shown)
+        messages = self.generation.messages if options.offered_tools else None
+        parts = Assembler(
+            index,
+            one_call=one_call,
+            shows_reasoning=options.thinking.is_shown,
+            holds_calls=not self.is_watched,
+            taken_ids=[id_ for message in messages or () if (id_ := message.get("tool_call_id"))],
+        )
         self._drafts[index] = draft = _Draft(self._new_filter(), parts)
         return draft
 
@@ -167,25 +194,27 @@ class Reply:
 
     def finish(self, *, failed: bool = False) -> Finished:
         """Releases what was held back, and ends the parts unless they would then pass for whole."""
-        self.news = []
+        self.new_pieces = []
         for draft in self._drafts.values():
             if draft.stops and draft.stops.held:
-                self.news += draft.parts.add(draft.stops.flush(), None, None)
+                self.new_pieces += draft.parts.add(draft.stops.flush(), None, None)
                 if draft.stops.stopped:
                     draft.finish_reason, draft.stop_string = "stop", draft.stops.matched
             if not failed:
-                self.news += draft.parts.close()
+                is_cut_short = not draft.finish_reason or self._reason(draft) == "length"
+                self.new_pieces += draft.parts.close(is_cut_short)
         choices = [self._choice(index, draft) for index, draft in sorted(self._drafts.items())]
         return Finished(choices or [Choice(0, [], "stop")], self.usage())
 
     def _choice(self, index: int, draft: _Draft) -> Choice:
-        parts = draft.parts.parts()
-        if not (reason := _REASONS.get(draft.finish_reason)):  # it gave none, or a word of its own
-            has_calls = any(isinstance(part, ToolCall) for part in parts)
-            reason = "tool_calls" if has_calls else "stop"
-            if draft.finish_reason == UNSTATED and self.is_spent:
-                reason = "length"
+        parts, reason = draft.parts.parts(), self._reason(draft)
+        if reason in ("stop", "tool_calls"):  # Engines differ in which they say after calls.
+            reason = "tool_calls" if any(isinstance(part, ToolCall) for part in parts) else "stop"
         return Choice(index, parts, reason, draft.stop_string, draft.parts.logprobs or None)
+
+    def _reason(self, draft: _Draft) -> Reason:
+        is_out_of_tokens = draft.finish_reason == UNSTATED and self.is_at_max_tokens
+        return "length" if is_out_of_tokens else _REASONS.get(draft.finish_reason, "stop")
 
     def end_at_length(self) -> None:
         for draft in self._drafts.values():
@@ -196,15 +225,16 @@ class Reply:
         return any(_REASONS.get(draft.finish_reason) == "length" for draft in self._drafts.values())
 
     @property
-    def is_spent(self) -> bool:
-        return self.tokens >= self.generation.max_tokens * self.generation.choices > 0
+    def is_at_max_tokens(self) -> bool:
+        generated = self._earlier_tokens + self.attempt_tokens
+        return generated >= self.generation.max_tokens * self.generation.choices > 0
 
     @property
-    def is_complete(self) -> bool:
-        return len(self._drafts) == self.generation.choices and self.is_concluded
+    def has_ended(self) -> bool:
+        return len(self._drafts) == self.generation.choices and self.has_no_open_choice
 
     @property
-    def is_concluded(self) -> bool:
+    def has_no_open_choice(self) -> bool:
         """Every choice that was begun has ended. Some engines ignore `n` and make only one."""
         return bool(self._drafts) and all(draft.finish_reason for draft in self._drafts.values())
 
@@ -214,19 +244,26 @@ class Reply:
 
     @property
     def tokens(self) -> int:
+        """The tokens that the member is charged for, which leaves out work that was done twice."""
+        repeated = sum(draft.parts.repeated_tokens for draft in self._drafts.values())
+        return self._earlier_tokens + max(self.attempt_tokens - repeated, 0)
+
+    @property
+    def attempt_tokens(self) -> int:
+        """The tokens generated by the latest attempt."""
         generation = self.generation
-        if not (self._drafts or self._is_unseen) or generation.options.echo_only:
+        if not (self._drafts or self._is_charged_in_full) or generation.options.echo_only:
             return 0
         beams = max(generation.samplers.get("num_beams", 1), generation.n)
-        left = generation.max_tokens - self._earlier_tokens
-        most = left * generation.choices // generation.n * beams
-        if self._is_unseen:
+        most = generation.max_tokens * generation.choices // generation.n * beams
+        most -= self._earlier_tokens
+        if self._is_charged_in_full:
             return most
         reported = _count(self._usage, "completion_tokens")
         if self._is_usage_final and 0 < reported <= most:
-            return self._earlier_tokens + reported
+            return reported
         seen = sum(draft.tokens for draft in self._drafts.values())
-        return self._earlier_tokens + reply_charge(most, reported if reported >= seen else 0, seen)
+        return reply_charge(most, reported if reported >= seen else 0, seen)
 
     @property
     def prompt_tokens(self) -> int:
@@ -235,12 +272,16 @@ class Reply:
         prompts = self.generation.choices // self.generation.n
         reported = prompt_charge(reported, self._context, prompts)
         # A later attempt's prompt includes the reply so far.
-        return self._prompt_tokens or (reported and max(reported - self._earlier_tokens, 1))
+        return self._prompt_tokens or (reported and max(reported - self._resent_tokens, 1))
 
     def usage(self) -> Usage:
         usage = Usage(self.prompt_tokens or estimate_tokens(self.generation), self.tokens)
         if isinstance(reported := self._usage, dict):
             usage.details = {name: reported[name] for name in _DETAILS if reported.get(name)}
+            # DeepSeek and Moonshot have names of their own for this count.
+            hits = _count(reported, "prompt_cache_hit_tokens") or _count(reported, "cached_tokens")
+            if hits:
+                usage.details.setdefault("prompt_tokens_details", {"cached_tokens": hits})
         if usage.details:
             of_input, of_output = map(usage.details.get, _DETAILS)
             usage.cached = min(_count(of_input, "cached_tokens"), usage.input)

@@ -62,13 +62,14 @@ def sse_stream(chunks: Iterable[bytes]) -> Iterator[Any]:
                 continue
         if not unfinished:
             try:
-                yield orjson.loads(line[5:])
+                if isinstance(event := orjson.loads(line[5:]), dict | list):
+                    yield event
                 continue
             except orjson.JSONDecodeError:
                 pass
         if (data := line[5:].strip()) == b"[DONE]" and not unfinished:
             yield DONE
-        elif data:
+        elif data and (unfinished or data.startswith((b"{", b"["))):  # The rest are keep-alives.
             _gather(unfinished, data)
             if event := _if_whole(unfinished, data):
                 unfinished.clear()

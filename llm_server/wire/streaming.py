@@ -63,15 +63,17 @@ class StreamingConnection:
         may_sleep = pace.needs_only_end and not (answer.keeps_alive or self._is_encrypted)
         while not answer.is_whole:
             if may_sleep and pace.is_flowing:
-                yield from self._rest_rarely()
+                yield from self._read_rest_in_batches()
                 return
             is_behind = len(received) >= _READ_BYTES
-            received = self._receive() if is_behind or not pace.delay_read() else self._gathered()
+            received = (
+                self._receive() if is_behind or not pace.delay_read() else self._read_available()
+            )
             if not received:
                 return self._check_ending()
             yield answer.feed(received)
 
-    def _rest_rarely(self) -> Iterator[bytes]:
+    def _read_rest_in_batches(self) -> Iterator[bytes]:
         """The kernel wakes us only for many bytes, or when the engine closes the connection."""
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _RARE_BYTES)
         while not self.answer.is_whole:
@@ -97,7 +99,7 @@ class StreamingConnection:
             self._hub.wait(self._readable)
         return self._read()
 
-    def _gathered(self) -> bytes:
+    def _read_available(self) -> bytes:
         """Reads all that has come. TLS gives only one record to a read."""
         received = self._read()
         if self._is_encrypted:

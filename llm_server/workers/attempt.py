@@ -9,10 +9,12 @@ from llm_server.cluster.model import Model
 from llm_server.config.schema import Settings
 from llm_server.errors import BackendError, InvalidRequest
 from llm_server.events import Usage
-from llm_server.queue.ticket import AttemptStats
-from llm_server.workers.cancel_scope import CancelScope, Paused
+from llm_server.queue.ticket import AttemptStats, PauseCost
+from llm_server.workers.cancel_scope import CancelScope, Preemption
 
 _LOADING_SECONDS = 600
+_READING_MARGIN = 4  # An engine may have to read other prompts first.
+_SLOWEST_READING = 50  # Tokens a second. It stands in until the engine's speed has been measured.
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,7 @@ class Rejected:
     reason: InvalidRequest
     workaround: str | None = None  # the name of another form that this engine may take
     is_midway: bool = False  # whether this attempt had already written a token
+    refuses_to_continue: bool = False  # whether it refused to go on from an earlier attempt
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +62,7 @@ class Attempt(ABC):
         self.ended: float | None = None
         self.status: int | None = None  # of the engine's HTTP response
         self.result: AttemptResult | None = None  # It stays None if the request is cancelled.
-        self._loading_seconds = _LOADING_SECONDS * backend.may_have_to_load(model.name)
+        self._loading_seconds = _LOADING_SECONDS * backend.may_have_to_load(model.pool)
 
     @property
     def tokens(self) -> int:
@@ -69,15 +72,19 @@ class Attempt(ABC):
     def seconds(self) -> float:
         return (self.ended or time.monotonic()) - self.began
 
+    def pause_cost(self) -> PauseCost:
+        return "refused"
+
     def can_pause(self) -> bool:
-        return False
+        return self.pause_cost() != "refused"
 
     def run(self, settings: Settings, scope: CancelScope) -> AttemptResult:
         """Raises only what must end the request, such as its cancellation."""
-        timeout = settings.first_token_timeout + self._loading_seconds
+        speed = self.backend.stats.prompt_tokens_per_second / _READING_MARGIN or _SLOWEST_READING
+        timeout = settings.first_token_timeout + self._loading_seconds + self.prompt_tokens // speed
         try:
             self.result = self._call_engine(timeout, settings, scope)
-        except Paused:
+        except Preemption:
             self.result = Preempted()
         except InvalidRequest as reason:
             self.status, self.result = 400, self._rejected(reason.with_traceback(None))

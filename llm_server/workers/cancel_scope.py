@@ -14,7 +14,7 @@ class Interrupted(BaseException):
     """This is thrown into a worker. It is no Exception, so that no library catches it."""
 
 
-class Paused(Interrupted):
+class Preemption(Interrupted):
     """The reply is to make way for another, and go on later."""
 
 
@@ -51,7 +51,7 @@ class CancelScope:
     def _pause(self, may_pause: Callable[[], bool]) -> None:
         if (worker := self._waiting) is not None and may_pause():
             self._waiting = None
-            worker.throw(Paused())
+            worker.throw(Preemption())
 
     def check_deadline(self, now: float) -> None:
         if now > self.deadline:

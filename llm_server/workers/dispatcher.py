@@ -11,7 +11,6 @@ import gevent
 from gevent.event import Event
 
 from llm_server.accounts.caller import Caller
-from llm_server.accounts.limits import holder_of
 from llm_server.accounts.quotas import Quotas
 from llm_server.cluster.backend import Backend
 from llm_server.database.usage import day_of
@@ -44,9 +43,10 @@ class Claim:
     job: Job
     ticket: Ticket
     candidates: Callable[[], Capacity]  # the backends that it could use right now
-    holds_on: Callable[[], bool]  # whether to keep its place while it has no backend
+    expects_recovery: Callable[[], bool]  # whether to keep its place while it has no backend
     decided: Event = field(default_factory=Event)  # it has a slot, or no backend is left for it
     moved: bool = False  # its backends or its cost have changed, and Redis may not know yet
+    is_pausable: bool = False
     backend: Backend | None = None
     attempt: Attempt | None = None
 
@@ -95,10 +95,10 @@ class Dispatcher:
         result = None
         if self.connected.is_set():
             with contextlib.suppress(QueueUnavailable):
-                result = self.queue.check(key, holder_of(caller), limits, day_of(time.time()))
+                result = self.queue.check(key, limits.holder, limits, day_of(time.time()))
                 if result and result.name == "unseeded":
                     self._quotas.seed(key)
-                    result = self.queue.check(key, holder_of(caller), limits, day_of(time.time()))
+                    result = self.queue.check(key, limits.holder, limits, day_of(time.time()))
         return result if result and result.name not in ("unseeded", "recounting") else None
 
     def wait(self, claim: Claim, since: float, seconds: float | None) -> bool:
@@ -123,7 +123,7 @@ class Dispatcher:
 
     def _restore(self, claim: Claim) -> None:
         if claim.ticket.id in self.claims:
-            self.tell(self.queue.restore, [claim.ticket])
+            self.call_if_connected(self.queue.restore, [claim.ticket])
 
     def update_places(self, claims: list[Claim]) -> None:
         for claim in claims:
@@ -164,16 +164,16 @@ class Dispatcher:
         if self.claims.pop(ticket_id, None) is None:
             return
         self.unreleased[ticket_id] = release
-        if self.tell(self.queue.release, ticket_id, release):
+        if self.call_if_connected(self.queue.release, ticket_id, release):
             self.unreleased.pop(ticket_id, None)
 
     def schedule(self, preempt_after: float) -> None:
         """Timeouts and preemptions fall due without any event, so waiting processes poll for
         them."""
         if any(not claim.decided.is_set() for claim in self.claims.values()):
-            self.tell(self.queue.schedule, preempt_after)
+            self.call_if_connected(self.queue.schedule, preempt_after)
 
-    def tell(self, call: Callable[P, None], *args: P.args, **kwargs: P.kwargs) -> bool:
+    def call_if_connected(self, call: Callable[P, None], *args: P.args, **kwargs: P.kwargs) -> bool:
         """Calls a method of the queue unless Redis is away, and returns whether that worked."""
         if not self.connected.is_set():
             return False

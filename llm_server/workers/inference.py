@@ -1,17 +1,17 @@
 """The one path of every task: prepare, wait for a slot, run, retry, finish."""
 
 from llm_server.cluster.model import Model
-from llm_server.errors import Aborted, Cancelled, ServerError
+from llm_server.errors import Aborted, Cancelled, GenerationFailed, ServerError
 from llm_server.events import Failed, Usage
 from llm_server.queue.ticket import Release, cost_of
 from llm_server.workers import retry_policy
-from llm_server.workers.attempt import Attempt, BackendFailed, Completed
+from llm_server.workers.attempt import AttemptResult, BackendFailed, Completed
 from llm_server.workers.context import WorkerContext
 from llm_server.workers.dispatcher import Claim
 from llm_server.workers.job import Job, JobState, as_server_error
 from llm_server.workers.preparation import Plan
 from llm_server.workers.queueing import Queueing
-from llm_server.workers.retry_policy import Finish, GiveUp, Move, RetryHere, Wait
+from llm_server.workers.retry_policy import Finish, GiveUp, MakeWay, Move, RetryHere
 from llm_server.workers.runners import TaskRunner
 from llm_server.workers.selector import BackendSelector
 
@@ -47,15 +47,15 @@ class InferenceWorker:
         selector = BackendSelector(self._context, self._job, self._runner, self._model, plan)
         claim = self._queueing.wait_for_slot(selector)
         while True:
-            attempt = self._attempt(claim, selector)
-            if attempt is None or attempt.result is None:  # A paid backend has no budget left.
+            if (result := self._attempt(claim, selector)) is None:  # Its paid budget is spent.
                 selector.exclude({claim.ticket.backend})
                 claim = self._queueing.wait_for_slot(selector)
                 continue
-            if isinstance(result := attempt.result, Completed):
+            if isinstance(result, Completed):
                 return
-            selector.learn_from(attempt.backend, result)
-            history = selector.history(attempt.backend, self._queueing.has_queued)
+            backend = self._job.attempts[-1].backend
+            selector.learn_from(backend, result)
+            history = selector.history(backend, self._queueing.has_waited)
             match retry_policy.decide(history, result):
                 case Finish():
                     return
@@ -66,7 +66,7 @@ class InferenceWorker:
                     selector.exclude(excluded)
                     if isinstance(result, BackendFailed):
                         self._context.metrics.count_failover(self._job.model)
-                case Wait():
+                case MakeWay():
                     self._queueing.make_way(self._runner.cost_so_far(plan))
                     self._context.metrics.count_pause(self._job.model)
                 case GiveUp(error):
@@ -74,7 +74,7 @@ class InferenceWorker:
                     raise error
             claim = self._queueing.wait_for_slot(selector)
 
-    def _attempt(self, claim: Claim, selector: BackendSelector) -> Attempt | None:
+    def _attempt(self, claim: Claim, selector: BackendSelector) -> AttemptResult | None:
         job, context, backend, plan = self._job, self._context, claim.backend, selector.plan
         assert backend, "the claim has its slot"
         # Near the file limit, a request that has a slot may still have to wait for a descriptor.
@@ -90,21 +90,20 @@ class InferenceWorker:
                 attempt = self._runner.new_attempt(backend, selector.model, plan, limit)
                 claim.attempt = attempt
                 job.attempts.append(attempt)
-                attempt.run(context.config.settings, job.scope)
-                return attempt
+                return attempt.run(context.config.settings, job.scope)
         finally:
             context.descriptors.release()
 
     def _finish(self, error: ServerError | None) -> None:
         job, context = self._job, self._context
         failure = None if isinstance(error, Aborted) else error
-        result = self._runner.result(failed=failure is not None)
+        result = self._runner.result(failure)
         usage, release = result.usage, Release()
         if is_charged := _is_charged(job, error):
             tokens, stats = usage.input + usage.output, job.attempts[-1].stats(usage)
             release = Release(cost_of(usage.input, usage.output), tokens, stats)
             seconds = sum(attempt.seconds for attempt in job.attempts)
-            context.dispatcher.note_throughput(job.model, seconds, usage.output)
+            context.dispatcher.note_throughput(self._model.pool, seconds, usage.output)
         if job.caller.account:
             context.quotas.charge(job.id, job.caller.account, release.tokens)
         self._release = release
@@ -112,7 +111,7 @@ class InferenceWorker:
         # This comes before the last event, so that the client's next request finds its place free.
         self._queueing.release(release)
         self._hide_others_cache(usage)
-        last_pieces = job.reply.news if job.reply and job.heartbeat else ()
+        last_pieces = job.reply.new_pieces if job.reply and job.keep_alive_seconds else ()
         job.mailbox.close(*last_pieces, Failed(failure) if failure else result)
 
     def _hide_others_cache(self, usage: Usage) -> None:
@@ -139,5 +138,7 @@ def _is_charged(job: Job, error: ServerError | None) -> bool:
     """A request is charged once an engine has worked on it, unless that came to nothing."""
     if not job.attempts:
         return False
+    if job.reply and not job.reply.is_watched and isinstance(error, GenerationFailed):
+        return job.reply.generation.uses_beams and job.reply.tokens > 0  # Its client got nothing.
     was_left_running = isinstance(error, Cancelled) and job.attempts[-1].result is None
     return not error or was_left_running or job.usage_so_far() is not None

@@ -56,8 +56,9 @@ class Job:
     task: Task = field(default_factory=Generation)
     model: str = ""  # set once it is known to be one of ours
     genkey: str = ""  # by which its own client may check on it or abort it
-    heartbeat: float | None = None  # seconds between keep-alives; None for a blocking reply
-    on_state: "Callable[[Job], None] | None" = None  # The worker calls it at each change of state.
+    keep_alive_seconds: float | None = None  # It is None unless the reply is streamed.
+    # The worker calls this at each change of state. It may replace `task` with a trimmed one.
+    on_state: "Callable[[Job], None] | None" = None
 
     # The worker writes these.
     state: JobState = JobState.PREPARING
@@ -95,7 +96,7 @@ class Job:
 
     def tick(self, now: float) -> None:
         self.scope.check_deadline(now)
-        if self.heartbeat and self.mailbox.quiet_for(now) >= self.heartbeat:
+        if self.keep_alive_seconds and self.mailbox.quiet_for(now) >= self.keep_alive_seconds:
             position, wait = self.place.position, max(self.place.expected_start - now, 0)
             self.mailbox.put([Queued(position, wait) if position else Working()])
 

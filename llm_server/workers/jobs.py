@@ -101,7 +101,9 @@ class Jobs:
     def tick(self) -> None:
         now = time.monotonic()
         for job in self._by_id.values():
-            if job.heartbeat or job.attempts:  # a blocking request that waits needs nothing
+            if (
+                job.keep_alive_seconds or job.attempts
+            ):  # a blocking request that waits needs nothing
                 job.tick(now)
 
     def note_progress(self) -> None:

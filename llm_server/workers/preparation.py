@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from llm_server.accounts.caller import Caller
-from llm_server.accounts.limits import holder_of, limits_of, too_many_at_once
+from llm_server.accounts.limits import limits_of, too_many_at_once
 from llm_server.cluster.capabilities import Requirements
 from llm_server.cluster.model import Model
 from llm_server.cluster.tokenizer import Tokenizer
@@ -17,7 +17,7 @@ from llm_server.generation import Generation
 from llm_server.resources.byte_budget import add_to
 from llm_server.tasks import Batch, Rerank, Task
 from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, cut_to, estimate_tokens, fitted, tokens_in
-from llm_server.text.prompts import with_system_text
+from llm_server.text.prompts import with_system_text, without_tool_images
 from llm_server.workers.job import Job
 from llm_server.workers.moderator import Moderator
 
@@ -84,9 +84,10 @@ class Preparer:
     def _counted(self, caller: Caller, settings: Settings) -> Iterator[None]:
         """The queue has not counted this request yet, so one client could otherwise keep any
         number of calls to the tokenizer and the moderation service going."""
-        holder, limits = holder_of(caller), limits_of(caller, settings)
+        limits = limits_of(caller, settings)
+        holder = limits.holder
         if 0 < limits.held <= self._in_progress[holder]:
-            raise too_many_at_once(limits.held, retry_after=1, caller=caller)
+            raise too_many_at_once(limits, retry_after=1, caller=caller)
         self._in_progress[holder] += 1
         try:
             yield
@@ -99,14 +100,21 @@ class Preparer:
         usual = DEFAULT_REPLY_TOKENS if asked.messages is None else settings.max_new_tokens
         length = min(asked.max_tokens or usual, settings.max_new_tokens)
         generation = asked.copy()
-        generation.model, generation.max_tokens = model.name, job.caller.within_length(length)
+        generation.model, generation.max_tokens = model.pool, job.caller.within_length(length)
         generation.samplers = preset.defaults.values | asked.samplers | preset.forced.values
         if "grammar" in generation.samplers and asked.options.output:
             if "grammar" in preset.forced.values or "grammar" in asked.samplers:
                 message = "A reply can follow a grammar or another output format, but not both."
                 raise InvalidRequest(message, field="grammar")
             del generation.samplers["grammar"]  # the request's format beats the model's default
-        model.check(generation.features())
+        if generation.messages is not None:
+            generation.options = preset.defaults.fill_in(generation.options)
+            generation.options = preset.forced.impose_on(generation.options)
+        features = generation.features()
+        if "images" in features and not model.regular.able(frozenset({"images"})):
+            generation = without_tool_images(generation)
+            features = generation.features()
+        model.check(features)
         if self._moderator.applies(job.caller, generation, settings):
             generation = self._moderator.moderate(generation, settings)
         if preset.system_prompt:

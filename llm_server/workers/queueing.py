@@ -5,7 +5,7 @@ from functools import partial
 
 import gevent
 
-from llm_server.accounts.limits import holder_of, limits_of, refusal
+from llm_server.accounts.limits import limits_of, refusal
 from llm_server.errors import Unavailable
 from llm_server.queue.ticket import Capacity, Release, Ticket
 from llm_server.workers.context import WorkerContext
@@ -19,17 +19,17 @@ _MAX_PASS_SECONDS = 30
 
 class Queueing:
     def __init__(self, context: WorkerContext, job: Job, runner: TaskRunner) -> None:
-        self.has_queued = False  # whether the request has ever had to wait
+        self.has_waited = False  # whether the request has ever had to wait
         self._context = context
         self._job = job
         self._runner = runner
         self._tickets: list[Ticket] = []
-        self._paid = 0  # what its fair share has been charged already, at its pauses
-        self._spent: int | None = None  # its cost so far, while it is making way
+        self._cost_charged = 0  # to its fair share, at earlier pauses
+        self._cost_at_pause: int | None = None  # It is set while the request makes way.
 
     def make_way(self, spent: int) -> None:
         """Sends the next ticket behind those that wait. `spent` is the request's cost so far."""
-        self._spent = spent
+        self._cost_at_pause = spent
 
     def wait_for_slot(self, selector: BackendSelector) -> Claim:
         self._job.enter(JobState.PAUSED if self._job.attempts else JobState.QUEUED)
@@ -49,13 +49,13 @@ class Queueing:
     def _wait_for_slot(self, selector: BackendSelector) -> Claim:
         job, context = self._job, self._context
         # A request that we have stopped in the middle never times out.
-        timeout = None if self._spent else context.config.settings.queue_timeout
+        timeout = None if self._cost_at_pause else context.config.settings.queue_timeout
         while (candidates := selector.candidates()) or (
-            self._tickets and selector.awaits_a_return()
+            self._tickets and selector.expects_recovery()
         ):
             claim = self._admit(self._new_ticket(selector), selector, candidates)
             must_wait = not claim.decided.is_set()
-            self.has_queued |= must_wait
+            self.has_waited |= must_wait
             if not context.dispatcher.wait(claim, selector.waiting_since, timeout):
                 raise Unavailable(
                     f"No slot came free within {timeout:g} s. The server is busy.",
@@ -64,15 +64,15 @@ class Queueing:
                 )
             # The backend may have failed, or been drained or removed, since the ticket named it.
             claim.backend = backend = context.cluster.backends.get(claim.ticket.backend)
-            is_fresh = backend and backend.is_working and not must_wait
-            if backend and (is_fresh or backend.id in dict(selector.candidates())):
+            was_granted_at_once = backend and backend.is_working and not must_wait
+            if backend and (was_granted_at_once or backend.id in dict(selector.candidates())):
                 return claim
         raise selector.no_backend_error()
 
     def release(self, release: Release) -> None:
         """An earlier ticket is still held if the one to replace it was never admitted."""
-        if self._paid:
-            release = release._replace(cost=max(release.cost - self._paid, 0))
+        if self._cost_charged:
+            release = release._replace(cost=max(release.cost - self._cost_charged, 0))
         for ticket in self._tickets:
             self._context.dispatcher.release(ticket.id, release)
 
@@ -80,8 +80,10 @@ class Queueing:
         job, dispatcher = self._job, self._context.dispatcher
         ticket.aim_at(candidates)
         limits = limits_of(job.caller, self._context.config.settings)
+        ticket.holder = limits.holder
         limits.reserve = selector.plan.max_charge
-        claim = Claim(job, ticket, selector.candidates, selector.awaits_a_return)
+        claim = Claim(job, ticket, selector.candidates, selector.expects_recovery)
+        claim.is_pausable = ticket.pause_cost != "refused"
         self._tickets.append(ticket)
         result = dispatcher.admit(claim, limits)
         if not result.arrival:
@@ -102,7 +104,6 @@ class Queueing:
             model=plan.task.model,
             priority=caller.priority,
             client=caller.client,
-            holder=holder_of(caller),
             key=caller.account,
             user=f"user {caller.user}" if caller.key and caller.key.user_header else "",
             cost=plan.prompt_tokens,
@@ -112,9 +113,9 @@ class Queueing:
             max_pass_seconds=min(
                 self._context.config.settings.queue_timeout / 3, _MAX_PASS_SECONDS
             ),
-            paused=self._spent is not None,
-            spent=max((self._spent or 0) - self._paid, 0),
+            paused=self._cost_at_pause is not None,
+            spent=max((self._cost_at_pause or 0) - self._cost_charged, 0),
         )
-        self._paid, self._spent = self._paid + ticket.spent, None
+        self._cost_charged, self._cost_at_pause = self._cost_charged + ticket.spent, None
         self._runner.describe(ticket, plan, selector.model)
         return ticket

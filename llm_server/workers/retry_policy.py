@@ -2,7 +2,8 @@
 
 When an engine dies in the middle of a reply, its attempt ends in `BackendFailed`. The decision is
 then `Move`: the request goes to the front of the queue without that backend, and the next attempt
-asks another engine to go on from the text so far.
+asks another engine to go on from the reply so far, or to start over if the client has seen no
+answer yet. If no other engine can do either, or three have crashed on it, the decision is `GiveUp`.
 """
 
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from llm_server.cluster.capabilities import Trust
+from llm_server.cluster.model import RESTART_SECONDS
 from llm_server.errors import (
     BackendError,
     ContextTooLong,
@@ -21,7 +23,7 @@ from llm_server.features import Unsupported
 from llm_server.generation import Generation
 from llm_server.tasks import Task
 from llm_server.text.fitting import DEFAULT_REPLY_TOKENS, shortened
-from llm_server.text.prompts import flattened
+from llm_server.text.prompts import flattened, without_tool_images
 from llm_server.wire.failures import ConnectError, NoChatTemplate, ReplyTooLong, SharedContextFull
 from llm_server.workers.attempt import BackendFailed, OutOfContext, Preempted, Rejected, Setback
 
@@ -43,7 +45,7 @@ class History(NamedTuple):
     can_stay: bool = True  # whether the same backend could go on with it
     failures: Sequence[BackendError] = ()  # of all attempts, this one included
     has_output: bool = False
-    has_queued: bool = False
+    has_waited: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Wait:
+class MakeWay:
     """The request goes behind those that it has made way for."""
 
 
@@ -75,13 +77,13 @@ class GiveUp:
     error: ServerError
 
 
-Decision = Finish | RetryHere | Move | Wait | GiveUp
+Decision = Finish | RetryHere | Move | MakeWay | GiveUp
 
 
 def decide(history: History, result: Setback) -> Decision:
     match result:
         case Preempted():
-            return Wait()
+            return MakeWay()
         case OutOfContext():
             return _move_to_better(history, ContextTooLong("")) or Finish()
         case BackendFailed(error):
@@ -90,13 +92,17 @@ def decide(history: History, result: Setback) -> Decision:
             return _give_up(history, reason)
         case Rejected(workaround=str()):
             return RetryHere(history.task)
+        case Rejected(reason, refuses_to_continue=True):
+            return _after_refusal_to_continue(history, reason)
         case Rejected(reason):
             return _move_to_better(history, reason) or _change_request(history, reason)
 
 
 def generation_failed(failures: Sequence[BackendError], has_output: bool) -> GenerationFailed:
     what = "The reply was cut off" if has_output else "The generation failed"
-    retry_after = min((error.retry_after for error in failures if error.retry_after), default=1)
+    has_died = not failures[-1].status  # An engine that answers with an error is still there.
+    told = (error.retry_after for error in failures if error.retry_after)
+    retry_after = min(told, default=RESTART_SECONDS if has_died else 1)
     return GenerationFailed(f"{what}: the backend {failures[-1]}.", retry_after=retry_after)
 
 
@@ -107,12 +113,25 @@ def _after_failure(history: History, error: BackendError) -> Decision:
         count = sum(isinstance(failure, SharedContextFull) for failure in failures)
         if count <= MAX_FULL_CONTEXTS:
             return Move()
-    if history.has_queued and isinstance(error, ConnectError) and len(failures) == 1:
+    if history.has_waited and isinstance(error, ConnectError) and len(failures) == 1:
         return Move()  # It has waited its turn, so it may also wait for this engine's return.
-    crashes = sum(not (error.status or isinstance(error, ConnectError)) for error in failures)
+    crashes = sum(map(_broke_off_or_hung, failures))
     if crashes < MAX_CRASHES and any(other.is_working for other in history.others):
         return Move(frozenset({history.backend.id}))
     return GiveUp(generation_failed(failures, history.has_output))
+
+
+def _broke_off_or_hung(error: BackendError) -> bool:
+    return not (error.status or isinstance(error, ConnectError))
+
+
+def _after_refusal_to_continue(history: History, reason: InvalidRequest) -> Decision:
+    """Some templates cannot go on from a last message, but another engine's may."""
+    if history.can_stay:
+        return RetryHere(history.task)
+    if any(other.is_working for other in history.others):
+        return Move(frozenset({history.backend.id}))
+    return _give_up(history, reason)
 
 
 def _move_to_better(history: History, reason: InvalidRequest) -> Move | None:
@@ -142,6 +161,8 @@ def _change_request(history: History, reason: InvalidRequest) -> Decision:
             return RetryHere(flattened(task))
         except Unsupported as unsupported:
             return _move_to_better(history, unsupported) or GiveUp(unsupported.with_traceback(None))
+    if isinstance(reason, Unsupported) and (plain := without_tool_images(task)) != task:
+        return RetryHere(plain)
     if isinstance(reason, ContextTooLong) and not history.has_output:
         # Where the context is unknown, the room that we left for the reply may be the cause.
         may_be_reply = isinstance(reason, ReplyTooLong) or not history.backend.context

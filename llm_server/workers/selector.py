@@ -84,7 +84,7 @@ class BackendSelector:
     def exclude(self, backend_ids: Iterable[str]) -> None:
         self._excluded.update(backend_ids)
 
-    def awaits_a_return(self) -> bool:
+    def expects_recovery(self) -> bool:
         """Tells whether a backend that could serve the request went down only a moment ago."""
         since = time.monotonic() - 1 - _OUTAGE_PROBES * self._context.config.settings.probe_interval
         down = (backend for backend in self._suited() if backend.problem and not backend.drained)
@@ -97,7 +97,7 @@ class BackendSelector:
         self.model.check(self.plan.requirements.features)  # A backend may have lost a feature.
         return self.model.unavailable(self._requirements())
 
-    def history(self, backend: Backend, has_queued: bool) -> History:
+    def history(self, backend: Backend, has_waited: bool) -> History:
         model = self.model
 
         def candidate(backend: Backend) -> Candidate:
@@ -111,7 +111,7 @@ class BackendSelector:
             can_stay=self._runner.can_go_on(backend),
             failures=[error for _, error in self._failures],
             has_output=bool(self._job.reply and self._job.reply.first_token),
-            has_queued=has_queued,
+            has_waited=has_waited,
         )
 
     def learn_from(self, backend: Backend, result: Setback) -> None:
@@ -129,18 +129,22 @@ class BackendSelector:
         size = model.capabilities_of(backend).context
         if isinstance(error, SharedContextFull) and size:
             log.info("The slots of %s share a context of %d tokens.", backend.label, size)
-            dispatcher.tell(dispatcher.queue.report_shared_context, backend.id, model.name, size)
+            dispatcher.call_if_connected(
+                dispatcher.queue.report_shared_context, backend.id, model.pool, size
+            )
             return
         backend.note_failure(error)
         # With no other backend to fail on, a request cannot be shown to be the cause.
         is_sole_choice = len(model.suited(self._requirements())) == 1 < len(model.backends)
-        is_unproven = is_sole_choice and _may_be_requests_fault(error) and not error.retry_after
-        dispatcher.tell(
+        may_be_clients_fault = (
+            is_sole_choice and _may_be_requests_fault(error) and not error.retry_after
+        )
+        dispatcher.call_if_connected(
             dispatcher.queue.report_health,
             backend.id,
             "hung" if isinstance(error, ReadTimeout) else "failed",
             error.retry_after or 0,
-            suspect=self._job.caller.client if is_unproven else "",
+            suspect=self._job.caller.client if may_be_clients_fault else "",
         )
         self._context.cluster.update()
 
@@ -152,7 +156,9 @@ class BackendSelector:
             log.warning("A request failed on %d backends, and is taken to be the cause.", count)
             for backend in backends:
                 backend.is_circuit_open = False
-                dispatcher.tell(dispatcher.queue.report_health, backend.id, "blameless")
+                dispatcher.call_if_connected(
+                    dispatcher.queue.report_health, backend.id, "blameless"
+                )
 
     def _requirements(self) -> Requirements:
         planned, tokens = self.plan.requirements, self._job.reply_tokens

@@ -62,6 +62,19 @@ def test_a_reply_that_breaks_off_says_so(page, engine):
     expect(page.locator("#reply")).to_contain_text("w0")
 
 
+def test_the_try_it_box_shows_reasoning_folded(page, engine):
+    engine.reply({"reasoning_content": "Let me <b>see</b>."}, "Noon.", when="ferry")
+    page.goto("/")
+
+    send(page, "ferry")
+
+    expect(page.locator("#reply")).to_have_text("Noon.")
+    expect(page.locator("#thoughts")).to_be_hidden()
+    page.get_by_text("Reasoning", exact=True).click()
+    expect(page.locator("#thoughts")).to_be_visible()
+    expect(page.locator("#thoughts")).to_have_text("Let me <b>see</b>.")
+
+
 def test_the_try_it_box_works_with_streaming_turned_off(page, server, engine, cleanup):
     def set_streaming(enabled):
         server.edit_config(enable_streaming=enabled)

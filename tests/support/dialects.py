@@ -1,4 +1,4 @@
-"""One way to chat in the Anthropic, Responses and Ollama dialects.
+"""One way to chat in every dialect that has chats.
 
 Its readers are strict: each stream that a test reads is held to what the real clients need.
 """
@@ -13,7 +13,8 @@ from tests.support.clients import caller_headers
 from tests.support.ports import HOST
 
 PATHS = {"anthropic": "/v1/messages", "responses": "/v1/responses", "ollama": "/api/chat"}
-DIALECTS = tuple(PATHS)
+DIALECTS = tuple(PATHS)  # those that are translated
+PATHS["chat"] = "/v1/chat/completions"
 WAYS = (*DIALECTS, *(f"{dialect}-stream" for dialect in DIALECTS))
 STREAMS = WAYS[len(DIALECTS) :]
 
@@ -25,6 +26,7 @@ TOOLS = {
     ],
     "responses": [{"type": "function", **TIMETABLE}],
     "ollama": [{"type": "function", "function": TIMETABLE}],
+    "chat": [{"type": "function", "function": TIMETABLE}],
 }
 
 
@@ -73,11 +75,14 @@ def start(server, way, messages="Hello", *, max_tokens=20, stop=None, system=Non
     elif dialect == "responses":
         body = {"input": messages, "instructions": system, "stop": stop}
         body["max_output_tokens"] = max_tokens
+    elif dialect == "chat":
+        body = {"messages": messages, "max_tokens": max_tokens, "stop": stop}
+        body["stream_options"] = {"include_usage": True}
     else:
         opening = [{"role": "system", "content": system}] if system else []
         options = {"num_predict": max_tokens, "stop": stop} | fields.pop("options", {})
         body = {"messages": opening + messages, "options": options}
-    body |= {"stream": way in STREAMS} | fields
+    body |= {"stream": way != dialect} | fields
     return Exchange(server, dialect, PATHS[dialect], body, headers)
 
 
@@ -127,6 +132,9 @@ class Exchange:
             kind = response.headers.get_content_type()
             if kind == "application/json":
                 yield json.loads(response.read())
+            elif self._dialect == "chat":
+                data = (line[6:] for line in response if line.startswith(b"data: "))
+                yield from (json.loads(text) for text in data if text.startswith(b"{"))
             else:
                 yield from {"text/event-stream": _events, "application/x-ndjson": _lines}[kind](
                     response
@@ -207,7 +215,7 @@ def _join_responses(events):
                 len(done),
                 item["id"],
             )
-        if kind.endswith(".delta"):
+        if kind.endswith(".delta") and "summary" not in kind:
             grown += event["delta"]
         elif kind == "response.output_item.done":
             assert _substance(event["item"]) == (grown or "{}")
@@ -273,7 +281,35 @@ def _read_ollama(whole, answer):
         answer.usage = whole["prompt_eval_count"], whole["eval_count"]
 
 
+def _join_chat(chunks):
+    message, whole = {"role": "assistant", "content": ""}, {"choices": [{"finish_reason": None}]}
+    for chunk in chunks:
+        whole |= {name: chunk[name] for name in ("usage", "error") if chunk.get(name)}
+        for choice in chunk.get("choices", ()):
+            whole["choices"][0]["finish_reason"] = choice["finish_reason"]
+            for name, more in choice["delta"].items():
+                if name != "role":
+                    message[name] = message[name] + more if name in message else more
+    whole["choices"][0]["message"] = message
+    return whole
+
+
+def _read_chat(whole, answer):
+    message = whole["choices"][0]["message"]
+    answer.turn, answer.text = [message], message["content"] or ""
+    answer.reasoning = message.get("reasoning", "")
+    assert message.get("reasoning_content", "") == answer.reasoning, "Clients know either name."
+    answer.calls = [
+        (call["id"], call["function"]["name"], json.loads(call["function"]["arguments"]))
+        for call in message.get("tool_calls", ())
+    ]
+    answer.ending = whole["choices"][0]["finish_reason"]
+    if usage := whole.get("usage"):
+        answer.usage = usage["prompt_tokens"], usage["completion_tokens"]
+
+
 _READERS = {
+    "chat": (_join_chat, _read_chat),
     "anthropic": (_join_anthropic, _read_anthropic),
     "responses": (_join_responses, _read_responses),
     "ollama": (_join_ollama, _read_ollama),

@@ -88,7 +88,7 @@ class Process:
 
     def replace(self, old, backends=None, **fields):
         """As after a failure or, with `paused`, a pause."""
-        kept = ("model", "priority", "key", "cost", "prompt", "reply", "pausable", "user")
+        kept = ("model", "priority", "key", "cost", "prompt", "reply", "pause_cost", "user")
         fields = {name: getattr(old, name) for name in kept} | fields
         new = self.ticket(old.client, backends or old.backends, replaces=old.id, **fields)
         new.request = old.request

@@ -1,6 +1,7 @@
 """The server under test, run the way an admin runs it."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -299,7 +300,8 @@ class Server:
         return sorted(set(parents) - set(parents.values()) - {self.pid})
 
     def _command(self, *args):
-        return [*forking.COMMAND, *map(str, args), "--config", self.config_path]
+        ours = [*itertools.takewhile(lambda word: word != "--", map(str, args))]
+        return [*forking.COMMAND, *ours, "--config", self.config_path, *args[len(ours) :]]
 
     def _forks(self, command, cwd=ROOT):
         return self._may_fork and cwd == ROOT and command[: len(forking.COMMAND)] == forking.COMMAND

@@ -115,20 +115,18 @@ def test_with_no_other_backend_the_partial_text_ends_in_a_clear_error(server, en
             assert (result.status, result.text) == (503, "")
 
     rows = server.rows(len(APIS))
-    assert {(row["outcome"], row["response"], row["response_tokens"]) for row in rows} == {
-        ("failed", words(3), 3)
-    }
+    assert [(row["outcome"], row["response"], row["response_tokens"]) for row in rows] == [
+        ("failed", words(3), 3) if api in STREAMING_APIS else ("failed", None, 0) for api in APIS
+    ], "A member is charged for what they received."
     server.wait_idle()
 
 
-def test_only_plain_text_is_continued(make_server, make_engine):
+def test_a_constrained_answer_that_was_shown_is_not_continued(make_server, make_engine):
     engines = [make_engine(), make_engine()]
     server = make_server(*engines)
-    call = {"tool_calls": [{"index": 0, "id": "1", "function": {"name": "f", "arguments": "{"}}]}
     for engine in engines:
         engine.fail(faults.Die(after=2))
-        engine.reply(call, call, call, when="tool")
-    requests = [{"n": 2}, {"response_format": {"type": "json_object"}}, {"prompt": "tool"}]
+    requests = [{"n": 2}, {"response_format": {"type": "json_object"}}]
 
     for request in requests:
         result = generate(server, "chat-stream", **request)

@@ -1,4 +1,4 @@
-"""`--model` with no GPU runs `transformers serve`, which does not tell its context size."""
+"""`--model` runs vLLM on a GPU, or else `transformers serve`, which does not tell its context."""
 
 import json
 import os
@@ -28,16 +28,24 @@ def launch(make_server, tmp_path, monkeypatch):
         venv / "bin/transformers": f"cd '{ROOT}' && "
         f"exec '{sys.executable}' -m tests.support.engine {options}",
     }
+    gpu = engine_venv("vllm")
+    programs |= {gpu / name: programs[venv / name] for name in ("installed", "bin/python")}
+    programs[gpu / "bin/vllm"] = f"echo $@ >'{tmp_path}/arguments'; " + programs[
+        venv / "bin/transformers"
+    ].replace('"openai"', '"vllm"')
     for path, script in programs.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"#!/bin/sh\n{script}\n")
         path.chmod(0o755)
 
-    def start(model_config, **config):
+    def start(model_config, has_gpu=False, flags=(), **config):
+        if has_gpu:
+            (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho GPU 0\n")
         (tmp_path / "config.json").write_text(json.dumps(model_config))
         env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-        return make_server(args=["--model", tmp_path], env=env, **config)
+        return make_server(args=["--model", tmp_path, *flags], env=env, **config)
 
+    start.arguments = tmp_path / "arguments"
     return start
 
 
@@ -54,6 +62,17 @@ def test_it_is_read_from_the_model_and_the_admins_own_wins(launch):
     assert result.body["results"][0]["prompt_tokens"] < 300
     server.edit_config(context_size=200)
     wait_until(lambda: context_of(server) == 200)
+
+
+def test_on_a_gpu_vllm_gets_flags_for_agents_and_the_admins_own_win(launch):
+    flags = ["--", "--max_model_len=4096", "--reasoning-parser", "deepseek_r1"]
+
+    server = launch({"model_type": "qwen3"}, has_gpu=True, flags=flags)
+
+    given = launch.arguments.read_text()
+    assert "--enable-auto-tool-choice --tool-call-parser hermes --max_model_len=4096" in given
+    assert ("auto --" in given, given.count("--reasoning-parser")) == (False, 1)
+    assert "Its flags are: --enable-prompt-tokens-details" in server.log()
 
 
 def test_a_model_that_does_not_say_is_served_with_a_warning(launch):

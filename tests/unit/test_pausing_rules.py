@@ -14,7 +14,7 @@ def process(real_redis):
 
 
 def add(process, client, slots=2, reply=300, prompt=0, **fields):
-    fields = {"pausable": True, "cost": prompt + 2 * reply} | fields
+    fields = {"pause_cost": "nothing", "cost": prompt + 2 * reply} | fields
     return process.add(client, [("gpu", slots)], prompt=prompt, reply=reply, **fields)
 
 
@@ -46,7 +46,7 @@ def test_a_paused_reply_makes_way_and_then_goes_on(process):
 
 
 def test_a_reply_that_is_not_pausable_is_passed_over(process):
-    add(process, "a", pausable=False)
+    add(process, "a", pause_cost="refused")
     newer = add(process, "b")
     add(process, "member", priority=100)
 
@@ -99,7 +99,7 @@ def test_a_client_with_two_more_replies_running_is_paused(process):
 
 
 def test_a_peers_reply_is_not_paused_while_it_is_young(process):
-    first = add(process, "first", slots=1, pausable=False)
+    first = add(process, "first", slots=1, pause_cost="refused")
     long = add(process, "peer", slots=1, reply=5000)
     add(process, "waiter", slots=1)
     process.wait(10)
@@ -122,7 +122,7 @@ def test_nothing_is_paused_for_one_who_waits_by_choice(process):
     pool = [("fast", 1), ("slow", 1)]
     process.measure("fast", 0.02)
     process.measure("slow", 0.2)
-    process.add("guest", pool, reply=300, pausable=True)
+    process.add("guest", pool, reply=300, pause_cost="nothing")
     member = process.add("member", pool, reply=300, priority=100)
 
     assert asked_after(process, 3, preempt_after=1) == []
@@ -131,7 +131,9 @@ def test_nothing_is_paused_for_one_who_waits_by_choice(process):
 
 def test_the_newest_are_called_back_when_slots_turn_out_fewer(process):
     process.queue.register_backends([Registration("gpu", 5, learns=True)])
-    tickets = [add(process, "a", pausable=number != 3) for number in range(5)]
+    tickets = [
+        add(process, "a", pause_cost="refused" if number == 3 else "nothing") for number in range(5)
+    ]
 
     process.queue.learn("gpu", 2, b"{}", None, surplus=3)
 

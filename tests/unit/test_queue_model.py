@@ -97,7 +97,7 @@ class World:
             prompt=choose((10, 3000)),
             reply=choose((10, 200)),
             max_pass_seconds=choose((1, 30)),
-            pausable=choose((True, False)),
+            pause_cost=choose(("nothing", "refused")),
             user=f"user {len(self.tickets) % 3}" if client in WITH_USERS else "",
         )
         held = sum(other.holder == client for other in self.tickets)
@@ -342,7 +342,7 @@ class World:
             self.seen["let a worse priority by" if lost else "patient"] += 1
 
     def check_pause(self, ticket, only_unstarted):
-        assert ticket.pausable and ticket.backend and ticket.id not in self.asked
+        assert ticket.pause_cost != "refused" and ticket.backend and ticket.id not in self.asked
         self.asked.add(ticket.id)
         backend = self.backends[ticket.backend[0]]
         if only_unstarted:

@@ -53,7 +53,7 @@ class Reader:
         return result
 
     def _read(self):
-        for event in self.reply.news:
+        for event in self.reply.new_pieces:
             parts = self.parts[event.choice]
             if isinstance(event, PartDelta | Logprobs) and event.logprobs:
                 self.logprobs[event.choice] += event.logprobs["content"]
@@ -110,7 +110,7 @@ def test_each_choice_ends_at_its_own_first_stop_string(choices, stops, random):
 
     result = client.add(*interleaved(deltas, random)).finish()
 
-    assert client.reply.is_complete
+    assert client.reply.has_ended
     for choice, (text, _) in zip(result.choices, choices, strict=True):
         wanted, stopped = until_stop(text, stops)
         assert (choice.text, choice.reason) == (wanted, "stop" if stopped else "length")
@@ -135,7 +135,7 @@ def test_attempts_join_with_no_gap_or_repeat_and_are_counted_once(
             usage = {"prompt_tokens": prompt_tokens, "completion_tokens": count}
             made.append(token)
             client.add(Delta(token, usage=usage if reporting[number % len(reporting)] else None))
-        if reply.is_complete:
+        if reply.has_ended:
             break
     else:
         client.add(Delta("", finish_reason="length"))
@@ -185,11 +185,10 @@ def test_a_call_streams_as_soon_as_the_one_before_it_is_whole():
 
     client.add(call(0, arguments=":1}"))
 
-    assert [type(event) for event in client.reply.news] == [
-        PartDelta,
-        PartEnd,
+    assert [type(event) for event in client.reply.new_pieces] == [
         PartStart,
         PartDelta,
+        PartEnd,
     ]
 
 
@@ -204,11 +203,11 @@ def test_a_call_streams_as_soon_as_the_one_before_it_is_whole():
         ([call(0, "a", "f", "{"), call(0, "a", "f", "}")], [("f", "{}")]),
         ([call(0, "a", "f", "{"), call(0, "b", None, "}")], [("f", "{}")]),
         ([call(0, "a", "f", {"x": 1})], [("f", '{"x":1}')]),
-        ([call(0, "a", "f"), call(1, "b", "g")], [("f", ""), ("g", "")]),
+        ([call(0, "a", "f"), call(1, "b", "g")], [("f", "{}"), ("g", "{}")]),
     ],
 )
 def test_calls_are_told_apart_however_the_engine_marks_them(deltas, wanted):
-    calls = reader().add(*deltas).finish().choices[0].parts
+    calls = reader().add(*deltas, Delta("", finish_reason="tool_calls")).finish().choices[0].parts
 
     assert [(it.name, it.arguments) for it in calls] == wanted
     assert [it.number for it in calls] == list(range(len(wanted)))
@@ -237,7 +236,7 @@ def test_a_failed_reply_releases_its_text_and_leaves_its_part_open():
     reply = reader(stop=("ab",)).add(Delta("xa")).reply
 
     assert reply.finish(failed=True).choices[0].text == "xa"
-    assert reply.news == [PartDelta(0, Text(), "a")]
+    assert reply.new_pieces == [PartDelta(0, Text(), "a")]
 
 
 @pytest.mark.parametrize(

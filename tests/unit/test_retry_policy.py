@@ -20,9 +20,9 @@ from llm_server.workers.retry_policy import (
     Finish,
     GiveUp,
     History,
+    MakeWay,
     Move,
     RetryHere,
-    Wait,
     decide,
 )
 
@@ -76,8 +76,8 @@ def test_the_client_hears_the_shortest_wait_that_an_engine_named():
 def test_a_request_that_has_queued_waits_once_for_an_engine_that_it_never_reached():
     away = ConnectError("cannot be reached")
 
-    assert after_failures(away, has_queued=True) == Move()
-    assert isinstance(after_failures(away, away, has_queued=True), GiveUp)
+    assert after_failures(away, has_waited=True) == Move()
+    assert isinstance(after_failures(away, away, has_waited=True), GiveUp)
     assert isinstance(after_failures(away), GiveUp)
 
 
@@ -90,7 +90,7 @@ def test_a_full_shared_context_is_tried_again_three_times():
 
 
 def test_a_preempted_request_waits():
-    assert after(Preempted()) == Wait()
+    assert after(Preempted()) == MakeWay()
 
 
 @pytest.mark.parametrize("task", [STORY, Embedding(["a"])])

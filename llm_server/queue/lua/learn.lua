@@ -14,7 +14,7 @@ if surplus > 0 then
   local running = running_on(backend)
   table.sort(running, function(one, other) return one.started_at > other.started_at end)
   for at = 1, min(surplus, #running) do
-    if running[at].pausable then ask_to_pause(running[at], true) end
+    if running[at].pause_cost ~= 'refused' then ask_to_pause(running[at], true) end
   end
 end
 grant_free_slots()

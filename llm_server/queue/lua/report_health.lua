@@ -18,7 +18,7 @@ if event == 'failed' or event == 'hung' then
   record.failed_at, record.hung = now, record.hung or event == 'hung' or nil
 elseif event == 'answering' then
   record.hung = nil
-elseif record.trips == 1 and not record.hung then
+elseif event == 'blameless' and record.trips == 1 and not record.hung then
   close_circuit(record)
 end
 store(backend)

@@ -1,6 +1,6 @@
 -- Make Redis agree with a process about its tickets. A repeat changes nothing.
 -- A missing ticket is put back as it was. A waiting one whose backends changed moves to their lane.
--- A running one that has outgrown its estimate counts for more.
+-- A running one gets its present cost, and what a pause would lose.
 -- ARGV     owner, lease seconds, seconds to pause if Redis has lost the owner (0 on a first start),
 --          tickets, unwritten charges as [key, request, tokens, seconds ago, only set aside]
 local owner, lease, pause = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
@@ -21,9 +21,10 @@ for _, ticket in ipairs(cjson.decode(ARGV[4])) do
     forget(known, 0)
     known.lane, known.backends = ticket.lane, ticket.backends
     enqueue(known)
-  elseif known.backend ~= '' and known.cost < ticket.cost then
+  elseif known.backend ~= '' then
     local share = read_share(known)
     share.pending, known.cost = share.pending + ticket.cost - known.cost, ticket.cost
+    if ticket.pause_cost ~= known.asked_at_cost then known.pause_cost = ticket.pause_cost end
     write_share(share)
     save(known)
     take_turn(known, share)

@@ -16,13 +16,19 @@ local function is_far_ahead(running, waiter, service)
   return lead >= 4 * max(waiter.reply, 1) or (lead > 0 and running_of(running) >= running_of(waiter) + 2)
 end
 
-local function longest_running(pool, waiter, service)
+-- A reply that loses nothing goes first, the oldest of them. Of the others, the youngest loses least.
+local function is_better_victim(one, other)
+  if one.pause_cost ~= other.pause_cost then return one.pause_cost == 'nothing' end
+  return (one.started_at < other.started_at) == (one.pause_cost == 'nothing')
+end
+
+local function victim_for(pool, waiter, service)
   local found
   for _, backend in ipairs(pool.all) do
     -- A slot is no use on an engine that must first be emptied to load another model.
     local is_of_use = has_loaded(backend, waiter.model) and takes_model(backend, waiter.model, pool)
     for _, running in ipairs(is_of_use and running_on(backend) or {}) do
-      if running.pausable and (not found or running.started_at < found.started_at)
+      if running.pause_cost ~= 'refused' and (not found or is_better_victim(running, found))
         and (running.priority > waiter.priority
           or (running.priority == waiter.priority and is_far_ahead(running, waiter, service))) then
         found = running
@@ -45,7 +51,7 @@ for _, lane in ipairs(read_lanes()) do
     if now - (waiter.since or now) >= after and would_get_the_slot(waiter, pool) then
       call('SET', 'llm:pausing', 1, 'PX', PAUSING_MILLISECONDS)
       local share = read_share(waiter)
-      local running = longest_running(pool, waiter, share.used + share.pending)
+      local running = victim_for(pool, waiter, share.used + share.pending)
       if not running then break end -- those behind it have no better claim
       ask_to_pause(running, false)
       waiter.max_pass_seconds = 0

@@ -1,5 +1,6 @@
 """A request to Anthropic's Messages API, and the Generation that it stands for."""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated, Literal, NotRequired
 
@@ -9,13 +10,34 @@ from typing_extensions import TypedDict
 from llm_server.config.schema import Settings
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Generation, Json
-from llm_server.generation_options import JsonOutput, Thinking, Tools, function_tool
+from llm_server.generation_options import JsonOutput, Tools, function_tool
+from llm_server.messages import left_out
 from llm_server.routes.http.fields import GenerationFields, Stops, at_most, fill, needed
 from llm_server.sampling import FAIL_FAST, named
 from llm_server.text.chats import Chat, Content, Image
+from llm_server.text.openai_options import ReasoningFields
 
 # Claude Code's first system block. It changes all the time, so no prefix would stay cached.
 _BILLING = "x-anthropic-billing-header:"
+_RUN_BY_ANTHROPIC = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor", "mcp_")
+_TEXT, _NUMBER = {"type": "string"}, {"type": "integer"}
+_EDITOR_FIELDS = {
+    "command": {"type": "string", "enum": ["view", "create", "str_replace", "insert"]},
+    **dict.fromkeys(("path", "file_text", "old_str", "new_str", "insert_text"), _TEXT),
+    "insert_line": _NUMBER,
+    "view_range": {"type": "array", "items": _NUMBER},
+}
+# Clients run these, but send no schema, since Anthropic's models know them.
+BUILT_IN_TOOLS: dict[str, tuple[str | None, Json | None]] = {
+    "bash": (
+        "Run a command in a bash shell that keeps its state.",
+        {"type": "object", "properties": {"command": _TEXT, "restart": {"type": "boolean"}}},
+    ),
+    "text_editor": (
+        "View a file or folder, create a file, replace old_str with new_str, or insert text.",
+        {"type": "object", "properties": _EDITOR_FIELDS, "required": ["command", "path"]},
+    ),
+}
 
 
 class Source(TypedDict):
@@ -31,6 +53,9 @@ class Shown(TypedDict):
     type: str
     text: NotRequired[str]
     source: NotRequired[Source | str]
+    title: NotRequired[str | None]
+    tool_name: NotRequired[str]
+    content: NotRequired["str | Annotated[list[Shown], FAIL_FAST] | Json | None"]
 
 
 class Block(Shown):
@@ -39,7 +64,6 @@ class Block(Shown):
     name: NotRequired[str]
     input: NotRequired[Json]
     tool_use_id: NotRequired[str]
-    content: NotRequired[str | Annotated[list[Shown], FAIL_FAST] | Json | None]
     is_error: NotRequired[bool | None]
 
 
@@ -49,9 +73,9 @@ class Turn(TypedDict):
 
 
 class AnthropicTool(TypedDict):
-    """One with no schema is run by Anthropic itself, and is left out."""
-
+    type: NotRequired[str | None]
     name: NotRequired[str]
+    strict: NotRequired[bool | None]
     description: NotRequired[str | None]
     input_schema: NotRequired[Json]
 
@@ -82,7 +106,7 @@ class MessageFields(GenerationFields):
     stop_sequence: Stops | None = named("stop_sequences", "stop_sequence")
     tools: Annotated[list[AnthropicTool], FAIL_FAST] = Field([])
     tool_choice: ToolChoice = ToolChoice(type="auto")
-    thinking: Typed | None = None
+    thinking: ReasoningFields = ReasoningFields.model_validate({})
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None  # its name while it was in beta
     thread: Typed | None = None
@@ -94,9 +118,8 @@ class MessageFields(GenerationFields):
             raise InvalidRequest(message, code="thread_unsupported_request", field="thread")
         generation = super().generation(settings)
         generation.trim, generation.names_stop = settings.openai_silent_trim, True
-        is_thinking = self.thinking.type != "disabled" if self.thinking else None
         generation.options.tools = self._tools()
-        generation.options.thinking = Thinking.of(is_thinking, self.output_config.effort)
+        generation.options.thinking = self.thinking.thinking(self.output_config.effort)
         if wanted := self.output_config.format or self.output_format:
             generation.options.output = JsonOutput(wanted.json_schema)
         chat = Chat()
@@ -107,11 +130,7 @@ class MessageFields(GenerationFields):
         return generation
 
     def _tools(self) -> Tools:
-        tools = [
-            function_tool(needed(tool, "name"), tool.get("description"), tool["input_schema"])
-            for tool in self.tools
-            if "input_schema" in tool
-        ]
+        tools = [function for tool in self.tools if (function := _function(tool))]
         choice = self.tool_choice
         parallel = not choice.disable_parallel_tool_use
         if choice.type == "auto" or choice.type == "none":
@@ -134,25 +153,46 @@ def _add(turn: Turn, chat: Chat, settings: Settings) -> None:
         results = [block for block in blocks if block["type"] == "tool_result"]
         for result in results:
             given = result.get("content") or ("Error" if result.get("is_error") else "")
-            output = _content([] if isinstance(given, dict) else given, settings)
+            output = _content([] if isinstance(given, dict) else given, settings, is_result=True)
             chat.result(needed(result, "tool_use_id"), output)
         if shown or not results:
             chat.user(shown)
 
 
-def _content(blocks: str | Sequence[Shown], settings: Settings) -> Content:
+def _function(tool: AnthropicTool) -> Json | None:
+    """Returns None for a tool that Anthropic itself would run."""
+    kind = re.sub(r"_\d+$", "", tool.get("type") or "custom")
+    description, schema = BUILT_IN_TOOLS.get(kind) or (
+        tool.get("description"),
+        tool.get("input_schema"),
+    )
+    if schema is not None:
+        return function_tool(needed(tool, "name"), description, schema, tool.get("strict"))
+    if kind.startswith(_RUN_BY_ANTHROPIC):
+        return None
+    message = f"The tool {tool.get('name', kind)[:64]} needs an input_schema on this server."
+    raise InvalidRequest(message, code="unsupported_parameter", field="tools")
+
+
+def _content(blocks: str | Sequence[Shown], settings: Settings, is_result: bool = False) -> Content:
     if isinstance(blocks, str):
         return [blocks]
     content: Content = []
     for block in blocks:
-        if block["type"] == "text":
-            content.append(needed(block, "text"))
-        elif block["type"] in ("image", "document"):
-            content.append(_medium(block, settings))
+        match block["type"]:
+            case "text":
+                content.append(needed(block, "text"))
+            case "image" | "document":
+                content.append(_medium(block, settings, is_result))
+            case "search_result" if isinstance(found := block.get("content"), list):
+                content.append(f"{block.get('title') or ''} ({block.get('source')})".lstrip())
+                content += _content(found, settings, is_result)
+            case "tool_reference":
+                content.append(f"The tool {needed(block, 'tool_name')} is available.")
     return content
 
 
-def _medium(block: Shown, settings: Settings) -> str | Image:
+def _medium(block: Shown, settings: Settings, is_result: bool) -> str | Image:
     if not isinstance(source := block.get("source"), dict):
         raise InvalidRequest(f"A block of type {block['type']} needs a source.", field="messages")
     match block["type"], source["type"]:
@@ -162,6 +202,8 @@ def _medium(block: Shown, settings: Settings) -> str | Image:
             return Image.checked(needed(source, "url"), settings.allowed_media_hosts)
         case "document", "text":
             return needed(source, "data")
+    if is_result:
+        return left_out("A PDF or other file")
     message = "This server takes images as base64, and documents only as plain text."
     raise InvalidRequest(message, field="messages")
 

@@ -20,10 +20,10 @@ from llm_server.events import (
 from llm_server.generation import Generation, Json
 from llm_server.routes.anthropic.fields import MessageFields
 from llm_server.routes.http.body import validated
-from llm_server.routes.http.context import error_response
+from llm_server.routes.http.context import error_response, with_retry_advice
 from llm_server.routes.http.sse import ServerSentEvents, named_event
 from llm_server.routes.request_handler import RequestHandler
-from llm_server.text.chats import arguments_of, is_whole
+from llm_server.text.chats import arguments_of, packed_id
 from llm_server.text.fitting import estimate_tokens
 
 _SIGNATURE = "bGxtLXNlcnZlcg=="  # clients send thinking back only if it has one; we check none
@@ -37,7 +37,6 @@ _TYPES = {
     429: "rate_limit_error",
 }
 _MAX_OBEYED_WAIT = 60  # Claude Code gives up at once if it is told to wait longer
-_HOPELESS_WAIT = 900
 
 
 def error_event(error: ServerError) -> Json:
@@ -48,11 +47,9 @@ def error_event(error: ServerError) -> Json:
 
 def anthropic_error(error: ServerError) -> Response:
     response = error_response(error, error_event(error))
-    if error.retry_after is None:
-        response.headers["x-should-retry"] = "false"
-    elif _MAX_OBEYED_WAIT < error.retry_after < _HOPELESS_WAIT:
+    if (error.retry_after or 0) > _MAX_OBEYED_WAIT:
         response.headers["Retry-After"] = str(_MAX_OBEYED_WAIT)
-    return response
+    return with_retry_advice(response, error)
 
 
 class MessagesHandler(ServerSentEvents, RequestHandler):
@@ -131,7 +128,7 @@ class MessagesHandler(ServerSentEvents, RequestHandler):
 def _block(part: Part, signature: str = "") -> Json:
     if isinstance(part, ToolCall):
         arguments = arguments_of(part.arguments)
-        return {"type": "tool_use", "id": part.id, "name": part.name, "input": arguments}
+        return {"type": "tool_use", "id": packed_id(part), "name": part.name, "input": arguments}
     if isinstance(part, Reasoning):
         return {"type": "thinking", "thinking": part.text, "signature": signature}
     return {"type": "text", "text": part.text}
@@ -150,9 +147,8 @@ def _change(part: Part, text: str) -> Json:
 
 
 def _ending(choice: Choice) -> Json:
-    """Clients run calls only at `tool_use`, so one that was cut short must not have that."""
-    calls = [part for part in choice.parts if isinstance(part, ToolCall)]
-    if calls and (choice.reason != "length" or is_whole(calls[-1].arguments)):
+    """Clients run calls only at `tool_use`, and every call that they have been given is whole."""
+    if any(isinstance(part, ToolCall) for part in choice.parts):
         return {"stop_reason": "tool_use", "stop_sequence": None}
     if choice.stop_string:
         return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_string}

@@ -50,3 +50,11 @@ def error_response(error: ServerError, body: Json | None = None) -> Response:
     if error.retry_after is not None:
         response.headers["Retry-After"] = str(max(math.ceil(error.retry_after), 1))
     return response
+
+
+def with_retry_advice(response: Response, error: ServerError) -> Response:
+    """The SDKs of OpenAI and Anthropic, and the agents built on them, retry by themselves."""
+    if not error.is_worth_retrying:
+        response.headers.remove("Retry-After")
+        response.headers["x-should-retry"] = "false"
+    return response

@@ -47,7 +47,8 @@ def _means_default(task: Task, caller: Caller, cluster: Cluster) -> bool:
         return False
     if _STOCK_NAME.match(task.model):
         return True
-    usable = (model for model in _allowed(caller, cluster) if model.kind == task.kind)
+    allowed = {model.pool: model for model in _allowed(caller, cluster)}  # Presets do not count.
+    usable = (model for model in allowed.values() if model.kind == task.kind)
     return sum(bool(RoutingPolicy(caller).view(model).backends) for model in usable) <= 1
 
 

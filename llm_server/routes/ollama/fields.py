@@ -11,8 +11,9 @@ from llm_server.errors import InvalidRequest
 from llm_server.generation import Generation, Json
 from llm_server.generation_options import JsonOutput, Thinking, Tools, function_tool
 from llm_server.routes.http.fields import GenerationFields, at_most, fill, refuse
-from llm_server.sampling import FAIL_FAST
+from llm_server.sampling import FAIL_FAST, Whole
 from llm_server.text.chats import Chat, Content, Image
+from llm_server.text.openai_options import MAX_LOGPROBS
 
 Images = Annotated[list[str], FAIL_FAST] | None
 
@@ -57,13 +58,14 @@ class OllamaFields(BaseModel):
     format: Literal["", "json"] | Json = ""
     think: bool | str | None = None
     truncate: bool | None = None
-    logprobs: bool = Field(False, description="Refused.")
+    logprobs: bool = False
+    top_logprobs: Whole = Field(0, ge=0, le=MAX_LOGPROBS)
 
     def generation(self, settings: Settings) -> Generation:
-        refuse(self, "logprobs")
         generation = self.options.generation(settings)
         generation.model = self.model
         generation.trim = settings.openai_silent_trim if self.truncate is None else self.truncate
+        generation.options.logprobs = self.top_logprobs if self.logprobs else None
         if wanted := self.format:
             generation.options.output = JsonOutput(wanted if isinstance(wanted, dict) else None)
         return generation

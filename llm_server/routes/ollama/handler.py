@@ -24,6 +24,7 @@ from llm_server.events import (
     Failed,
     Finished,
     KeepAlive,
+    Logprobs,
     Part,
     PartDelta,
     PartEnd,
@@ -39,7 +40,8 @@ from llm_server.routes.ollama.fields import OllamaChatFields, OllamaFields, Olla
 from llm_server.routes.request_handler import BlockingHandler, RequestHandler
 from llm_server.routes.retrieval.embeddings import EmbeddingFields, as_numbers
 from llm_server.tasks import Embedding
-from llm_server.text.chats import arguments_of, is_whole
+from llm_server.text.chats import arguments_of, packed_id
+from llm_server.text.openai_replies import logprob_entries
 
 NDJSON = "application/x-ndjson"
 
@@ -80,7 +82,8 @@ class OllamaHandler(RequestHandler):
         return self.job.mailbox.close(Finished([Choice(0, [], "stop")], Usage(0, 0)))
 
     def encode_reply(self, result: Finished) -> Json:
-        return self._line(_runnable(result.choices[0])) | self._ending(result)
+        choice = result.choices[0]
+        return self._line(choice.parts, [choice.logprobs]) | self._ending(result)
 
     def render_error(self, error: ServerError) -> Response:
         if not self.streaming:
@@ -91,8 +94,7 @@ class OllamaHandler(RequestHandler):
 
     def encode(self, event: Content) -> bytes:
         if isinstance(event, Finished):
-            late = filter(_is_doubtful, _runnable(event.choices[0]))
-            return _dumped(self._line(late) | self._ending(event))
+            return _dumped(self._line([]) | self._ending(event))
         if isinstance(event, Failed):
             return _dumped({"error": str(event.error)})
         return self.encode_all([event])
@@ -101,7 +103,8 @@ class OllamaHandler(RequestHandler):
         return self.encode_all([])
 
     def encode_all(self, events: list[Event]) -> bytes:
-        return _dumped(self._line(filter(None, map(_shown, events))))
+        scores = [event.logprobs for event in events if isinstance(event, PartDelta | Logprobs)]
+        return _dumped(self._line(filter(None, map(_shown, events)), scores))
 
     def encode_last(self, events: list[Event]) -> Iterator[bytes]:
         *earlier, last = events
@@ -115,7 +118,7 @@ class OllamaHandler(RequestHandler):
         gevent.sleep(_APART_SECONDS)
         yield self.encode(last)
 
-    def _line(self, parts: Iterable[Part]) -> Json:
+    def _line(self, parts: Iterable[Part], scores: Iterable[Json | None] = ()) -> Json:
         message: Json = {"role": "assistant", "content": ""}
         for part in parts:
             if isinstance(part, ToolCall):
@@ -123,7 +126,9 @@ class OllamaHandler(RequestHandler):
             else:
                 name = "thinking" if isinstance(part, Reasoning) else "content"
                 message[name] = message.get(name, "") + part.text
-        head = {"model": self.model_name, "created_at": datetime.now(UTC)}
+        head: Json = {"model": self.model_name, "created_at": datetime.now(UTC)}
+        entries = [entry for scored in scores if scored for entry in logprob_entries(scored)]
+        head |= {"logprobs": entries} if entries else {}
         return {**head, **self.content_of(message), "done": False}
 
     def _ending(self, result: Finished) -> Json:
@@ -202,23 +207,13 @@ def _shown(event: Event) -> Part | None:
     if isinstance(event, PartDelta) and not isinstance(event.part, ToolCall):
         return Reasoning(event.text) if isinstance(event.part, Reasoning) else Text(event.text)
     if isinstance(event, PartEnd) and isinstance(event.part, ToolCall):
-        return None if _is_doubtful(event.part) else event.part
+        return event.part
     return None
-
-
-def _is_doubtful(part: Part) -> bool:
-    """Only the reply's end tells whether such a call was cut short."""
-    return isinstance(part, ToolCall) and not is_whole(part.arguments)
-
-
-def _runnable(choice: Choice) -> list[Part]:
-    """Clients run every call, whatever the reason for which the reply ended."""
-    return [part for part in choice.parts if choice.reason != "length" or not _is_doubtful(part)]
 
 
 def _call(call: ToolCall) -> Json:
     function = {"index": call.number, "name": call.name, "arguments": arguments_of(call.arguments)}
-    return {"id": call.id, "function": function}
+    return {"id": packed_id(call), "function": function}
 
 
 def _dumped(line: Json) -> bytes:

@@ -117,4 +117,5 @@ def _capabilities(model: Model) -> list[str]:
     if model.kind != "chat":
         return [model.kind]
     has = (name for name, feature in _ABILITIES.items() if model.able(frozenset({feature})))
-    return ["completion", *has]
+    thinks = any(model.capabilities_of(backend).thinks for backend in model.backends)
+    return ["completion", *has, *(["thinking"] if thinks else [])]

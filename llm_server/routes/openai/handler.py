@@ -15,7 +15,7 @@ from llm_server.config.schema import Settings
 from llm_server.errors import ServerError, TooManyRequests
 from llm_server.events import Choice, Content, Failed, Finished, Logprobs, PartDelta
 from llm_server.generation import Generation, Json
-from llm_server.routes.http.context import error_body, error_response
+from llm_server.routes.http.context import error_body, error_response, with_retry_advice
 from llm_server.routes.http.fields import GenerationFields, at_most, refuse
 from llm_server.routes.http.sse import ServerSentEvents
 from llm_server.routes.request_handler import RequestHandler
@@ -35,9 +35,7 @@ def openai_error(error: ServerError) -> Response:
         response.headers["x-ratelimit-limit-requests"] = str(error.limit)
         response.headers["x-ratelimit-remaining-requests"] = "0"
         response.headers["x-ratelimit-reset-requests"] = f"{response.headers['Retry-After']}s"
-    if error.retry_after is None:
-        response.headers["x-should-retry"] = "false"
-    return response
+    return with_retry_advice(response, error)
 
 
 class StreamOptions(BaseModel):
@@ -105,7 +103,7 @@ class OpenAIHandler(ServerSentEvents, RequestHandler):
             return b"data: %b\n\n" % orjson.dumps({"error": error_body(event.error)["error"]})
         if isinstance(event, Logprobs):
             return self._chunk(event.choice, {}, event.logprobs)
-        return self._chunk(event.choice, change) if (change := change_of(event)) else b""
+        return b""
 
     def _ending(self, result: Finished) -> bytes:
         chunks = [self._chunk(choice.index, {}, reason=choice.reason) for choice in result.choices]

@@ -12,11 +12,14 @@ from llm_server.config.schema import Settings
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Generation, Json
 from llm_server.generation_options import JsonOutput, Thinking, Tools
-from llm_server.routes.http.fields import GenerationFields, at_most, fill, needed, refuse
-from llm_server.routes.responses.items import ResponseTool, Toolbox, flat_name
+from llm_server.messages import left_out
+from llm_server.routes.http.fields import GenerationFields, at_most, fill, needed
+from llm_server.routes.responses.items import ResponseTool, Toolbox, flat_name, is_run_by_openai
 from llm_server.sampling import FAIL_FAST, Whole, named
 from llm_server.text.chats import Chat, Content, Image
+from llm_server.text.openai_options import MAX_LOGPROBS
 
+_BRING_TOOLS = ("additional_tools", "tool_search_output")
 _NOTHING_STORED = "This server stores no responses, so it cannot use {}. Send the whole input."
 
 
@@ -31,8 +34,6 @@ Pieces = str | Annotated[list[Piece], FAIL_FAST] | None
 
 
 class Item(TypedDict):
-    """Items of unknown types are left out."""
-
     type: NotRequired[str | None]
     role: NotRequired[Literal["user", "assistant", "system", "developer"]]
     status: NotRequired[str | None]
@@ -44,12 +45,14 @@ class Item(TypedDict):
     arguments: NotRequired[str | Json]
     input: NotRequired[str]
     output: NotRequired[Pieces | Json]
+    tools: NotRequired[Annotated[list[ResponseTool], FAIL_FAST]]
 
 
 class TextFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = "reply"
     json_schema: Json = Field({}, alias="schema")
+    strict: bool | None = None
 
 
 class TextOptions(BaseModel):
@@ -58,6 +61,7 @@ class TextOptions(BaseModel):
 
 class ReasoningOptions(BaseModel):
     effort: str | None = None
+    summary: str | None = named("summary", "generate_summary")
 
 
 class NamedChoice(BaseModel):
@@ -77,26 +81,28 @@ class ResponseFields(GenerationFields):
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
-    reasoning: ReasoningOptions = ReasoningOptions()
+    reasoning: ReasoningOptions = ReasoningOptions.model_validate({})
     truncation: Literal["auto", "disabled"] = "disabled"
     previous_response_id: str = Field("", description="Refused.")
     conversation: str | Json = Field("", description="Refused.")
-    top_logprobs: Whole = Field(0, description="Refused.")
+    top_logprobs: Whole = Field(0, ge=0, le=MAX_LOGPROBS)
+    include: Annotated[list[str], FAIL_FAST] = Field([])
     background: bool = Field(False, description="Refused.")
 
     @cached_property
     def toolbox(self) -> Toolbox:
-        choice = self.tool_choice
+        choice, tools = self.tool_choice, list(self.tools)
+        for item in self.input if isinstance(self.input, list) else ():
+            tools += item.get("tools", ()) if item.get("type") in _BRING_TOOLS else ()
         if isinstance(choice, str) or choice.type != "allowed_tools":
-            return Toolbox(self.tools)
+            return Toolbox(tools)
         allowed = {tool.get("name") for tool in choice.tools}
-        return Toolbox([tool for tool in self.tools if tool.get("name") in allowed])
+        return Toolbox([tool for tool in tools if tool.get("name") in allowed])
 
     def generation(self, settings: Settings) -> Generation:
         for name in ("previous_response_id", "conversation", "background"):
             if getattr(self, name):
                 raise InvalidRequest(_NOTHING_STORED.format(name), field=name)
-        refuse(self, "top_logprobs")
         given = self.input
         items = given if isinstance(given, list) else [Item(role="user", content=given)]
         at_most(settings.max_messages, len(items), "items", "input")
@@ -106,7 +112,9 @@ class ResponseFields(GenerationFields):
         generation.options.thinking = Thinking.of(None, self.reasoning.effort)
         if (wanted := self.text.format) and wanted.type != "text":
             schema = wanted.json_schema if wanted.type == "json_schema" else None
-            generation.options.output = JsonOutput(schema, wanted.name)
+            generation.options.output = JsonOutput(schema, wanted.name, wanted.strict)
+        if self.top_logprobs or "message.output_text.logprobs" in self.include:
+            generation.options.logprobs = self.top_logprobs
         chat = Chat()
         chat.system([self.instructions or ""])
         for before, item in pairwise([Item(), *items]):
@@ -145,18 +153,22 @@ def _add(item: Item, before: Item, chat: Chat, settings: Settings) -> None:
         case "function_call_output" | "custom_tool_call_output":
             output = item.get("output")
             given = orjson.dumps(output).decode() if isinstance(output, dict) else output
-            chat.result(needed(item, "call_id"), _content(given, settings))
+            chat.result(needed(item, "call_id"), _content(given, settings, is_result=True))
         case "item_reference":
             raise InvalidRequest(_NOTHING_STORED.format("an item_reference"), field="input")
+        case kind if kind not in _BRING_TOOLS and not is_run_by_openai(kind):
+            raise InvalidRequest(f"This server takes no item of type {kind[:64]}.", field="input")
 
 
-def _content(pieces: Pieces, settings: Settings) -> Content:
+def _content(pieces: Pieces, settings: Settings, is_result: bool = False) -> Content:
     if not isinstance(pieces, list):
         return [pieces or ""]
     content: Content = []
     for piece in pieces:
         if piece["type"] == "input_image":
             content.append(Image.checked(needed(piece, "image_url"), settings.allowed_media_hosts))
+        elif piece["type"] == "input_file" and is_result:
+            content.append(left_out("A PDF or other file"))
         elif piece["type"] in ("input_file", "input_audio"):
             message = f"This server takes text and images, but no {piece['type']}."
             raise InvalidRequest(message, field="input")

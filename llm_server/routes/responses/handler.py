@@ -14,6 +14,8 @@ from llm_server.events import (
     PartDelta,
     PartEnd,
     PartStart,
+    Text,
+    ToolCall,
     Usage,
 )
 from llm_server.generation import Generation, Json
@@ -25,6 +27,7 @@ from llm_server.routes.openai.handler import openai_error
 from llm_server.routes.request_handler import RequestHandler
 from llm_server.routes.responses.fields import ResponseFields
 from llm_server.routes.responses.items import Items
+from llm_server.text.openai_replies import logprob_entries
 
 _CUT_BY = {"length": "max_output_tokens", "content_filter": "content_filter"}
 # The request's fields that a response repeats, with their values where it names none.
@@ -63,7 +66,9 @@ class ResponsesHandler(ServerSentEvents, RequestHandler):
     def parse(self, body: Json) -> Generation:
         fields = validated(ResponseFields, body)
         self.streaming = fields.stream
-        self._items = Items(self.job.id, fields.toolbox)
+        self._items = Items(
+            self.job.id, fields.toolbox, fields.reasoning.summary not in (None, "none")
+        )
         self._repeated = {name: body.get(name, usual) for name, usual in _REPEATED.items()}
         self.kept_bytes = size_of(self._repeated, self.reservation.yield_to_loop)
         self._numbers = count()
@@ -73,6 +78,11 @@ class ResponsesHandler(ServerSentEvents, RequestHandler):
         choice = result.choices[0]
         cut_by = _CUT_BY.get(choice.reason)
         status, last = "incomplete" if cut_by else "completed", len(choice.parts) - 1
+        if choice.parts and isinstance(choice.parts[last], ToolCall):
+            last = -1  # A call is whole, or is not there.
+        texts = [at for at, part in enumerate(choice.parts) if isinstance(part, Text)]
+        if texts and choice.logprobs and not self.streaming:
+            self._items.logprobs[texts[0]] = logprob_entries(choice.logprobs)
         return self._response(status) | {
             "completed_at": None if cut_by else int(time.time()),
             "incomplete_details": cut_by and {"reason": cut_by},
@@ -99,9 +109,11 @@ class ResponsesHandler(ServerSentEvents, RequestHandler):
     def _events(self, event: Content) -> list[Json]:
         match event:
             case PartDelta(at, part, text):
-                return self._items.growing(at, part, text)
+                return self._items.growing(at, part, text, event.logprobs)
             case PartStart(at, part):
                 return self._closing("completed") + self._items.opening(at, part)
+            case PartEnd(at, ToolCall() as call):  # Codex runs a call as soon as it is done.
+                return self._items.closing(at, call, "completed")
             case PartEnd():
                 self._ended = event
             case Finished():

@@ -27,6 +27,7 @@ class EmbeddingFields(BaseModel):
     model: str = Field("", max_length=512)
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[Whole, Field(ge=1)] | None = None
+    input_type: str | None = Field(None, max_length=64)
     truncate: bool = Field(False, description="Cut an input that is too long, instead of a 400.")
 
     def task(self, settings: Settings) -> Embedding:
@@ -36,7 +37,7 @@ class EmbeddingFields(BaseModel):
             if not each:
                 field = f"input.{at}" if len(inputs) > 1 else "input"
                 raise InvalidRequest(f"The field {field} is empty.", field=field)
-        return Embedding(inputs, self.model, self.truncate, self.dimensions)
+        return Embedding(inputs, self.model, self.truncate, self.dimensions, self.input_type)
 
 
 class Vector(TypedDict):

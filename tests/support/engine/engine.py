@@ -112,6 +112,10 @@ class Engine:
         """Make these pieces, a token each; with none, the default reply up to `length`."""
         self._replies.add(Reply(list(pieces) or None, length, finish_reason, usage), times, when)
 
+    def reply_with(self, script):
+        """`script(body)` gives the pieces of each reply."""
+        self._replies.add(Reply(script=script), None, None)
+
     def pace(self, delay=0.0, first_delay=0.0, *, times=None, when=None):
         self._paces.add(Pace(delay, first_delay), times, when)
 

@@ -116,7 +116,11 @@ class Generation:
     def _choice(self, index):
         stops = StopStrings(self.job.stops, self.job.keeps_stop_text)
         natural_end = "stop"
-        for made, piece in enumerate(self._reply.pieces_after(self.job.prompts[index]), 1):
+        reply = self._reply
+        pieces = (
+            reply.script(self.body) if reply.script else reply.pieces_after(self.job.prompts[index])
+        )
+        for made, piece in enumerate(pieces, 1):
             if self.stop_requested:
                 break
             if isinstance(piece, dict):

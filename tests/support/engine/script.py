@@ -21,6 +21,7 @@ class Reply:
     length: int | None = None  # where the default reply ends by itself
     finish_reason: str | None = None
     usage: tuple | None = None  # (prompt, completion) to report instead of the true counts
+    script: object = None  # gives the pieces from the request's body
 
     def pieces_after(self, prompt):
         """The default reply goes on from wherever the prompt leaves it, even mid-word."""

@@ -37,6 +37,11 @@ SETUPS = {
     "ollama-embedding": Setup(
         "ollama", "start-ollama-embedding.sh", {"minilm:latest": 512}, "/v1/models/minilm"
     ),
+    "llamacpp-thinking": Setup("llamacpp", "start-llama-thinking.sh", {"smollm2": 2048}),
+    "ollama-thinking": Setup(
+        "ollama", "start-ollama-thinking.sh", {"smollm2:latest": 4096}, "/v1/models/smollm2"
+    ),
+    "vllm-thinking": Setup("vllm", "start-vllm-thinking.sh", {"smollm2": 8192}),
     "vllm": Setup("vllm", "start-vllm.sh", {"smollm2": 2048}),
 }
 

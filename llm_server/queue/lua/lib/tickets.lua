@@ -4,6 +4,7 @@
 --   since, passed_at           when it began to wait, and when a slot first went past it
 --   backend_id, started_at, load    its backend's present id, and how many ran there at its start
 --   cached, exploring, loads   for measuring that backend
+--   asked_at_cost              its `pause_cost` when it was last asked to pause
 
 local function register(ticket)
   save(ticket)
@@ -97,9 +98,9 @@ local function running_on(backend)
   return backend.tickets
 end
 
--- Its owner may find that it can no longer be paused, so each is asked only once.
+-- Its owner may find that it can no longer be paused, so it is asked again only when that cost has changed.
 local function ask_to_pause(ticket, only_unstarted)
-  ticket.pausable = false
+  ticket.asked_at_cost, ticket.pause_cost = ticket.pause_cost, 'refused'
   save(ticket)
   send_to(ticket.owner, { pause = ticket.id, only_unstarted = only_unstarted })
 end

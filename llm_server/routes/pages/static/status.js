@@ -34,8 +34,10 @@ async function* linesOf(response) {
 // Returns why the reply ended, if it has.
 function show({ model, choices: [choice] }) {
   const message = choice.delta ?? choice.message;
-  const thought = message.reasoning ?? message.reasoning_content;
-  if (thought) $("reply").append(Object.assign(document.createElement("i"), { textContent: thought }));
+  if (message.reasoning) {
+    $("reasoning").hidden = false;
+    $("thoughts").append(message.reasoning);
+  }
   if (message.content) $("reply").append(message.content);
   say("answerer", `Answered by ${model}.`);
   return choice.finish_reason;
@@ -92,6 +94,8 @@ $("try").addEventListener("submit", async (event) => {
   running = new AbortController();
   sentAt = event.timeStamp;
   $("reply").replaceChildren();
+  $("thoughts").replaceChildren();
+  $("reasoning").hidden = true;
   $("answerer").replaceChildren();
   $("send").textContent = "Stop";
   progress("Sending…");

@@ -73,6 +73,7 @@ class LlamaCpp(Compatible):
             ("POST", "/tokenize"): self.tokenize,
             ("POST", "/detokenize"): self.detokenize,
             ("POST", "/apply-template"): self.apply_template,
+            ("POST", "/infill"): self.infill,
             ("POST", "/v1/embeddings"): self.embed,
             ("POST", "/v1/rerank"): self.rerank,
         }
@@ -140,6 +141,22 @@ class LlamaCpp(Compatible):
 
     def apply_template(self, request, connection):
         return {"prompt": self._templated(self._read(request))}
+
+    def infill(self, request, connection):
+        body = self._read(request)
+        prompt = body["input_suffix"] + body["input_prefix"]
+        size = tokenizer.count(prompt)
+
+        def send(generation):
+            for step in generation.steps():
+                connection.send_chunk(sse({"content": step.text, "stop": False}))
+            counts = {"tokens_evaluated": size, "tokens_predicted": generation.tokens}
+            kind = "limit" if step.finish_reason == "length" else "eos"
+            connection.send_chunk(sse({"content": "", "stop": True, "stop_type": kind} | counts))
+            connection.end_stream()
+
+        job = Job([prompt], size, self._reply_limit(size, body), True, as_list(body.get("stop")))
+        self.engine.generate(request, connection, job, send)
 
     def embed(self, request, connection):
         """A reranker answers too, with vectors that mean nothing. `dimensions` is ignored."""
