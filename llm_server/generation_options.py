@@ -6,6 +6,10 @@ from typing import Any, Literal
 from llm_server.errors import InvalidRequest
 from llm_server.features import Feature
 
+# Clients put these where an effort belongs.
+_OFF = ("none", "off", "false", "no", "0", "disabled")
+_ON = ("on", "true", "yes", "1", "enabled")
+
 
 @dataclass(frozen=True, slots=True)
 class Tools:
@@ -75,8 +79,10 @@ class Thinking:
         cls, enabled: bool | None = None, effort: str | None = None, budget: int | None = None
     ) -> "Thinking":
         effort = effort.lower() if effort else None
-        if enabled is False or effort == "none":
+        if enabled is False or effort in _OFF:
             return cls(False)
+        if effort in _ON:
+            enabled, effort = True, None
         return cls(enabled, effort, budget if budget and budget > 0 else None)
 
     @property

@@ -69,6 +69,7 @@ class Backend:
         self.probe_failure: BackendError | None = None  # of that probe
         self.lost_at = -math.inf  # when it went down, after being up
         self.tokenizer_stalled = False
+        self.has_refused_to_continue = False  # Then its replies are not paused.
         self.stats = BackendStats()
         self.changes = Changes()
         self.capabilities: dict[str, Capabilities] = {}  # They outlast an outage of the engine.

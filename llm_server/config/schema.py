@@ -26,7 +26,7 @@ from llm_server.generation import Json, Kind
 from llm_server.generation_options import Options, Thinking
 from llm_server.llm.detection import BACKENDS
 from llm_server.sampling import Samplers
-from llm_server.text.openai_options import thinking_in
+from llm_server.text.openai_options import SWITCHES, thinking_in
 
 KEPT_AT_RELOAD = ("host", "port", "data_dir", "redis_url", "database_path", "mysql")
 NEEDS_RESTART = (*KEPT_AT_RELOAD, "workers", "shutdown_grace", "lease_timeout")
@@ -226,10 +226,11 @@ class SamplerSettings(Samplers):
 
     def over(self, base: "SamplerSettings") -> "SamplerSettings":
         values = base.model_dump(exclude_unset=True) | self.model_dump(exclude_unset=True)
-        arguments = base.chat_template_kwargs | self.chat_template_kwargs
-        if self.reasoning_effort:  # The base's own switch would beat it.
-            thinking_in(arguments, Thinking())
-            arguments |= self.chat_template_kwargs
+        # The base's own switch would beat this one's effort.
+        beaten = (*SWITCHES, "reasoning_effort") if self.reasoning_effort else ()
+        inherited = base.chat_template_kwargs.items()
+        arguments = {name: value for name, value in inherited if name not in beaten}
+        arguments |= self.chat_template_kwargs
         return SamplerSettings.model_validate(values | {"chat_template_kwargs": arguments})
 
 
@@ -499,6 +500,13 @@ class Settings(Section):
         presets = {
             name for model, its in self.models.items() if its.base for name in (model, *its.aliases)
         }
-        if chained := next((its.base for its in self.models.values() if its.base in presets), None):
+        if chained := next(
+            (
+                its.base
+                for its in self.models.values()
+                if its.base and its.base.removesuffix(":latest") in presets
+            ),
+            None,
+        ):
             raise ValueError(f"models: {chained} is a preset, and so cannot be the base of one")
         return self

@@ -160,6 +160,7 @@ def with_think_tags_parsed(deltas: Deltas, choices: int) -> Deltas:
 class _ThinkTags:
     def __init__(self) -> None:
         self._held = ""
+        self._has_thought = False  # A model whose thinking is off may write an empty block.
         self._closing: StopFilter | None = None
 
     def parse(self, delta: Delta) -> bool:
@@ -175,7 +176,8 @@ class _ThinkTags:
             text, self._closing = start.removeprefix(_OPENING), StopFilter((_CLOSING,))
         answer = (self._closing.held + text).partition(_CLOSING)[2]
         thought = self._closing.feed(text) + (self._closing.flush() if is_last else "")
-        if thought:
+        self._has_thought |= bool(thought.strip())
+        if thought and self._has_thought:
             delta.extra = (delta.extra or {}) | {"reasoning": thought}
-        delta.text = answer
+        delta.text = answer if self._has_thought else answer.lstrip("\n")
         return not self._closing.stopped

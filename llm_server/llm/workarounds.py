@@ -21,6 +21,8 @@ _NEAREST_EFFORT |= {"none": "minimal", "minimal": "low", "low": "medium", "mediu
 _UNKNOWN = (
     r"(?:unsupported|unknown|unrecognized|unexpected|extra|not (?:permitted|allowed|supported))"
 )
+# Some APIs take no effort beside tools, which says nothing about other requests.
+_ABOUT_A_LEVEL = r"(?s)^(?!.*\btools?\b).*effort"
 _CALL_FIELDS = ("id", "type", "function")
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
@@ -115,6 +117,8 @@ def _alternating(messages: list[Json]) -> list[Json]:
 def joined(first: Json, second: Json) -> Json:
     contents = list(filter(None, (first.get("content"), second.get("content"))))
     merged = first | second | {"role": first["role"]}
+    for name in {"reasoning", "reasoning_content", "tool_calls"} & first.keys() & second.keys():
+        merged[name] = first[name] + second[name]
     if all(isinstance(content, str) for content in contents):
         return merged | {"content": "\n\n".join(contents)}
     lists = ([{"type": "text", "text": c}] if isinstance(c, str) else c for c in contents)
@@ -137,7 +141,7 @@ WORKAROUNDS = {
         partial(_with_effort, None, None),
     ),
     **{
-        f"no effort {level}": Workaround("effort", partial(_with_effort, level, other))
+        f"no effort {level}": Workaround(_ABOUT_A_LEVEL, partial(_with_effort, level, other))
         for level, other in _NEAREST_EFFORT.items()
     },
     "no effort": Workaround("effort", partial(_with_effort, None, None), is_lasting=False),

@@ -27,7 +27,7 @@ _FAMILIES = (
     (r"mi[sx]tral|ministral|devstral", "mistral", None),
     (r"llama.?4", "llama4_pythonic", None),
     (r"llama.?3\.[123]", "llama3_json", None),
-    (r"gemma.?4", "gemma4", "gemma4"),
+    (r"gemma.?4(?!b)", "gemma4", "gemma4"),
     (r"granite.?4", "granite4", None),
     (r"granite.?3", "granite", None),
     (r"olmo.?3.*think", None, "olmo3"),

@@ -83,8 +83,9 @@ class Assembler:
         self._held: list[_Growing] = []
         self._repeats: list[_Growing] = []  # what this attempt wrote that the client has already
         self._calls: dict[tuple[object, str], _Growing] = {}  # by the engine's index and id
-        self._calls_seen = 0  # in this attempt
         self._delivered: list[ToolCall] = []  # by earlier attempts
+        self._unfinished = ""  # the arguments of the call at which the last attempt ended
+        self._has_hidden_reasoning = False
         self._gap = ""  # between earlier reasoning and this attempt's
 
     def add(self, text: str, extra: Json | None, logprobs: Json | None) -> list[Piece]:
@@ -107,15 +108,29 @@ class Assembler:
             pieces.append(Logprobs(logprobs, self._choice))
         return pieces
 
+    @property
+    def ends_inside_call(self) -> bool:
+        """Engines report that as an ordinary end too. Other broken JSON is the model's own work."""
+        last = self._held[-1] if self._held else None
+        arguments = "".join(last.texts).strip() if last and isinstance(last.head, ToolCall) else ""
+        return (
+            arguments.startswith("{")
+            and arguments.count("{") > arguments.count("}")
+            and not is_whole(arguments)
+        )
+
     def close(self, is_cut_short: bool = False) -> list[Piece]:
         """Clients run every call that they get, so one that was cut short is left out."""
         if is_cut_short:
             self._held = [growing for growing in self._held if growing.is_whole()]
+        if self._delivered:
+            self._drop_repeated_calls()
         return self._show(closing=True) + self._end_open_part()
 
     def begin_attempt(self, thinks_afresh: bool) -> None:
         """Forgets what was held back, which the next engine will write again."""
-        self._held, self._repeats, self._calls, self._calls_seen, self.size = [], [], {}, 0, 0
+        self._unfinished = "".join(self._held[0].texts) if self._held else ""
+        self._held, self._repeats, self._calls, self.size = [], [], {}, 0
         self._delivered = [part for part in self.parts() if isinstance(part, ToolCall)]
         self._gap = "\n\n" if thinks_afresh and self._shown else ""
 
@@ -135,6 +150,11 @@ class Assembler:
     def repeated_tokens(self) -> int:
         return sum(growing.tokens for growing in self._repeats)
 
+    def tokens_to_redo(self, starts_over: bool) -> int:
+        """Returns what the next attempt must write again, unseen, to pass the delivered calls."""
+        redone = (part for part in self._shown if starts_over or isinstance(part.head, ToolCall))
+        return sum(part.tokens for part in redone) if self._delivered else 0
+
     def _take(self, text: str, extra: Json) -> None:
         if thought := extra.get("reasoning") or extra.get("reasoning_content"):
             self._extend(Reasoning(), thought)
@@ -148,14 +168,15 @@ class Assembler:
     def _extend(self, head: Part, text: str) -> None:
         self.size += len(_string(text))
         last = self._held[-1] if self._held else self._open
+        follows_reasoning = isinstance(last.head, Reasoning) if last else self._has_hidden_reasoning
         if self._delivered:  # The engine is on its way back to the calls.
             self._repeats.append(_Growing(head, [text]))
         elif isinstance(head, Reasoning) and not self._shows_reasoning:
-            pass
+            self._has_hidden_reasoning = True
         elif last and type(last.head) is type(head):
             last.texts.append(self._gap + text if isinstance(head, Reasoning) else text)
         # Some engines keep the line breaks that follow the reasoning's closing tag.
-        elif text := text.lstrip("\n") if last and isinstance(last.head, Reasoning) else text:
+        elif text := text.lstrip("\n") if follows_reasoning else text:
             self._held.append(_Growing(head, [text]))
         self._gap = ""
 
@@ -199,7 +220,8 @@ class Assembler:
             growing = self._held[0]
             if isinstance(growing.head, ToolCall):
                 # A signature may still follow the arguments, so a call waits for the next part.
-                may_show = len(self._held) > 1 and not self._holds_calls and growing.is_whole()
+                may_show = len(self._held) > 1 and growing.is_whole()
+                may_show &= not (self._holds_calls or self._delivered)
                 if not (closing or may_show):
                     break
             del self._held[0]
@@ -212,17 +234,34 @@ class Assembler:
                 pieces += self._end_open_part() if isinstance(growing.head, ToolCall) else ()
         return pieces
 
+    def _drop_repeated_calls(self) -> None:
+        """A model may word the same call differently. So where none has a delivered call's
+        arguments, the first other of that tool stands for it, unless it is the unfinished one."""
+        written = {
+            growing: call for growing in self._held if isinstance(call := growing.whole(), ToolCall)
+        }
+
+        def is_identical(call: ToolCall, earlier: ToolCall) -> bool:
+            return arguments_of(call.arguments) == arguments_of(earlier.arguments)
+
+        def may_be_reworded(call: ToolCall, earlier: ToolCall) -> bool:
+            begun = self._unfinished
+            return earlier.arguments.startswith(begun) or not call.arguments.startswith(begun)
+
+        unmatched = list(self._delivered)
+        for is_same in (is_identical, may_be_reworded):
+            for earlier in list(unmatched):
+                for growing, call in written.items():
+                    if call.name == earlier.name and is_same(call, earlier):
+                        del written[growing]
+                        unmatched.remove(earlier)
+                        self._held.remove(growing)
+                        self._repeats.append(growing)
+                        break
+
     def _admit_call(self, growing: _Growing, call: ToolCall) -> bool:
         """Numbers and names a call, unless the client is not to get it."""
         growing.texts = growing.texts or ["{}"]
-        place, self._calls_seen = self._calls_seen, self._calls_seen + 1
-        arguments = arguments_of("".join(growing.texts)) if self._delivered else None
-        for earlier in self._delivered:
-            # A model words the same call differently each time, so its place counts too.
-            is_same = earlier.number == place or arguments_of(earlier.arguments) == arguments
-            if earlier.name == call.name and is_same:
-                self._repeats.append(growing)
-                return False
         call.number = sum(isinstance(part.head, ToolCall) for part in self._shown)
         if not call.id or call.id in self._taken_ids:
             call.id = f"call_{secrets.token_hex(12)}"

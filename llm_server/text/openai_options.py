@@ -76,6 +76,7 @@ def _format(response_format: Json) -> JsonOutput | GuidedOutput | None:
     return None
 
 
+SWITCHES = ("enable_thinking", "thinking")  # among a template's arguments
 TemplateArguments = Annotated[dict[str, bool | int | float | str | None], FEW]
 
 
@@ -95,8 +96,9 @@ class ReasoningFields(BaseModel):
 
 def thinking_in(arguments: Json, told: Thinking) -> Thinking:
     """Takes the switches for thinking out of a template's arguments. They beat what was `told`."""
-    switches = [arguments.pop(name, None) for name in ("enable_thinking", "thinking")]
-    enabled = next((bool(switch) for switch in switches if switch is not None), told.enabled)
+    switches = [arguments.pop(name, None) for name in SWITCHES]
+    given = (Thinking.of(True, str(switch)) for switch in switches if switch is not None)
+    enabled = next(given, told).enabled
     effort = arguments.pop("reasoning_effort", None) or told.effort
     return Thinking.of(enabled, str(effort) if effort else None, told.budget)
 
@@ -108,8 +110,8 @@ class ChatOptionFields(OutputFields):
     logprobs: bool | Whole = False
     top_logprobs: Whole | None = None
     reasoning_effort: str | None = None
-    reasoning: ReasoningFields | bool | str | None = named("reasoning", "thinking", "think")
-    enable_thinking: bool | None = None
+    reasoning: ReasoningFields | bool | str | None = named("reasoning", "thinking")
+    enable_thinking: bool | str | None = named("enable_thinking", "think")
     include_reasoning: bool = True
     thinking_token_budget: Whole | None = None
     continue_final_message: bool = False
@@ -137,7 +139,8 @@ class ChatOptionFields(OutputFields):
             is_effort = isinstance(told, str)
             told = ReasoningFields.model_validate({"effort" if is_effort else "enabled": told})
         if self.enable_thinking is not None:
-            told.enabled = self.enable_thinking
+            switch = Thinking.of(True, str(self.enable_thinking))
+            told.enabled, told.effort = switch.enabled, told.effort or switch.effort
         thinking = thinking_in(arguments, told.thinking(self.reasoning_effort))
         if self.thinking_token_budget is not None and thinking.enabled is not False:
             thinking = replace(thinking, budget=self.thinking_token_budget, needs_budget=True)

@@ -61,6 +61,7 @@ class Reply:
             _SPARE_CHARACTERS + _CHARACTERS_PER_TOKEN * generation.max_tokens * generation.choices
         )
         self._earlier_tokens = 0  # that earlier attempts have left for the client
+        self._spent_tokens = 0  # of those, the ones that this attempt need not write again
         self._resent_tokens = 0  # of those, the ones in this attempt's prompt
         self._prompt_tokens = 0
         self._usage: Json | None = None
@@ -94,7 +95,6 @@ class Reply:
         self._prompt_tokens = self.prompt_tokens
         self._earlier_tokens = 0 if is_void else max(self.tokens - self.held_tokens, 0)
         self._usage, self._context = None, context
-        self._resent_tokens = 0 if starts_over else self._earlier_tokens
         if is_void:
             self._drafts.clear()
         for draft in self._drafts.values():
@@ -104,7 +104,10 @@ class Reply:
             if stops := self._new_filter():  # A chat that was flattened has gained some.
                 draft.stops, stops.held = stops, held
         # Several choices share the count, but each has the whole length to itself.
-        left = self.generation.max_tokens - self._earlier_tokens // self.generation.choices
+        redone = sum(draft.parts.tokens_to_redo(starts_over) for draft in self._drafts.values())
+        self._spent_tokens = max(self._earlier_tokens - redone, 0)
+        self._resent_tokens = 0 if starts_over else self._spent_tokens
+        left = self.generation.max_tokens - self._spent_tokens // self.generation.choices
         self._most_chunks = _most_chunks(left)
         return left
 
@@ -201,6 +204,8 @@ class Reply:
                 if draft.stops.stopped:
                     draft.finish_reason, draft.stop_string = "stop", draft.stops.matched
             if not failed:
+                if draft.finish_reason and draft.parts.ends_inside_call:
+                    draft.finish_reason = "length"
                 is_cut_short = not draft.finish_reason or self._reason(draft) == "length"
                 self.new_pieces += draft.parts.close(is_cut_short)
         choices = [self._choice(index, draft) for index, draft in sorted(self._drafts.items())]
@@ -226,7 +231,7 @@ class Reply:
 
     @property
     def is_at_max_tokens(self) -> bool:
-        generated = self._earlier_tokens + self.attempt_tokens
+        generated = self._spent_tokens + self.attempt_tokens
         return generated >= self.generation.max_tokens * self.generation.choices > 0
 
     @property
@@ -246,7 +251,13 @@ class Reply:
     def tokens(self) -> int:
         """The tokens that the member is charged for, which leaves out work that was done twice."""
         repeated = sum(draft.parts.repeated_tokens for draft in self._drafts.values())
-        return self._earlier_tokens + max(self.attempt_tokens - repeated, 0)
+        tokens = self._earlier_tokens + max(self.attempt_tokens - repeated, 0)
+        is_redoing = self._spent_tokens < self._earlier_tokens
+        return (
+            min(tokens, self.generation.max_tokens * self.generation.choices)
+            if is_redoing
+            else tokens
+        )
 
     @property
     def attempt_tokens(self) -> int:
@@ -256,7 +267,7 @@ class Reply:
             return 0
         beams = max(generation.samplers.get("num_beams", 1), generation.n)
         most = generation.max_tokens * generation.choices // generation.n * beams
-        most -= self._earlier_tokens
+        most -= self._spent_tokens
         if self._is_charged_in_full:
             return most
         reported = _count(self._usage, "completion_tokens")

@@ -74,9 +74,12 @@ class GenerationAttempt(Attempt):
             return "refused"
         parts = reply.written()
         is_resumable = self.engine.resume(reply.generation, parts) is not None
+        is_resumable &= not (parts and self.backend.has_refused_to_continue)
         if is_resumable and not reply.held_tokens and (parts or not self.first_token):
             return "nothing"
-        may_redo = (is_resumable or reply.can_start_over) and not reply.has_lost_work
+        # Reasoning that was shown stays charged, and must leave room to think again and to answer.
+        has_room = not reply.is_watched or 3 * reply.tokens <= reply.generation.max_tokens
+        may_redo = (is_resumable or (reply.can_start_over and has_room)) and not reply.has_lost_work
         return "work" if may_redo else "refused"
 
     def _call_engine(self, timeout: float, settings: Settings, scope: CancelScope) -> AttemptResult:

@@ -138,7 +138,8 @@ def _is_charged(job: Job, error: ServerError | None) -> bool:
     """A request is charged once an engine has worked on it, unless that came to nothing."""
     if not job.attempts:
         return False
-    if job.reply and not job.reply.is_watched and isinstance(error, GenerationFailed):
-        return job.reply.generation.uses_beams and job.reply.tokens > 0  # Its client got nothing.
+    reply = job.reply
+    if reply and isinstance(error, GenerationFailed) and not (reply.is_watched and reply.written()):
+        return reply.generation.uses_beams and reply.tokens > 0  # Its client got nothing.
     was_left_running = isinstance(error, Cancelled) and job.attempts[-1].result is None
     return not error or was_left_running or job.usage_so_far() is not None

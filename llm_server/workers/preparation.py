@@ -110,6 +110,11 @@ class Preparer:
         if generation.messages is not None:
             generation.options = preset.defaults.fill_in(generation.options)
             generation.options = preset.forced.impose_on(generation.options)
+            is_admins = (
+                generation.options.template_arguments and not asked.options.template_arguments
+            )
+            if is_admins and not model.regular.able(frozenset({"template_options"})):
+                generation.options.template_arguments = {}  # As with a sampler that it lacks.
         features = generation.features()
         if "images" in features and not model.regular.able(frozenset({"images"})):
             generation = without_tool_images(generation)

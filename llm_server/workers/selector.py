@@ -120,6 +120,8 @@ class BackendSelector:
                 self._paused_on = backend
             case Rejected(Unsupported() as reason):
                 backend.note_unsupported(reason.features)
+            case Rejected(workaround=None, refuses_to_continue=True):
+                backend.has_refused_to_continue = True
             case BackendFailed(error):
                 self._failures.append((backend, error))
                 self._report_failure(backend, error)

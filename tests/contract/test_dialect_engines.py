@@ -87,7 +87,8 @@ def test_llama_cpp_is_made_to_call_a_named_tool_by_being_offered_no_other(server
         "/v1/chat/completions", body | {"tools": [roll, toss], "tool_choice": toss}
     ).ok
 
-    assert (engine.last.body["tools"], engine.last.body["tool_choice"]) == ([toss], "required")
+    offered = [tool["function"]["name"] for tool in engine.last.body["tools"]]
+    assert (offered, engine.last.body["tool_choice"]) == (["toss"], "required")
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ from tests.support.waiting import wait_until
 
 IN_REASONING, IN_TEXT, IN_FIRST_CALL = 3, len(THOUGHTS) + 2, len(THOUGHTS) + len(WORDS) + 2
 IN_SECOND_CALL = TOKENS - 1
+THOUGHTS_AND_WORDS = [*({"reasoning_content": thought} for thought in THOUGHTS), *WORDS]
 
 
 @pytest.fixture
@@ -133,6 +134,46 @@ def test_a_delivered_call_is_not_repeated_in_other_words(make_pair):
         )
 
     assert_whole(begin(server, "anthropic-stream").finish())
+
+
+@pytest.mark.parametrize("rewritten", [CALLS[3:], CALLS[3:] + CALLS[:3]], ids=["alone", "first"])
+def test_the_unfinished_call_is_not_taken_for_a_delivered_one(make_pair, rewritten):
+    server, first, second = make_pair()
+    begun = [*THOUGHTS_AND_WORDS, *CALLS[:5], call_piece(1, '"Mal'), call_piece(1, 'laig"}')]
+    first.fail(faults.Die(after=len(begun) - 1), times=1)
+    for engine in (first, second):
+        engine.reply_with(lambda body: rewritten if len(body["messages"]) > 1 else begun)
+
+    assert_whole(begin(server, "chat-stream").finish())
+
+
+def test_calls_that_are_written_twice_use_up_the_length_once(make_pair):
+    server, first, _ = make_pair()
+    first.fail(faults.Die(after=IN_SECOND_CALL), times=1)
+
+    assert_whole(begin(server, "chat-stream", max_tokens=TOKENS + 1).finish())
+
+
+def test_a_call_that_its_engine_ends_in_the_middle_is_left_out(server, engine):
+    engine.reply(*CALLS[:5])
+
+    answer = begin(server, "chat-stream").finish()
+
+    assert ([call[2] for call in answer.calls], answer.ending) == ([{"port": "Oban"}], "length")
+
+
+def test_a_reply_is_not_paused_if_thinking_afresh_would_crowd_out_its_answer(make_server, engine):
+    engine.reply_with(agent_reply.script)
+    gate = engine.hold(len(THOUGHTS) - 1, when="hog")
+    server = make_server(engine, concurrent_gens=1, preempt_after=0.2)
+    key = server.add_key(priority=0)
+    hog = start(server, "chat-stream", "hog", max_tokens=len(THOUGHTS_AND_WORDS) + 1)
+    gate.wait()
+
+    with start(server, "chat-stream", key=key) as second:
+        assert second._connection.getresponse().readline().startswith(b": queued")
+        gate.release()
+    assert hog.finish().text == TEXT
 
 
 def test_an_engine_that_refuses_to_continue_starts_a_blocking_reply_over(make_pair):

@@ -255,8 +255,8 @@ MATCHING = {
     "response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": SCHEMA}}
 }
 ANY_JSON = {"response_format": {"type": "json_object"}}
-THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
-NOT_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+THINKING = {"chat_template_kwargs": {"enable_thinking": True, "thinking": True}}
+NOT_THINKING = {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}}
 SAMPLERS = {"temperature": 0.5, "top_k": 7}
 WISHES = [
     ("anthropic", {"tool_choice": {"type": "tool", "name": "timetable"}}, FORCED),
@@ -270,7 +270,7 @@ WISHES = [
     (
         "anthropic",
         {"thinking": {"type": "adaptive"}, "output_config": {"effort": "max"}},
-        THINKING | {"reasoning_effort": "high"},
+        THINKING | {"reasoning_effort": "max"},
     ),
     ("anthropic", {"thinking": {"type": "disabled"}}, NOT_THINKING),
     ("anthropic", SAMPLERS, SAMPLERS),

@@ -88,8 +88,8 @@ def test_what_came_without_a_key_is_erased_by_address_or_by_request(server, engi
     single, kept = (generate(server, "chat", text, ip="10.8.8.8") for text in ("Oops", "Fine"))
     server.rows(4)
 
-    assert "Erased 1 rows" in server.cli("erase", "--address", " 10.7.7.7").stderr
-    assert "Erased 1 rows" in server.cli("erase", "--request", single.body["id"]).stderr
+    assert "Erased 1 row " in server.cli("erase", "--address", " 10.7.7.7").stderr
+    assert "Erased 1 row " in server.cli("erase", "--request", single.body["id"]).stderr
 
     stored = [row_of(server, it)["prompt"] for it in (first, single, housemate, kept)]
     assert stored[:3] == [None, None, "His own"] and "Fine" in stored[3]

@@ -82,8 +82,8 @@ ASKED = {
     ),
     "thinking_token_budget": ("thinking_budget", "chat", {"thinking_token_budget": 77}, ": 77"),
 }
-# The stand-ins' own models, like most, cannot see or hear.
-MEDIA = ("images", "audio", "video")
+# The stand-ins' own models, like most, cannot see, hear or fill in the middle.
+OF_THE_MODEL = ("images", "audio", "video", "suffix")
 
 
 def test_no_feature_is_left_out_here():
@@ -103,7 +103,7 @@ def test_each_field_is_honoured_or_refused(server, engines, mode):
         if feature not in BACKENDS[mode].supports:
             is_right = is_refused
         else:
-            is_right = is_honoured or (is_refused and feature in MEDIA)
+            is_right = is_honoured or (is_refused and feature in OF_THE_MODEL)
         if not is_right:
             wrong[field] = (result.status, result.error, sent)
 

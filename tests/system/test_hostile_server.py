@@ -106,7 +106,10 @@ def test_unsafe_and_unknown_settings_are_dropped(home):
     assert ending(home, messages=messages, options=options, samplers=unknown, path="/EVIL") is None
 
     assert "EVIL" not in str([(it.path, it.raw) for it in home.engine.requests])
-    assert home.engine.last.body["chat_template_kwargs"] == {"enable_thinking": False}
+    assert home.engine.last.body["chat_template_kwargs"] == {
+        "enable_thinking": False,
+        "thinking": False,
+    }
 
 
 def test_no_more_calls_run_than_it_has_slots(home):

@@ -75,10 +75,8 @@ def test_steering_adds_an_instruction_where_a_strict_template_takes_it(steering,
     assert ("Be brief." in str(system), "hate" in str(system)) == (bool(opening), False)
 
 
-def test_a_clients_own_late_system_message_gets_the_engines_reason(steering):
-    result = generate(steering, "chat", messages=[user("Hi"), SYSTEM])
-
-    assert (result.status, "must be at the beginning" in result.error) == (400, True)
+def test_a_clients_own_late_system_message_is_served_in_another_form(steering):
+    assert generate(steering, "chat", messages=[user("Hi"), SYSTEM]).text == words(5)
     assert generate(steering, "chat").text == words(5)
     assert "WARNING backend" not in steering.log()
 

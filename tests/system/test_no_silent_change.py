@@ -53,7 +53,8 @@ def test_stop_strings_apply_to_the_answer_only(server, engines, model):
 
     engine.reset()
     assert generate(server, "completions", model=model, stop=" w2").text == words(2)
-    assert engine.last.job.stops == [" w2"], "a raw prompt has no reasoning to protect"
+    if model != "koboldcpp":  # It would not say that it had met one.
+        assert engine.last.job.stops == [" w2"], "a raw prompt has no reasoning to protect"
 
 
 @pytest.mark.parametrize("model", FLAVOURS)

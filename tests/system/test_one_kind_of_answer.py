@@ -89,6 +89,11 @@ SPELLINGS = [
     ("anthropic", {"thinking": {"type": "disabled"}}),
     ("responses", {"reasoning": {"effort": "none"}}),
     ("ollama", {"think": False}),
+    ("ollama", {"think": "false"}),
+    ("chat", {"reasoning_effort": "off"}),
+    ("chat", {"thinking": "disabled"}),
+    ("chat", {"chat_template_kwargs": {"enable_thinking": "false"}}),
+    ("chat", {"reasoning": {"exclude": True}, "think": False}),
 ]
 OFF = {"ollama": '"think": false', "openai": '"reasoning_effort": "none"'}
 
@@ -393,3 +398,23 @@ def test_sglang_is_taken_at_its_word(make_server, make_engine):
     begun = {"role": "assistant", "content": "Yes", "thinking": "Hm."}
     ask(server, "ollama", [user("Is it?"), begun])
     assert engine.last.body["messages"][-1]["content"] == "<think>\nHm.\n</think>\n\nYes"
+
+
+def test_an_effort_that_is_refused_beside_tools_is_still_sent_without_them(server, engine):
+    said = "Function tools with reasoning_effort are not supported."
+    refusing(engine, lambda body: {"tools", "reasoning_effort"} <= body.keys() and said)
+
+    assert ask(server, "chat", reasoning_effort="high", tools=TOOLS["chat"]).status == 200
+    ask(server, "chat", reasoning_effort="high")
+
+    assert engine.last.body["reasoning_effort"] == "high"
+
+
+def test_the_admins_template_options_are_left_out_where_no_engine_has_them(
+    make_server, make_engine
+):
+    models = {"m": {"defaults": {"chat_template_kwargs": {"style": "terse"}}}}
+    server = make_server(make_engine("ollama").entry(serve_as="m"), models=models)
+
+    assert ask(server, "chat").status == 200
+    assert ask(server, "chat", chat_template_kwargs={"style": "long"}).status == 400

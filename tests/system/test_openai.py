@@ -120,7 +120,7 @@ def test_several_replies_each_have_their_logprobs(chat):
 def test_a_response_format_and_the_engines_own_samplers_pass(chat, engine):
     schema = {"name": "answer", "schema": {"type": "object"}, "strict": True}
     fields = {"response_format": {"type": "json_schema", "json_schema": schema}, "seed": 7}
-    extra = {"top_k": 40, "min_p": 0.05, "chat_template_kwargs": {"enable_thinking": False}}
+    extra = {"top_k": 40, "min_p": 0.05, "chat_template_kwargs": {"style": "terse"}}
 
     chat(**fields, extra_body=extra)
 

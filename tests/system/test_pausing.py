@@ -15,7 +15,6 @@ pytestmark = pytest.mark.xdist_group("pausing")
 HOG, MEMBER = "10.0.2.1", "10.0.2.2"
 DELICATE = {
     "seed": {"seed": 7},
-    "tools": {"tools": [{"type": "function", "function": {"name": "roll"}}]},
     "schema": {"response_format": {"type": "json_object"}},
     "grammar": {"grammar": 'root ::= "yes"'},
     "choices": {"n": 2},
@@ -234,7 +233,7 @@ def test_a_long_reply_makes_way_for_a_short_one_but_not_for_its_like(pausing):
 def test_a_reply_that_could_not_go_on_as_it_was_is_never_paused(pausing):
     admin, model = pausing[0], pausing[1]["delicate"]
     gate = model.engine.hold(after=3)
-    requests = [("chat", name, fields) for name, fields in DELICATE.items()]
+    requests = [("chat-stream", name, fields) for name, fields in DELICATE.items()]
     calls = model.begin_in_order(gate, [*requests, ("completions", "Plain", {})])
 
     calls.append(model.begin(key=admin.key))

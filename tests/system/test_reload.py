@@ -158,7 +158,7 @@ def test_no_request_is_refused_under_load_and_new_settings_hold(server, engine):
     [
         ("app.py", "\nimport not_installed\n", "No module named 'not_installed'"),
         ("database/migrations/versions/9999_next.py", "", "migration of the database. Restart"),
-        ("util/redis_version.py", "\nREDIS_LAYOUT = 'next'\n", "another layout in Redis. Restart"),
+        ("queue/__init__.py", "\nREDIS_LAYOUT = 'next'\n", "another layout in Redis. Restart"),
     ],
     ids=["broken", "migration", "layout"],
 )

@@ -107,7 +107,7 @@ def test_what_an_engine_lacks_is_left_out(sent):
 @pytest.mark.parametrize("mode", ["sglang", "tabbyapi"])
 def test_samplers_and_the_templates_options_reach_sglang_and_tabbyapi(sent, mode):
     fields = {"top_k": 40, "min_p": 0.1, "add_generation_prompt": False}
-    fields["chat_template_kwargs"] = {"enable_thinking": False}
+    fields["chat_template_kwargs"] = {"enable_thinking": False, "thinking": False}
 
     assert sent(mode, "chat", path="/v1/chat/completions", **fields) == fields
 
