@@ -53,7 +53,7 @@ def launchers(
         OURS: lambda: gateways.launch_ours(bench, cluster),
         BASELINE: lambda: gateways.launch_ours(bench, cluster, checkout=baseline),
         "litellm": lambda: gateways.launch_litellm(bench, engine, venv),
-        "vllm-router": lambda: gateways.launch_vllm_router(bench, [engine.url], venv),
+        "vllm-router": lambda: gateways.launch_router(bench, [engine.url], venv, "vllm-router"),
         "nginx": lambda: gateways.launch_nginx(bench, [engine.url]),
     }
 

@@ -143,7 +143,7 @@
 
 ## Limits for each key of a tier. `anonymous` is for callers without one, per address.
 ##   priority: Lower goes first. Default: 100 for a key, 9999 without one.
-##   daily_tokens: Prompt and reply tokens per UTC day.
+##   daily_tokens: Prompt and reply tokens per UTC day. Repeated prompt tokens count a tenth.
 ##   requests_per_minute: Requests in any 60 seconds.
 ##   simultaneous: Waiting plus running. Replaces the limit per address.
 ##   models: The only models that it may use. Default: all.

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.fleet.gpu import MODEL
 from benchmarks.fleet.scenes import Scene
+from benchmarks.fleet.vllm_api import MODEL
 from benchmarks.harness.jobs import Api, Job
 
 _MESSAGE_WORDS, _MEMBER_TOKENS = 15, (30, 50)
@@ -45,11 +45,11 @@ def users(seed: int, count: int) -> list[int]:
 
 def member_turns(scene: Scene, seed: int, user: int) -> Iterator[Turn]:
     rng = random.Random(f"{seed} member {user}")
-    opening = _words(random.Random(f"{seed} preset"), scene.preset) + _words(rng, scene.card)
-    past = (_words(rng, _MESSAGE_WORDS + sum(_MEMBER_TOKENS) // 2) for _ in range(scene.past_turns))
+    opening = words(random.Random(f"{seed} preset"), scene.preset) + words(rng, scene.card)
+    past = (words(rng, _MESSAGE_WORDS + sum(_MEMBER_TOKENS) // 2) for _ in range(scene.past_turns))
     history = deque(past, maxlen=scene.kept_turns)
     while True:
-        message = _words(rng, _MESSAGE_WORDS - 1)
+        message = words(rng, _MESSAGE_WORDS - 1)
         turn = _turn(rng, user, opening + "".join(history) + message, _MEMBER_TOKENS)
         yield turn
         history.append(f"{message} w{turn.cue}{turn.expected_text}")
@@ -58,7 +58,7 @@ def member_turns(scene: Scene, seed: int, user: int) -> Iterator[Turn]:
 def agent_turns(seed: int, user: int, lane: int) -> Iterator[Turn]:
     rng = random.Random(f"{seed} agent {lane}")
     while True:
-        yield _turn(rng, user, _words(rng, _TASK_WORDS), _AGENT_TOKENS)
+        yield _turn(rng, user, words(rng, _TASK_WORDS), _AGENT_TOKENS)
 
 
 def _turn(rng: random.Random, user: int, context: str, tokens: tuple[int, int]) -> Turn:
@@ -66,7 +66,7 @@ def _turn(rng: random.Random, user: int, context: str, tokens: tuple[int, int]) 
     return Turn(tokens=rng.randint(*tokens), user=user, context=context.lstrip(), cue=cue)
 
 
-def _words(rng: random.Random, count: int) -> str:
+def words(rng: random.Random, count: int) -> str:
     """Four characters each with the space, as a gateway that estimates tokens would expect."""
     letters = "".join(rng.choices(string.ascii_lowercase, k=3 * count))
     return "".join(f" {letters[at : at + 3]}" for at in range(0, len(letters), 3))

@@ -21,6 +21,9 @@ class Figures:
     cache_hit_rate: float
     shares: list[float]  # of the replies finished, by GPU
     agent_tokens: int
+    agent_turns: float  # a second
+    least_served: float  # the same, of one coder
+    longest_wait: float  # of an agent's turn, for its first token
     errors: list[str]
     wrong: list[str]
     gpus_late: tuple[float, float]  # mean and p99
@@ -31,6 +34,9 @@ class Figures:
 class Window:
     start: float
     end: float
+
+    def has(self, moment: float) -> bool:
+        return self.start < moment <= self.end
 
     def waits(self, spans: Iterable[tuple[float, float]]) -> list[float]:
         """The whole length of each begun before the window's end, bar those of the warm-up.

@@ -6,16 +6,16 @@ word. A reply is " w0 w1 ...", or counts on from the prompt's last word if that 
 """
 
 import asyncio
-import json
 import re
+import zlib
 from collections import OrderedDict, deque
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from aiohttp import web
 
-MODEL, CONTEXT, BLOCK = "org/sim", 16384, 64
+from benchmarks.fleet.vllm_api import event, listen, metrics_page
+
+CONTEXT, BLOCK = 16384, 64
 
 
 @dataclass(eq=False)
@@ -114,10 +114,11 @@ class Gpu:
                 made = await seq.out.get()
                 reason = "length" if made == seq.limit else None
                 choice = {"index": 0, "text": f" w{first + made - 1}", "finish_reason": reason}
-                usage = _usage(seq, made) if options.get("continuous_usage_stats") else {}
-                await response.write(_event([choice], usage))
-            totals = _event([], _usage(seq, made)) if options.get("include_usage") else b""
-            await response.write(totals + b"data: [DONE]\n\n")
+                usage = (seq.prompt, made) if options.get("continuous_usage_stats") else None
+                await response.write(event("text_completion", [choice], usage))
+            if options.get("include_usage"):
+                await response.write(event("text_completion", [], (seq.prompt, made)))
+            await response.write(b"data: [DONE]\n\n")
         except ConnectionError:
             pass
         finally:
@@ -125,49 +126,21 @@ class Gpu:
         return response
 
     async def metrics(self, _: web.Request) -> web.Response:
-        gauges = {
-            "num_requests_running": len(self.running),
-            "num_requests_waiting": len(self.waiting),
-            "kv_cache_usage_perc": self.held / self.kv,
-            "num_preemptions_total": 0,
-            "prefix_cache_queries_total": self.seen,
-            "prefix_cache_hits_total": self.hit,
-        }
-        lines = [
-            f"# TYPE vllm:{name} {'counter' if name.endswith('total') else 'gauge'}\n"
-            f'vllm:{name}{{engine="0",model_name="{MODEL}"}} {float(value)}\n'
-            for name, value in gauges.items()
-        ]
-        labels = f'block_size="16",engine="0",num_gpu_blocks="{self.kv // 16}"'
-        lines.append("# TYPE vllm:cache_config_info gauge\n")
-        lines.append(f"vllm:cache_config_info{{{labels}}} 1.0\n")
-        return web.Response(text="".join(lines))
+        return metrics_page(self, self.held / self.kv, self.kv)
 
     async def tokenize(self, request: web.Request) -> web.Response:
-        count = len((await request.json())["prompt"].split())
-        return web.json_response({"count": count, "max_model_len": CONTEXT, "tokens": [1] * count})
-
-    async def counters(self, _: web.Request) -> web.Response:
-        totals = {"hit": self.hit, "seen": self.seen, "served": self.served}
-        return web.json_response({**totals, "waiting": len(self.waiting)})
+        """Different words get different ids, since a router may compare them."""
+        words = (await request.json())["prompt"].encode().split()
+        ids = [zlib.crc32(word) % 100_000 for word in words]
+        return web.json_response({"count": len(ids), "max_model_len": CONTEXT, "tokens": ids})
 
     async def serve(self) -> None:
-        model = {"id": MODEL, "owned_by": "vllm", "max_model_len": CONTEXT}
-        app = web.Application(client_max_size=1 << 26)
-        app.add_routes(
-            [
-                web.post("/v1/completions", self.complete),
-                web.post("/tokenize", self.tokenize),
-                web.get("/metrics", self.metrics),
-                web.get("/health", _constant({})),
-                web.get("/version", _constant({"version": "0.32.0"})),
-                web.get("/v1/models", _constant({"object": "list", "data": [model]})),
-                web.get("/_sim", self.counters),
-            ]
-        )
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
-        await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", self.port, backlog=1024).start()
+        routes = [
+            web.post("/v1/completions", self.complete),
+            web.post("/tokenize", self.tokenize),
+            web.get("/metrics", self.metrics),
+        ]
+        await listen(self, CONTEXT, routes)
         await self.loop()
 
 
@@ -177,20 +150,3 @@ def _blocks(words: list[str]) -> list[int]:
     for at in range(0, len(words) - BLOCK + 1, BLOCK):
         blocks.append(key := hash((key, *words[at : at + BLOCK])))
     return blocks
-
-
-def _usage(seq: Sequence, made: int) -> dict[str, Any]:
-    counts = {"prompt_tokens": seq.prompt, "completion_tokens": made}
-    return {"usage": {**counts, "total_tokens": seq.prompt + made}}
-
-
-def _event(choices: list[dict[str, Any]], usage: dict[str, Any]) -> bytes:
-    head = {"id": "cmpl-1", "object": "text_completion", "created": 1, "model": MODEL}
-    return f"data: {json.dumps({**head, 'choices': choices, **usage})}\n\n".encode()
-
-
-def _constant(body: dict[str, Any]) -> Callable[[web.Request], Awaitable[web.Response]]:
-    async def view(_: web.Request) -> web.Response:
-        return web.json_response(body)
-
-    return view

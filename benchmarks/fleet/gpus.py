@@ -33,7 +33,7 @@ class Gpus:
         return [(float(at), float(late)) for at, late in map(str.split, lines)]
 
 
-async def start_gpus(bench: Bench, kinds: Sequence[str], token_ids: bool) -> Gpus:
+async def start_gpus(bench: Bench, kinds: Sequence[str]) -> Gpus:
     folder = bench.new_folder("gpus")
     ports: set[int] = set()
     while len(ports) < len(kinds):  # a port that nothing has bound yet can be offered twice
@@ -41,6 +41,6 @@ async def start_gpus(bench: Bench, kinds: Sequence[str], token_ids: bool) -> Gpu
     gpus = Gpus(bench, [f"http://127.0.0.1:{port}" for port in ports], folder / "lateness.txt")
     keys = [{"port": port, **GPUS[kind]} for port, kind in zip(ports, kinds, strict=True)]
     command = [sys.executable, "-m", "benchmarks.fleet.serve", json.dumps(keys)]
-    command += ["--lateness", str(gpus.lateness_file), *(["--token-ids"] if token_ids else [])]
+    command += ["--lateness", str(gpus.lateness_file)]
     await bench.launch(command, folder / "gpus.log", bench.all_cores).wait_ready(gpus.are_up)
     return gpus

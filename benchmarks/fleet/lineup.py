@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks.fleet.paged_gpu import PagedGpu
 from benchmarks.fleet.scenes import GPUS, Scene
 from benchmarks.harness import gateways
 from benchmarks.harness.bench import Bench
@@ -13,7 +14,7 @@ from benchmarks.harness.processes import REPOSITORY
 _TRUE_SLOTS = "-slots"
 _NGINX = {"nginx-least-conn": "least_conn", "nginx-hash": "hash $http_x_forwarded_for"}
 OUR_SETUPS = (OURS, OURS + _TRUE_SLOTS)
-PEERS = (*_NGINX, "vllm-router")
+PEERS = (*_NGINX, "vllm-router", "smg")
 
 
 def baselines(names: list[str]) -> list[str]:
@@ -30,14 +31,11 @@ class Lineup:
     def launch(self, bench: Bench, name: str, scene: Scene, urls: list[str]) -> Gateway:
         if name in _NGINX:
             return gateways.launch_nginx(bench, urls, _NGINX[name])
-        if name == "vllm-router":
-            return gateways.launch_vllm_router(bench, urls, self.peers_venv)
+        if name in PEERS:
+            return gateways.launch_router(bench, urls, self.peers_venv, name)
         cluster: list[dict[str, Any]] = [{"backend_url": url} for url in urls]
         if name.endswith(_TRUE_SLOTS):
             for backend, kind in zip(cluster, scene.gpus, strict=True):
-                backend["concurrent_gens"] = GPUS[kind]["seqs"]
-        settings: dict[str, Any] = {}
-        if scene.agent_replies:  # with room for a request that overtakes its forerunner's release
-            settings["simultaneous_requests_per_ip"] = 2 * scene.agent_replies
+                backend["concurrent_gens"] = GPUS[kind].get("seqs", PagedGpu.seqs)
         checkout = REPOSITORY if name in OUR_SETUPS else self.baseline
-        return gateways.launch_ours(bench, cluster, checkout=checkout, **settings)
+        return gateways.launch_ours(bench, cluster, checkout=checkout)

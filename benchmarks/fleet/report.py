@@ -6,13 +6,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from benchmarks.fleet.figures import Figures
-from benchmarks.fleet.scenes import SCENES
+from benchmarks.fleet.scenes import SCENES, Scene
 from benchmarks.fleet.targets import Results, verdicts
 from benchmarks.harness.chart import Panel
 from benchmarks.harness.report import markdown_table, number
 
 _TIMES = {"mean": "mean reply", "p95": "p95 reply", "first_token_p95": "p95 first token"}
-_TITLES = {**_TIMES, "agent_tokens": "agent's tokens"}
+_CODERS = {
+    "agent_turns": "agents' turns a second",
+    "least_served": "those of the least served coder",
+    "longest_wait": "a turn's longest wait, s",
+}
+_TITLES = {**_TIMES, **_CODERS, "agent_tokens": "agent's tokens"}
 _TOO_LATE = 0.003  # on average; a fifth of the fastest GPU's step
 
 
@@ -37,8 +42,9 @@ def _scene(name: str, by_gateway: dict[str, Figures]) -> Iterator[str]:
     scene = SCENES[name]
     load = f"{scene.members} members pausing {scene.pause} s"
     agent = f"; an agent with {scene.agent_replies} replies going" if scene.agent_replies else ""
+    agent += f"; coders with {scene.coders} sessions" if scene.coders else ""
     yield f"## {name}: {', '.join(scene.gpus)}; {load}{agent}"
-    rows = [_cells(gateway, figures, bool(agent)) for gateway, figures in by_gateway.items()]
+    rows = [_cells(gateway, figures, scene) for gateway, figures in by_gateway.items()]
     yield markdown_table(list(rows[0]), [list(row.values()) for row in rows])
     for gateway, figures in by_gateway.items():
         for kind, replies in (("wrong replies", figures.wrong), ("errors", figures.errors)):
@@ -50,12 +56,15 @@ def _scene(name: str, by_gateway: dict[str, Figures]) -> Iterator[str]:
         yield "The event loops ran late: the machine was too busy for these figures to be trusted."
 
 
-def _cells(gateway: str, figures: Figures, has_agent: bool) -> dict[str, str]:
+def _cells(gateway: str, figures: Figures, scene: Scene) -> dict[str, str]:
     return {
         "gateway": gateway,
         **{title: f"{number(getattr(figures, name))} s" for name, title in _TIMES.items()},
         "replies": number(figures.finished),
-        **({_TITLES["agent_tokens"]: number(figures.agent_tokens)} if has_agent else {}),
+        **({_TITLES["agent_tokens"]: number(figures.agent_tokens)} if scene.agent_replies else {}),
+        **{
+            title: number(getattr(figures, name)) for name, title in _CODERS.items() if scene.coders
+        },
         "errors": number(len(figures.errors)),
         "cache hits, %": _percents([figures.cache_hit_rate]),
         "by GPU": _percents(figures.cache_hit_rates),

@@ -9,7 +9,7 @@ from benchmarks.fleet.lineup import PEERS
 from benchmarks.fleet.scenes import SCENES
 
 Results = dict[str, dict[str, Figures]]  # scene, then gateway
-_MORE_IS_BETTER = {"agent_tokens"}
+_MORE_IS_BETTER = {"agent_tokens", "agent_turns", "least_served"}
 _NO_HARM = 1.05
 
 
@@ -29,6 +29,10 @@ def verdicts(results: Results) -> Iterator[Verdict]:
     for scene, by_gateway in results.items():
         for measure, target in SCENES[scene].targets.items():
             yield from _against_peers(scene, measure, target, by_gateway)
+        for name in by_gateway.keys() - PEERS if SCENES[scene].coders else ():
+            bound = SCENES[scene].longest_wait
+            value = by_gateway[name].longest_wait / bound
+            yield Verdict(scene, "longest_wait", name, f"{bound:g} s", value, 1, False, value <= 1)
         if (fewer := SCENES[scene].improves_on) in results:
             for name in (name for name in by_gateway if name not in PEERS):
                 value = ratio(by_gateway[name].mean, results[fewer][name].mean)

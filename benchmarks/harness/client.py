@@ -62,6 +62,7 @@ class Client:
     def __init__(self, http: aiohttp.ClientSession, port: int, key: str | None = None) -> None:
         self.http = http
         self.url = f"http://127.0.0.1:{port}"
+        self.keys: dict[int, str] = {}  # by user
         self._headers = {"Content-Type": "application/json"}
         if key:
             self._headers["Authorization"] = f"Bearer {key}"
@@ -79,6 +80,8 @@ class Client:
     async def attempt(self, reply: Reply) -> Reply:
         """A failure is noted in the reply, not raised."""
         headers = {**self._headers, "X-Forwarded-For": reply.job.address}
+        if key := self.keys.get(reply.job.user or 0):
+            headers["Authorization"] = f"Bearer {key}"
         body = orjson.dumps(reply.job.body())
         exchange = self._websocket if reply.job.api is Api.WEBSOCKET else self._post
         reply.sent_at = time.monotonic()
@@ -151,5 +154,8 @@ def _take(reply: Reply, message: dict[str, Any]) -> None:
             reply.add(text)
     for choice in message.get("choices") or message.get("results") or ():
         said = choice.get("delta") or choice.get("message") or {}
+        reply.add(said.get("reasoning") or said.get("reasoning_content"))
         reply.add(choice.get("text") or said.get("content"))
-        reply.finished |= choice.get("finish_reason") in ("length", "stop")
+        for call in said.get("tool_calls") or ():
+            reply.add(call["function"].get("arguments"))
+        reply.finished |= choice.get("finish_reason") in ("length", "stop", "tool_calls")

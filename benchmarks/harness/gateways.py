@@ -1,7 +1,9 @@
 """Start our server, or a peer, in front of an engine."""
 
 import argparse
+import contextlib
 import secrets
+import sqlite3
 import sys
 import time
 from collections.abc import Sequence
@@ -26,7 +28,7 @@ _NGINX_CONFIG = """
 daemon off; worker_processes 1; pid nginx.pid; error_log stderr;
 events { worker_connections 8192; }
 http {
-  access_log off; client_body_buffer_size 1m;
+  access_log off; client_body_buffer_size 8m; client_max_body_size 8m;
   client_body_temp_path tmp; proxy_temp_path tmp; fastcgi_temp_path tmp;
   uwsgi_temp_path tmp; scgi_temp_path tmp;
   upstream engine { UPSTREAMS keepalive 128; }
@@ -64,6 +66,23 @@ class Gateway:
 
         await self.tree.wait_ready(answers)
         return time.monotonic() - self.tree.launched
+
+    async def add_keys(self, users: Sequence[int]) -> None:
+        """Gives these users keys of our server, with the priority of callers who have none."""
+        self.client.keys = keys = {user: secrets.token_hex(16) for user in users}
+        with (
+            contextlib.closing(sqlite3.connect(self.folder / "llm-server.db")) as database,
+            database,
+        ):
+            insert = "INSERT INTO token_auth (token, simultaneous) VALUES (?, 32)"
+            database.executemany(insert, [(key,) for key in keys.values()])
+        url = f"{self.client.url}/api/usage?key={keys[users[-1]]}"
+
+        async def is_known() -> bool:
+            async with self.client.http.get(url) as response:
+                return response.ok
+
+        await self.tree.wait_ready(is_known)
 
     async def queue_stats(self) -> dict[str, Any]:
         async with self.client.http.get(f"{self.client.url}/api/stats") as response:
@@ -123,15 +142,16 @@ def launch_nginx(bench: Bench, urls: Sequence[str], balancing: str | None = None
     return Gateway(port, folder, tree, Client(bench.http, port))
 
 
-def launch_vllm_router(bench: Bench, urls: Sequence[str], venv: Path) -> Gateway:
-    folder, port = bench.new_folder("vllm-router"), free_port()
+def launch_router(bench: Bench, urls: Sequence[str], venv: Path, name: str) -> Gateway:
+    """vllm-router and SMG have one origin, and take the same flags."""
+    folder, port = bench.new_folder(name), free_port()
     command = [
-        venv / "bin/vllm-router",
+        *((venv / "bin/smg", "launch") if name == "smg" else (venv / "bin" / name,)),
         *("--host", "127.0.0.1", "--port", port),
         *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
         *("--policy", "cache_aware", "--log-level", "error", "--worker-urls", *urls),
     ]
-    tree = bench.launch(command, folder / "vllm-router.log", bench.gateway_core)
+    tree = bench.launch(command, folder / f"{name}.log", bench.gateway_core)
     return Gateway(port, folder, tree, Client(bench.http, port))
 
 

@@ -8,7 +8,11 @@ from pathlib import Path
 from benchmarks.harness.bench import CACHE, progress
 from benchmarks.harness.errors import BenchmarkFailed
 
-PINS = {"litellm": "litellm[proxy]==1.108.22", "vllm-router": "vllm-router==0.1.17"}
+PINS = {
+    "litellm": "litellm[proxy]==1.108.22",
+    "vllm-router": "vllm-router==0.1.17",
+    "smg": "smg==1.13.0",
+}
 
 
 def install_peers(gateways: Iterable[str]) -> Path:

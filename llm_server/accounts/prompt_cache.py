@@ -1,13 +1,15 @@
-"""Keeps an engine's prefix cache from telling one caller about another's prompts.
+"""Finds how much of a prompt repeats one of its caller's recent prompts.
 
-An engine that takes a salt keeps callers apart itself. Whatever the engine, a caller is shown no
-more cached tokens than their own earlier prompts explain. For that, Redis holds keyed hashes of
-each caller's recent prompts, with the tokens that the engine counted in them.
+That part costs a tenth in quotas, and a caller is shown no more cached tokens than that, so an
+engine's prefix cache tells nobody about another's prompts. An engine that takes a salt also keeps
+callers apart itself. Redis holds only keyed hashes of the prompts' starts, with their tokens.
 """
 
 import contextlib
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import NamedTuple
 
 import orjson
 
@@ -18,8 +20,19 @@ from llm_server.messages import media_in
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.shared_store import SharedStore
 
+WAIVED_SHARE = 0.9  # of the repeated tokens
+
+_MIN_TOKENS = 32  # A shorter prompt is not worth a call to Redis.
 _CLOSING_TOKENS = 16  # that a chat template may add after the last message
-_MIN_TAIL = 32  # bytes
+_MIN_STEP = 32  # bytes
+_MAX_BYTES_PER_TOKEN = 8
+_MAX_ENDS = 24
+
+
+class Repeated(NamedTuple):
+    likely: int = 0
+    # A caller could skew an estimate, and so test a guess at another's prompt. This is a bound.
+    surely: int = 0
 
 
 class PromptCache:
@@ -32,47 +45,59 @@ class PromptCache:
         whose = f"{caller.client} {caller.user}".encode()
         return hashlib.blake2b(whose, key=self._access.secret, digest_size=16).hexdigest()
 
-    def repeated_tokens(self, generation: Generation, tokens: int) -> int:
-        """Remembers a prompt, and returns how many of its tokens repeat a recent one of that
-        caller."""
-        if tokens <= _CLOSING_TOKENS:  # it is not worth a call to Redis
-            return 0
-        text, salt = _serialised(generation), generation.cache_salt
-        own = _checkpoints(len(text), tokens, is_text=not media_in(generation.messages or ()))
-        entries = [f"{end} {mark} {own[end]}" for end, mark in _hashes(text, own, salt)]
+    def repeated(
+        self, caller: Caller, generation: Generation, tokens: int, is_counted: bool
+    ) -> Repeated:
+        """Remembers a prompt that has been charged for, and returns its repeated tokens."""
+        if tokens <= _MIN_TOKENS:
+            return Repeated()
+        text, ends = _serialised(generation)
+        size, salt = len(text), self.salt_of(caller)
+        stored = {ends[0], *_round_offsets(size), size}
+        hashes = _hashes(text, stored.union(ends[-_MAX_ENDS:]), salt)
+        is_text = not media_in(generation.messages or ())
+
+        def known_at(offset: int) -> str:
+            tail = size - offset
+            likely = tokens - max(tail * tokens // size, tail // _MAX_BYTES_PER_TOKEN)
+            surely = tokens - tail - _CLOSING_TOKENS * bool(tail)
+            return (
+                f"{max(likely, 0)} {max(surely, 0) if is_counted and (is_text or not tail) else 0}"
+            )
+
+        entries = {hashes[offset]: known_at(offset) for offset in stored}
+        name = hashlib.blake2b(salt.encode(), digest_size=8).hexdigest()
         with contextlib.suppress(QueueUnavailable):
-            name = hashlib.blake2b(salt.encode(), digest_size=8).hexdigest()
-            earlier = [entry.split() for entry in self._store.remember_prompt(name, entries)]
-            marks = dict(_hashes(text, {int(end) for end, _, _ in earlier}, salt))
-            return max((int(n) for end, mark, n in earlier if marks[int(end)] == mark), default=0)
-        return 0
+            if found := self._store.remember_prompt(name, [*reversed(hashes.values())], entries):
+                return Repeated(*(min(int(count), tokens) for count in found.split()))
+        return Repeated()
 
 
-def _serialised(generation: Generation) -> bytes:
-    """A prompt that continues another begins with the other's bytes."""
+def _serialised(generation: Generation) -> tuple[bytes, list[int]]:
+    """Returns bytes with which those of a longer prompt begin too, and where its messages end."""
     options = generation.options
-    head = orjson.dumps(
-        [generation.model, options.thinking, options.offered_tools, options.template_arguments]
+    head = [generation.model, options.thinking, options.offered_tools, options.template_arguments]
+    items = generation.messages or generation.batch
+    pieces = (
+        list(map(orjson.dumps, items))
+        if items
+        else [(generation.memory + generation.prompt).encode()]
     )
-    if items := generation.messages or generation.batch:
-        return head + orjson.dumps(items)[:-1]
-    return head + (generation.memory + generation.prompt).encode()
+    pieces[0] = orjson.dumps(head) + pieces[0]
+    return b"".join(pieces), list(accumulate(map(len, pieces)))
 
 
-def _checkpoints(size: int, tokens: int, is_text: bool) -> dict[int, int]:
-    """Returns a lower bound on the tokens before each of some offsets. An estimate would not do,
-    since a caller could skew it and so test a guess at another's prompt."""
-    checkpoints, tail = {size: tokens}, _MIN_TAIL
-    while is_text and tail < min(size, tokens - _CLOSING_TOKENS):
-        checkpoints[size - tail] = tokens - _CLOSING_TOKENS - tail
-        tail *= 2
-    return checkpoints
+def _round_offsets(size: int) -> set[int]:
+    """Returns the last multiples of each power of two. Two prompts that part near their ends have
+    one of these in common just before that point."""
+    steps = (_MIN_STEP << doublings for doublings in range((size // _MIN_STEP).bit_length()))
+    return {(size // step - back) * step for step in steps for back in range(min(size // step, 4))}
 
 
-def _hashes(text: bytes, ends: Iterable[int], salt: str) -> Iterator[tuple[int, str]]:
-    """Returns the hash of the text up to each offset, in one pass."""
-    running, start = hashlib.blake2b(key=salt.encode(), digest_size=8), 0
-    for end in sorted(ends):
-        running.update(memoryview(text)[start:end])
-        start = end
-        yield end, running.hexdigest()
+def _hashes(text: bytes, offsets: Iterable[int], salt: str) -> dict[int, str]:
+    """Returns the hash of the text up to each offset, shortest first, in one pass."""
+    running, start, view, hashes = hashlib.sha256(salt.encode()), 0, memoryview(text), {}
+    for end in sorted(offsets):
+        running.update(view[start:end])
+        hashes[start := end] = running.hexdigest()[:16]
+    return hashes

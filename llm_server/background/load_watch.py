@@ -28,6 +28,7 @@ LEARNING_SECONDS = 0.5  # between samples, for the whole cluster
 _KNOWN_SECONDS = 3  # the same, where the slots are known
 _LOOKS, _BETWEEN_LOOKS = 3, 0.1  # at requests that wait inside an engine, which many do briefly
 _TIMEOUT_SECONDS = 2
+_LONG_PROMPT_TOKENS = 5000
 _SLOW_PROMPT_TOKENS_PER_SECOND = 2000
 
 
@@ -59,7 +60,7 @@ class LoadWatch:
                     queue.report_health(backend.id, "answering")
                 overdue = self._overdue(backend, attempts, silent)
                 if seen := queue.observe(backend.id, every, len(silent), overdue):
-                    self._sample(backend, seen)
+                    self._sample(backend, seen, silent)
         finally:
             self._sampling.discard(backend)
 
@@ -78,14 +79,17 @@ class LoadWatch:
             for attempt in silent
         )
 
-    def _sample(self, backend: Backend, seen: Observation) -> None:
+    def _sample(self, backend: Backend, seen: Observation, silent: list[Attempt]) -> None:
         try:
             reported = self._reported_load(backend)
         except (BackendError, InvalidRequest):  # the probes judge its health
             return
         load = reported or Load(max(seen.running - seen.silent, 0), seen.overdue)
         notes, slots = Notes(**orjson.loads(seen.notes or "{}")), seen.slots
-        if not backend.known_slots and slots:
+        # While an engine reads a long prompt it starts nobody else, however many slots it has.
+        has_long_prompt = any(attempt.prompt_tokens > _LONG_PROMPT_TOKENS for attempt in silent)
+        is_reading = has_long_prompt and load.running > seen.running - seen.silent
+        if not backend.known_slots and slots and not (load.waiting and is_reading):
             slots = learn_slots(slots, load, bool(seen.is_awaited), notes, time.time())
         if slots != seen.slots:
             log.info("%s now runs %d at a time.", backend.label, slots)

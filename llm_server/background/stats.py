@@ -83,7 +83,12 @@ def _model_figures(model: Model, snapshot: QueueSnapshot) -> Json:
     queued, slots = snapshot.waiting[model.pool], model.slots
     processing = sum(snapshot.running.get(backend.id, 0) for backend in model.backends)
     usable = [(backend.id, backend.slots) for backend in model.shown_backends()]
-    wait = snapshot.wait_on(usable, model.pool, queued + 1) if slots and processing >= slots else 0
+    held = snapshot.waiting_for_memory(model.pool)
+    wait = (
+        snapshot.wait_on(usable, model.pool, queued - held + 1)
+        if slots and processing >= slots
+        else 0
+    )
     return {
         "online": model.state == "online",
         "state": model.state,
@@ -96,6 +101,8 @@ def _model_figures(model: Model, snapshot: QueueSnapshot) -> Json:
         "processing": processing,
         "queued": queued,
         "estimated_wait_sec": round(wait, 1),
+        "waiting_for_memory": held,
+        "memory_wait_sec": round(snapshot.memory_wait(model.pool), 1),
         "tokens_per_second": round(
             snapshot.throughput.get(model.pool, Throughput()).tokens_per_second, 1
         ),

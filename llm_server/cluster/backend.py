@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from llm_server.cluster.capabilities import Capabilities, Trust, capabilities_by_name, spellings
 from llm_server.cluster.model_cache import CachedModel
@@ -25,6 +26,15 @@ _MAX_NAMED = 12
 _FAILURES_IN_A_ROW = 2
 
 
+class MemoryUse(NamedTuple):
+    """A backend's KV memory, in tokens."""
+
+    size: int
+    in_use: int  # by running requests, and by sessions between their turns
+    sessions: int
+    waiting: int  # requests, which may be waiting for other backends too
+
+
 @dataclass(frozen=True, slots=True)
 class BackendStats:
     learned_slots: int | None = None
@@ -38,6 +48,7 @@ class BackendStats:
     models: tuple[str, ...] = ()  # that it was last seen to serve
     current_model: str = ""  # of one that swaps them
     tokenizer_stalled_at: float = 0
+    memory: MemoryUse | None = None  # None until it is known
 
 
 @dataclass(slots=True)

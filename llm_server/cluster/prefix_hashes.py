@@ -8,7 +8,10 @@ A client that drops old turns changes every prefix. So there are suffix hashes t
 the text just before some point. That point is chosen by the text, not by its offset.
 """
 
+from itertools import islice
 from zlib import crc32
+
+import orjson
 
 from llm_server.generation import Generation
 
@@ -60,6 +63,24 @@ def prefix_profile(generation: Generation) -> str:
         checksum := crc32(text[at : at + step], checksum) for at in range(0, len(text), step)
     ]
     return f"{scale:02x}" + "".join([f"{value & 0xFFF:03x}" for value in checksums])
+
+
+def session_hash(client: str, generation: Generation, session_id: str) -> str:
+    return (
+        f"s{crc32(session_id.encode(errors='replace'), _seed(client, generation)):x}"
+        if session_id
+        else ""
+    )
+
+
+def opening_of(client: str, generation: Generation) -> tuple[str, float]:
+    """Returns a hash of a chat's tools and system message, and their share of its prompt."""
+    messages, tools = generation.messages, generation.options.offered_tools
+    if not messages or messages[0]["role"] != "system":
+        return "", 0
+    opening = orjson.dumps([tools, messages[0]])
+    size = len(opening) + sum(map(len, islice(generation.texts(), 1, None)))
+    return f"{crc32(opening, _seed(client, generation)):x}", len(opening) / size
 
 
 def _seed(client: str, generation: Generation) -> int:

@@ -264,7 +264,9 @@ class TierSettings(Section):
     priority: Annotated[int, Field(ge=0, le=999_999)] | None = setting(
         None, "Lower goes first. Default: 100 for a key, 9999 without one."
     )
-    daily_tokens: Amount | None = setting(None, "Prompt and reply tokens per UTC day.")
+    daily_tokens: Amount | None = setting(
+        None, "Prompt and reply tokens per UTC day. Repeated prompt tokens count a tenth."
+    )
     requests_per_minute: Amount | None = setting(None, "Requests in any 60 seconds.")
     simultaneous: Amount | None = setting(
         None, "Waiting plus running. Replaces the limit per address."

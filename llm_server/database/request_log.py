@@ -46,6 +46,7 @@ def _totals(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, Totals
 
 def _insert(connection: sa.Connection, rows: list[Json]) -> None:
     for row in rows:
+        row.setdefault("waived_tokens", 0)
         for column, width in _WIDTHS.items():
             if row[column] and len(row[column]) > width:
                 row[column] = row[column][:width]

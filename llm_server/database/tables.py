@@ -41,6 +41,8 @@ prompts = sa.Table(
     sa.Column("prompt", LongText),
     sa.Column("response", LongText),
     sa.Column("end_user", sa.String(64)),
+    # What quotas did not count of `prompt_tokens`, since it repeated an earlier prompt.
+    sa.Column("waived_tokens", sa.BigInteger, nullable=False, server_default="0"),
     *(sa.Index(f"ix_prompts_{by}", by, "timestamp") for by in ("token", "ip", "model", "outcome")),
     **MYSQL_OPTIONS,
 )
@@ -83,6 +85,7 @@ daily_usage = sa.Table(
     sa.Column("requests", sa.BigInteger, nullable=False),
     sa.Column("prompt_tokens", sa.BigInteger, nullable=False),
     sa.Column("response_tokens", sa.BigInteger, nullable=False),
+    sa.Column("waived_tokens", sa.BigInteger, nullable=False, server_default="0"),
     **MYSQL_OPTIONS,
 )
 
@@ -134,6 +137,7 @@ usage_detail = sa.Table(
     sa.Column("requests", sa.BigInteger, nullable=False),
     sa.Column("prompt_tokens", sa.BigInteger, nullable=False),
     sa.Column("response_tokens", sa.BigInteger, nullable=False),
+    sa.Column("waived_tokens", sa.BigInteger, nullable=False, server_default="0"),
     **MYSQL_OPTIONS,
 )
 

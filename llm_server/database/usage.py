@@ -18,7 +18,7 @@ DAY = 24 * HOUR
 # All that is read of a row to count it.
 USAGE_COLUMNS = (
     *("request_id", "timestamp", "ip", "token", "model"),
-    *("charged", "prompt_tokens", "response_tokens"),
+    *("charged", "prompt_tokens", "response_tokens", "waived_tokens"),
     *("account", "network", "backend", "tier", "end_user"),
 )
 LENT_MARK = "lent:"  # before the key's id, in the id of a lent backend
@@ -28,7 +28,9 @@ ADDRESS_MARK = "@"  # before the address, in the account of a caller without a k
 GROUPS = {"key": "token", "user": "end_user", "lender": "backend"} | {
     name: name for name in ("model", "day", "tier", "backend", "address")
 }
-COUNTS = ("requests", "prompt_tokens", "response_tokens")
+COUNTS = ("requests", "prompt_tokens", "response_tokens", "charged_tokens")  # of a report
+
+_STORED_COUNTS = (*COUNTS[:-1], "waived_tokens")
 
 _KEY_ID_LENGTH = 12
 _LENDER = sa.func.substr(usage_detail.c.backend, len(LENT_MARK) + 1, _KEY_ID_LENGTH)
@@ -56,12 +58,13 @@ def add_usage(connection: sa.Connection, rows: Iterable[Json]) -> None:
         at, token = row["timestamp"], row["token"] or ""
         day = day_of(at)
         for sums in (
-            days.setdefault((token, day, row["model"]), [0, 0, 0]),
-            details.setdefault((day, token, *_detail_of(row)), [0, 0, 0]),
+            days.setdefault((token, day, row["model"]), [0, 0, 0, 0]),
+            details.setdefault((day, token, *_detail_of(row)), [0, 0, 0, 0]),
         ):
             sums[0] += 1
             sums[1] += row["prompt_tokens"]
             sums[2] += row["response_tokens"]
+            sums[3] += row.get("waived_tokens", 0)
         hour = hours.setdefault(int(at // HOUR * HOUR), [0, 0])
         hour[0] += 1
         hour[1] += row["response_tokens"]
@@ -96,7 +99,7 @@ def blur_usage(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None
     detail = usage_detail.c
     named = which & ((detail.address != "") | (detail.end_user != ""))
     kept = (detail.day, detail.token, detail.model, detail.backend, detail.tier)
-    sums = (sa.cast(sa.func.sum(detail[name]), sa.BigInteger) for name in COUNTS)
+    sums = (sa.cast(sa.func.sum(detail[name]), sa.BigInteger) for name in _STORED_COUNTS)
     rows = connection.execute(
         sa.select(*kept, *sums).where(named).group_by(*kept).with_for_update()
     ).all()
@@ -105,12 +108,18 @@ def blur_usage(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None
         _add(connection, usage_detail, [(*row[:2], "", *row[2:5], "", *row[5:]) for row in rows])
 
 
+def _count(table: sa.Table, name: str) -> sa.ColumnElement[int]:
+    if name == "charged_tokens":
+        return table.c.prompt_tokens + table.c.response_tokens - table.c.waived_tokens
+    return table.c[name]
+
+
 def key_totals(
     connection: sa.Connection, key_ids: Iterable[str] | None = None
 ) -> dict[str, Totals]:
     usage = daily_usage.c
     today = sa.case(
-        (usage.day == day_of(time.time()), usage.prompt_tokens + usage.response_tokens), else_=0
+        (usage.day == day_of(time.time()), _count(daily_usage, "charged_tokens")), else_=0
     )
     query = sa.select(usage.token, sa.func.sum(usage.requests), sa.func.sum(today))
     accounts = list(key_ids or ())
@@ -125,7 +134,7 @@ def key_totals(
 def _address_totals(connection: sa.Connection, addresses: list[str]) -> dict[str, Totals]:
     """Counts only today, since a caller without a key has no quota of uses."""
     detail = usage_detail.c
-    query = sa.select(detail.address, sa.func.sum(detail.prompt_tokens + detail.response_tokens))
+    query = sa.select(detail.address, sa.func.sum(_count(usage_detail, "charged_tokens")))
     query = query.where(
         detail.day == day_of(time.time()), detail.token == "", detail.address.in_(addresses)
     )
@@ -161,7 +170,7 @@ def usage_report(
     order."""
     table = daily_usage if set(by) <= {"key", "model", "day"} else usage_detail
     groups = [(_LENDER if name == "lender" else table.c[GROUPS[name]]).label(name) for name in by]
-    sums = [sa.cast(sa.func.sum(table.c[n]), sa.BigInteger).label(n) for n in COUNTS]
+    sums = [sa.cast(sa.func.sum(_count(table, n)), sa.BigInteger).label(n) for n in COUNTS]
     query = sa.select(*groups, *sums).where(table.c.day.between(since, until))
     if key_id is not None:
         query = query.where(table.c.token == key_id)
@@ -172,7 +181,7 @@ def usage_report(
 
 
 def lent_by(connection: sa.Connection, key_id: str, since: str) -> dict[str, int]:
-    sums = (sa.func.coalesce(sa.func.sum(usage_detail.c[name]), 0) for name in COUNTS)
+    sums = (sa.func.coalesce(sa.func.sum(_count(usage_detail, name)), 0) for name in COUNTS)
     its = (_LENDER.in_([key_id]), _SERVED_FOR_OTHERS, usage_detail.c.day >= since)
     return dict(
         zip(COUNTS, map(int, connection.execute(sa.select(*sums).where(*its)).one()), strict=True)

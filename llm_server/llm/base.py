@@ -43,6 +43,8 @@ class EngineInfo:
     is_catalogue: bool = False  # it lists a vendor's models, which are published only by name
     api_root: str = "/v1"
     remote: frozenset[str] = frozenset()  # models for which it only forwards to a service
+    memory: int = 0  # tokens of KV memory, where the engine tells; else it is learned
+    slot_memory: int = 0  # what any prompt takes of it, where each slot holds one
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,11 @@ class LlamaCppBackend(OpenAIBackend):
         self._properties = dict.fromkeys(names, own)
         info = replace(self._info(listed), swaps_models=is_llama_swap(listed))
         kinds = self.kinds_of(info, if_both="rerank")
-        return replace(info, slots=own.get("total_slots"), kinds=kinds)
+        slots, context = own.get("total_slots"), next(iter(info.contexts.values()), None) or 0
+        memory = context * (slots or 0)
+        return replace(
+            info, slots=slots, kinds=kinds, memory=memory, slot_memory=memory and context
+        )
 
     def _probe_router(self, listed: list[Json], room: int) -> EngineInfo:
         states = {model["id"]: model.get("status", {}).get("value") for model in listed}

@@ -57,6 +57,7 @@ class SGLangBackend(VLLMLikeBackend):
             info,
             contexts=contexts,
             slots=slots if 0 < slots <= _MAX_BELIEVED_SLOTS else None,
+            memory=memory,
             kinds={name: _kind(name, about) for name in contexts if "is_generation" in about},
             unsupported=dict.fromkeys(contexts, lacks),
             thinkers=frozenset(contexts if about.get("reasoning_parser") else ()),

@@ -7,7 +7,9 @@ from itertools import accumulate, islice
 from typing import ClassVar
 
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
+from llm_server.errors import BackendError, InvalidRequest
 from llm_server.features import FEATURES
 from llm_server.generation import Generation, Json
 from llm_server.llm.base import Deltas, EngineInfo, Load
@@ -104,11 +106,29 @@ class VLLMBackend(VLLMLikeBackend):
         reasoning_fields=("reasoning", "reasoning_content"),  # Older releases read the second.
         mislabels_prefill=True,
     )
+    _memory: int | None = None
 
     def probe(self) -> EngineInfo:
         self.transport.call_if_there("/health")  # the model list outlives a dead engine core
         info = super().probe()
-        return replace(info, kinds=self.kinds_of(info, if_both="embedding"))
+        if self._memory is None:  # It cannot change until a restart, which makes a new instance.
+            self._memory = self._read_memory()
+        return replace(
+            info, kinds=self.kinds_of(info, if_both="embedding"), memory=self._memory or 0
+        )
+
+    def _read_memory(self) -> int | None:
+        """A conversation may land on any data-parallel rank, so their memory is not summed."""
+        try:
+            samples = _samples(self.transport.read("/metrics"), ["vllm:cache_config_info"])
+        except (BackendError, InvalidRequest) as error:
+            return 0 if 400 <= (error.status or 0) < 500 else None
+        for sample in samples:
+            # Blocks of models with several kinds of layer hold fewer tokens than their size says.
+            told = {name: int(n) for name, n in sample.labels.items() if n.isdecimal()}
+            of_blocks = told.get("num_gpu_blocks", 0) * told.get("block_size", 0)
+            return told.get("kv_cache_size_tokens", of_blocks)
+        return 0
 
     def load(self) -> Load | None:
         running, waiting, queries, hits = read_gauges(self.transport.read("/metrics"), _GAUGES)
@@ -157,11 +177,14 @@ def _bad_words(words: list[str]) -> list[str]:
 
 
 def read_gauges(page: bytes, names: Sequence[str]) -> list[float | None]:
+    sums: dict[str, float] = {}
+    for sample in _samples(page, names):
+        sums[sample.name] = sums.get(sample.name, 0) + sample.value
+    return [sums.get(name) for name in names]
+
+
+def _samples(page: bytes, names: Sequence[str]) -> list[Sample]:
     # The page is long and the parser slow, so it gets only the lines that matter.
     wanted = rf"(?m)^(?:{'|'.join(map(re.escape, names))})[ {{].*"
     lines = "\n".join(re.findall(wanted, page.decode(errors="replace")))
-    sums: dict[str, float] = {}
-    for family in text_string_to_metric_families(lines):
-        for sample in family.samples:
-            sums[sample.name] = sums.get(sample.name, 0) + sample.value
-    return [sums.get(name) for name in names]
+    return [sample for family in text_string_to_metric_families(lines) for sample in family.samples]

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from llm_server.cluster.backend import Backend, BackendStats, Changes
+from llm_server.cluster.backend import Backend, BackendStats, Changes, MemoryUse
 from llm_server.generation import Json
 
 # "answering" is of one that had hung. "blameless" takes back a failure that the request caused.
@@ -23,6 +23,9 @@ class Registration:
     swaps: bool | None = None  # None if this process cannot tell yet
     loaded: list[str] | None = None
     probed_ago: float = 0
+    is_own: bool = False  # Only then is its memory managed.
+    memory: int | None = None  # 0 if the engine does not tell; None if this process cannot yet
+    slot_memory: int = 0
 
     @classmethod
     def of(cls, backend: Backend, changes: Changes) -> "Registration":
@@ -33,6 +36,11 @@ class Registration:
         if not backend.problem:
             registration.swaps, registration.loaded = backend.swaps_models, backend.loaded
             registration.probed_ago = time.monotonic() - backend.probed_at
+            registration.is_own = backend.trust == "own" and not backend.info.is_hosted
+            registration.memory, registration.slot_memory = (
+                backend.info.memory,
+                backend.info.slot_memory,
+            )
         return registration
 
 
@@ -62,6 +70,7 @@ def stats_of(record: Json, now: float) -> BackendStats:
         cache_hit_rate=record.get("hit_rate", expected_hits),
         models=tuple(record.get("models", ())),
         current_model=record.get("current", ""),
+        memory=MemoryUse(*map(int, use)) if (use := record.get("memory_use")) else None,
         tokenizer_stalled_at=record.get("tokenizer_stalled_at", 0),
     )
 

@@ -28,7 +28,8 @@ _FOR_EACH_REQUEST = ("admit", "release", "shared/prompts")
 # Each may use those before it.
 _LIBRARY = (
     *("common", "backends", "speeds", "affinity", "shares"),
-    *("swapping", "headroom", "placement", "quotas", "tickets", "granting"),
+    *("swapping", "headroom", "memory", "slices", "admission", "placement"),
+    *("quotas", "tickets", "granting"),
 )
 
 Command = tuple[str | bytes | float, ...]

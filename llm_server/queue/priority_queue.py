@@ -17,6 +17,8 @@ class AdmitResult(NamedTuple):
     name: str  # "running", "waiting", or why the ticket was not admitted
     detail: Any = None  # the backend, the position, or seconds to wait
     arrival: str = ""
+    slices: Sequence[int] = ()  # if its prompt is to be read in slices; see lua/lib/slices.lua
+    memory_wait: int = 0  # the seconds that it should wait for memory, if it does
 
 
 class Use(NamedTuple):
@@ -64,6 +66,9 @@ class PriorityQueue:
         tokens = -1 if release.tokens is None else release.tokens
         stats = orjson.dumps(release.stats) if release.stats else ""
         self._run("release", ticket_id, release.cost, tokens, stats)
+
+    def end_reading(self, ticket_id: str, are_slices_kept: bool | None) -> None:
+        self._run("end_reading", ticket_id, "" if are_slices_kept is None else int(are_slices_kept))
 
     def schedule(self, preempt_after: float) -> None:
         self._run("schedule", preempt_after)

@@ -29,8 +29,9 @@ class SharedStore:
     def alerts(self, alerts: Mapping[str, Sequence[object]]) -> list[str]:
         return list(self._redis.run("shared/alerts", orjson.dumps(alerts, default=list)))
 
-    def remember_prompt(self, caller: str, entries: list[str]) -> list[str]:
-        return list(self._redis.run("shared/prompts", caller, *entries))
+    def remember_prompt(self, caller: str, hashes: list[str], entries: dict[str, str]) -> str:
+        arguments = (caller, orjson.dumps(hashes), orjson.dumps(entries))
+        return str(self._redis.run("shared/prompts", *arguments) or "")
 
     def lend(self, backend: str, tunnel: str, entry: str, seconds: float, is_new: bool) -> bool:
         arguments = (backend, tunnel, entry, seconds, int(is_new), MAX_LOANS_PER_KEY)

@@ -29,6 +29,19 @@ class Throughput(NamedTuple):
         return self.tokens / self.seconds if self.seconds else 0
 
 
+class MemoryLine(NamedTuple):
+    """Requests that wait for the memory of the same backends."""
+
+    model: str
+    length: int
+    gap: float  # seconds between one admission and the next
+    longest_wait: float
+    tickets: list[str]  # in order, if positions were asked for
+
+    def wait(self, position: int, waited: float = 0) -> float:
+        return max(min(position * self.gap, self.longest_wait - waited), 1)
+
+
 _UNMEASURED_SECONDS = 5.0
 _STALE_SECONDS = 1.5
 
@@ -42,11 +55,13 @@ class QueueSnapshot:
     positions: dict[str, int] = field(default_factory=dict)  # by ticket, from 1
     backend_stats: dict[str, BackendStats] = field(default_factory=dict)  # by backend
     ends: dict[str, list[float]] = field(default_factory=dict)  # seconds, by backend
+    memory_lines: list[MemoryLine] = field(default_factory=list)
+    held: dict[str, MemoryLine] = field(default_factory=dict)  # by ticket
     taken_at: float = field(default_factory=time.monotonic)
 
     @classmethod
     def parse(cls, backends: list[str], answer: list[Any]) -> "QueueSnapshot":
-        tickets, running, throughput, waiting, orders, records, now, expected = answer
+        tickets, running, throughput, waiting, orders, records, now, expected, lines = answer
         snapshot = cls(running=dict(zip(backends, running, strict=True)))
         snapshot.throughput = {
             model: Throughput(*orjson.loads(sums)) for model, sums in pairs(throughput).items()
@@ -58,10 +73,20 @@ class QueueSnapshot:
                 for backend, seconds in told["seconds"].items():
                     snapshot.ends.setdefault(backend, []).extend(left - age for left in seconds)
         snapshot.waiting.update({model: int(n) for model, n in pairs(waiting).items()})
-        for order in orders:
+        snapshot.memory_lines = [MemoryLine(*orjson.loads(line)) for line in lines]
+        snapshot.held = {name: line for line in snapshot.memory_lines for name in line.tickets}
+        for order in (*orders, *(line.tickets for line in snapshot.memory_lines)):
             snapshot.positions.update(zip(order, count(1)))
         snapshot.processing = tickets - snapshot.waiting.total()
         return snapshot
+
+    def waiting_for_memory(self, model: str) -> int:
+        return sum(line.length for line in self.memory_lines if line.model == model)
+
+    def memory_wait(self, model: str) -> float:
+        """Returns the seconds that one more session should wait for memory."""
+        lines = (line for line in self.memory_lines if line.model == model)
+        return max((line.wait(line.length + 1) for line in lines), default=0)
 
     def wait(self, model: str, position: int, slots: int) -> float:
         """Returns seconds until that place in line is served, if slots go on freeing as they have

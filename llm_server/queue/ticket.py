@@ -34,7 +34,12 @@ class Ticket:
     size: int = 0  # tokens of context that it may come to hold
     suffix_hashes: list[str] = field(default_factory=list)
     prefix_profile: str = ""
+    session_hash: str = ""  # of the id that its client gives the conversation
+    opening: str = ""  # a hash of the tools and system message, which a client's sessions share
+    opening_tokens: int = 0
+    max_memory_wait: float = 0  # the most seconds for which it may be held for memory
     max_pass_seconds: float = 30  # the most seconds for which it may pass up a free slot
+    is_overdue: bool = False  # It was held for that long, and has left for a lane that is not.
     pause_cost: PauseCost = "refused"
     paused: bool = False  # The replaced ticket was preempted, so this one must wait.
     spent: int = 0  # the true cost of that ticket
@@ -42,8 +47,12 @@ class Ticket:
 
     def aim_at(self, backends: Capacity) -> None:
         self.backends = backends
-        name = repr((self.model, sorted(backend for backend, _ in backends))).encode()
-        self.lane = hashlib.blake2b(name, digest_size=8).hexdigest()
+        names = sorted(backend for backend, _ in backends)
+        kind = (self.model, names, self.is_overdue)
+        self.lane = hashlib.blake2b(repr(kind).encode(), digest_size=8).hexdigest()
+
+    def stop_waiting_for_memory(self) -> None:
+        self.max_memory_wait, self.is_overdue = 0, True
 
 
 @dataclass
@@ -54,6 +63,7 @@ class Limits:
     daily_tokens: int = UNLIMITED
     per_minute: int = UNLIMITED
     reserve: int = 0  # tokens that count against the day's budget until the true number is known
+    waived_share: float = 0  # of the tokens that repeat its last turn, which are not set aside
     holder: str = ""  # whose requests `held` limits
 
 
@@ -64,6 +74,7 @@ class AttemptStats:
     tokens: int
     prompt: int
     cached: int = -1  # of the prompt; -1 if the engine did not say
+    ends_in_call: bool = False
 
 
 class Release(NamedTuple):

@@ -35,6 +35,7 @@ from llm_server.workers.job import Job, as_server_error
 
 _GLANCE_SECONDS = 0.1
 _KEEP_ALIVES = (Queued, Working)
+_SESSION_HEADERS = ("HTTP_X_CLAUDE_CODE_SESSION_ID", "HTTP_X_SESSION_AFFINITY", "HTTP_SESSION_ID")
 _STREAM_HEADERS = (("Cache-Control", "no-cache"), ("X-Accel-Buffering", "no"))
 
 
@@ -227,6 +228,7 @@ class RequestHandler(ABC):
             self._check_caller()
         self._refuse_if_blocked()
         job.caller.user = user_of(job.caller, self.environ, self.secrets, self.services)
+        job.session_id = next(filter(None, map(self.environ.get, _SESSION_HEADERS)), "")
         cluster = self.services.cluster
         model = model_for(job.task, job.caller, self.environ, cluster, self.ignores_unknown_model)
         job.model = model.name

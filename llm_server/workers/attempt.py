@@ -8,9 +8,10 @@ from llm_server.cluster.backend import Backend
 from llm_server.cluster.model import Model
 from llm_server.config.schema import Settings
 from llm_server.errors import BackendError, InvalidRequest
-from llm_server.events import Usage
+from llm_server.events import Finished, Usage
 from llm_server.queue.ticket import AttemptStats, PauseCost
 from llm_server.workers.cancel_scope import CancelScope, Preemption
+from llm_server.workers.prompt_slices import PromptSlices
 
 _LOADING_SECONDS = 600
 _READING_MARGIN = 4  # An engine may have to read other prompts first.
@@ -62,6 +63,7 @@ class Attempt(ABC):
         self.ended: float | None = None
         self.status: int | None = None  # of the engine's HTTP response
         self.result: AttemptResult | None = None  # It stays None if the request is cancelled.
+        self.slices: PromptSlices | None = None  # It is set if the prompt is to be read in slices.
         self._loading_seconds = _LOADING_SECONDS * backend.may_have_to_load(model.pool)
 
     @property
@@ -101,13 +103,16 @@ class Attempt(ABC):
     def _rejected(self, reason: InvalidRequest) -> Rejected:
         return Rejected(reason)
 
-    def stats(self, usage: Usage) -> AttemptStats | None:
+    def stats(self, result: Finished) -> AttemptStats | None:
         """Returns what the attempt shows of its backend's speed, also if the client has left."""
         was_abandoned = self.first_token and not self.result
         if isinstance(self.result, Completed | OutOfContext) or was_abandoned:
             first_token = self.first_token - self.began if self.first_token else self.seconds
-            prompt, cached = self._prompt_and_cached(usage)
-            return AttemptStats(first_token, self.seconds, self.tokens, prompt, cached)
+            prompt, cached = self._prompt_and_cached(result.usage)
+            calls = any(choice.reason == "tool_calls" for choice in result.choices)
+            rested = self.slices.rested if self.slices else 0
+            times = first_token - rested, self.seconds - rested
+            return AttemptStats(*times, self.tokens, prompt, cached, calls)
         return None
 
     def _prompt_and_cached(self, usage: Usage) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import ParamSpec
 
@@ -44,9 +44,11 @@ class Claim:
     ticket: Ticket
     candidates: Callable[[], Capacity]  # the backends that it could use right now
     expects_recovery: Callable[[], bool]  # whether to keep its place while it has no backend
+    since: float = field(default_factory=time.monotonic)
     decided: Event = field(default_factory=Event)  # it has a slot, or no backend is left for it
     moved: bool = False  # its backends or its cost have changed, and Redis may not know yet
     is_pausable: bool = False
+    slices: Sequence[int] = ()  # as in AdmitResult
     backend: Backend | None = None
     attempt: Attempt | None = None
 
@@ -84,9 +86,9 @@ class Dispatcher:
         ticket.arrival = result.arrival
         self.claims.pop(ticket.replaces, None)
         if result.name == "running":
-            self.grant(ticket.id, result.detail)
+            self.grant(ticket.id, result.detail, result.slices)
         if not claim.decided.is_set():
-            claim.job.place.estimated_wait = self._place(claim, result.detail)
+            claim.job.place.estimated_wait = self._place(claim, result.detail, result.memory_wait)
         return result
 
     def check(self, caller: Caller, limits: Limits) -> AdmitResult | None:
@@ -103,13 +105,21 @@ class Dispatcher:
 
     def wait(self, claim: Claim, since: float, seconds: float | None) -> bool:
         """Tells whether the claim was decided within that many seconds of `since`."""
-        job = claim.job
-        try:
+        job, ticket = claim.job, claim.ticket
+
+        def is_decided_within(seconds: float | None) -> bool:
             with job.scope:
-                left = seconds and max(since + seconds - time.monotonic(), 0)
-                return bool(claim.decided.wait(left))
+                return bool(
+                    claim.decided.wait(seconds and max(since + seconds - time.monotonic(), 0))
+                )
+
+        try:
+            if ticket.prefix_hashes and not is_decided_within(ticket.max_memory_wait):
+                ticket.stop_waiting_for_memory()
+                self.retarget(claim)
+            return is_decided_within(seconds)
         finally:
-            job.place.position = 0
+            job.place.position, job.place.needs_memory = 0, False
             if not job.attempts:
                 job.place.waited = time.monotonic() - since
 
@@ -130,10 +140,13 @@ class Dispatcher:
             if claim.job.place.position and (now := self.snapshot.positions.get(claim.ticket.id)):
                 self._place(claim, now)
 
-    def _place(self, claim: Claim, position: int) -> float:
+    def _place(self, claim: Claim, position: int, memory_wait: float = 0) -> float:
         """Returns the seconds that it should still wait."""
         ticket, place = claim.ticket, claim.job.place
-        wait = self.snapshot.wait_on(ticket.backends, ticket.model, position)
+        if line := self.snapshot.held.get(ticket.id):
+            memory_wait = line.wait(position, time.monotonic() - claim.since)
+        wait = memory_wait or self.snapshot.wait_on(ticket.backends, ticket.model, position)
+        place.needs_memory = bool(memory_wait)
         place.position, place.expected_start = position, time.monotonic() + wait
         return wait
 
@@ -154,9 +167,9 @@ class Dispatcher:
             return None
         return result
 
-    def grant(self, ticket_id: str, backend: str) -> None:
+    def grant(self, ticket_id: str, backend: str, slices: Sequence[int] = ()) -> None:
         if (claim := self.claims.get(ticket_id)) and not claim.decided.is_set():
-            claim.ticket.backend = backend
+            claim.ticket.backend, claim.slices = backend, slices
             claim.decided.set()
 
     def release(self, ticket_id: str, release: Release) -> None:
@@ -172,6 +185,9 @@ class Dispatcher:
         them."""
         if any(not claim.decided.is_set() for claim in self.claims.values()):
             self.call_if_connected(self.queue.schedule, preempt_after)
+
+    def end_reading(self, ticket_id: str, are_slices_kept: bool | None) -> None:
+        self.call_if_connected(self.queue.end_reading, ticket_id, are_slices_kept)
 
     def call_if_connected(self, call: Callable[P, None], *args: P.args, **kwargs: P.kwargs) -> bool:
         """Calls a method of the queue unless Redis is away, and returns whether that worked."""
@@ -218,7 +234,7 @@ class Dispatcher:
             self.lost(error)
             return
         if message and "grant" in message:
-            self.grant(message["grant"], message["backend"])
+            self.grant(message["grant"], message["backend"], message.get("slices", ()))
         elif message and "pause" in message:
             self.pause(message["pause"], message["only_unstarted"])
         elif message:

@@ -88,6 +88,8 @@ class GenerationAttempt(Attempt):
             raise Unsupported(missing)
         if request.options.offered_tools:  # Engines say nothing while they gather a call.
             silence_timeout = max(silence_timeout, settings.first_token_timeout)
+        if self.slices:
+            self.slices.read(self.engine, request, self.prompt_tokens, timeout, scope)
         try:
             self._stream(timeout, silence_timeout, scope)
         except BackendError:
@@ -151,4 +153,7 @@ class GenerationAttempt(Attempt):
 
     def _prompt_and_cached(self, usage: Usage) -> tuple[int, int]:
         cached = usage.cached if "prompt_tokens_details" in usage.details else -1
+        if self.slices:  # What the slices read was not cached before.
+            read = self.slices.tokens_read
+            cached = -1 if read is None or cached < 0 else max(cached - read, 0)
         return usage.input + self._resent_tokens, cached

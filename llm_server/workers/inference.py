@@ -1,5 +1,8 @@
 """The one path of every task: prepare, wait for a slot, run, retry, finish."""
 
+from functools import partial
+
+from llm_server.accounts.prompt_cache import WAIVED_SHARE
 from llm_server.cluster.model import Model
 from llm_server.errors import Aborted, Cancelled, GenerationFailed, ServerError
 from llm_server.events import Failed, Usage
@@ -10,6 +13,7 @@ from llm_server.workers.context import WorkerContext
 from llm_server.workers.dispatcher import Claim
 from llm_server.workers.job import Job, JobState, as_server_error
 from llm_server.workers.preparation import Plan
+from llm_server.workers.prompt_slices import PromptSlices
 from llm_server.workers.queueing import Queueing
 from llm_server.workers.retry_policy import Finish, GiveUp, MakeWay, Move, RetryHere
 from llm_server.workers.runners import TaskRunner
@@ -88,6 +92,9 @@ class InferenceWorker:
                     return None
                 limit = grant.reply_tokens
                 attempt = self._runner.new_attempt(backend, selector.model, plan, limit)
+                if claim.slices:
+                    on_end = partial(context.dispatcher.end_reading, claim.ticket.id)
+                    attempt.slices, claim.slices = PromptSlices(on_end, *claim.slices), ()
                 claim.attempt = attempt
                 job.attempts.append(attempt)
                 return attempt.run(context.config.settings, job.scope)
@@ -99,28 +106,33 @@ class InferenceWorker:
         failure = None if isinstance(error, Aborted) else error
         result = self._runner.result(failure)
         usage, release = result.usage, Release()
-        if is_charged := _is_charged(job, error):
-            tokens, stats = usage.input + usage.output, job.attempts[-1].stats(usage)
+        if _is_charged(job, error):
+            stats = job.attempts[-1].stats(result)
+            tokens = usage.input - self._settle_repeated(usage) + usage.output
             release = Release(cost_of(usage.input, usage.output), tokens, stats)
             seconds = sum(attempt.seconds for attempt in job.attempts)
             context.dispatcher.note_throughput(self._model.pool, seconds, usage.output)
         if job.caller.account:
             context.quotas.charge(job.id, job.caller.account, release.tokens)
         self._release = release
-        context.recorder.record(job, error, result if is_charged else None)
+        context.recorder.record(job, error, result, release.tokens)
         # This comes before the last event, so that the client's next request finds its place free.
         self._queueing.release(release)
-        self._hide_others_cache(usage)
         last_pieces = job.reply.new_pieces if job.reply and job.keep_alive_seconds else ()
         job.mailbox.close(*last_pieces, Failed(failure) if failure else result)
 
-    def _hide_others_cache(self, usage: Usage) -> None:
-        if (reply := self._job.reply) and reply.generation.cache_salt:
-            cache = self._context.prompt_cache
-            repeated = cache.repeated_tokens(reply.generation, reply.prompt_tokens)
-            usage.cached = min(usage.cached, repeated)
-            if "prompt_tokens_details" in usage.details:
-                usage.details["prompt_tokens_details"] = {"cached_tokens": usage.cached}
+    def _settle_repeated(self, usage: Usage) -> int:
+        """Returns the prompt tokens to waive, and hides what only others' prompts, or this one's
+        slices, had cached."""
+        if not (reply := self._job.reply):
+            return 0
+        cache, is_counted = self._context.prompt_cache, bool(reply.prompt_tokens)
+        repeated = cache.repeated(self._job.caller, reply.generation, usage.input, is_counted)
+        is_private = reply.generation.cache_salt or self._job.attempts[-1].slices
+        if is_private and "prompt_tokens_details" in usage.details:
+            usage.cached = min(usage.cached, repeated.surely)
+            usage.details["prompt_tokens_details"] = {"cached_tokens": usage.cached}
+        return int(WAIVED_SHARE * repeated.likely)
 
     def _finish_after_bug(self, error: ServerError) -> None:
         job, context = self._job, self._context

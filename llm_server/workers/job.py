@@ -39,6 +39,7 @@ class Place:
     """Where a job stands in the queue. Only the dispatcher writes it."""
 
     position: int = 0  # 0 when not waiting
+    needs_memory: bool = False  # whether it waits for that, and not for a slot
     expected_start: float = 0
     estimated_wait: float = 0  # at admission
     waited: float | None = None  # for its first slot
@@ -56,6 +57,7 @@ class Job:
     task: Task = field(default_factory=Generation)
     model: str = ""  # set once it is known to be one of ours
     genkey: str = ""  # by which its own client may check on it or abort it
+    session_id: str = ""  # what its client calls the conversation
     keep_alive_seconds: float | None = None  # It is None unless the reply is streamed.
     # The worker calls this at each change of state. It may replace `task` with a trimmed one.
     on_state: "Callable[[Job], None] | None" = None

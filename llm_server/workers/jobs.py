@@ -157,6 +157,7 @@ def _describe(job: Job) -> Json:
         "id": job.id,
         "state": "running" if job.state is JobState.RUNNING else "waiting",
         "position": job.place.position,
+        "needs_memory": job.place.needs_memory,
         "api": job.api,
         "model": job.model,
         "ip": job.caller.address,

@@ -6,6 +6,7 @@ from functools import partial
 import gevent
 
 from llm_server.accounts.limits import limits_of, refusal
+from llm_server.accounts.prompt_cache import WAIVED_SHARE
 from llm_server.errors import Unavailable
 from llm_server.queue.ticket import Capacity, Release, Ticket
 from llm_server.workers.context import WorkerContext
@@ -15,6 +16,7 @@ from llm_server.workers.runners import TaskRunner
 from llm_server.workers.selector import BackendSelector
 
 _MAX_PASS_SECONDS = 30
+_MEMORY_SHARE = 0.8  # of `queue_timeout`, so that no request times out while it is held for memory
 
 
 class Queueing:
@@ -81,7 +83,7 @@ class Queueing:
         ticket.aim_at(candidates)
         limits = limits_of(job.caller, self._context.config.settings)
         ticket.holder = limits.holder
-        limits.reserve = selector.plan.max_charge
+        limits.reserve, limits.waived_share = selector.plan.max_charge, WAIVED_SHARE
         claim = Claim(job, ticket, selector.candidates, selector.expects_recovery)
         claim.is_pausable = ticket.pause_cost != "refused"
         self._tickets.append(ticket)
@@ -113,6 +115,7 @@ class Queueing:
             max_pass_seconds=min(
                 self._context.config.settings.queue_timeout / 3, _MAX_PASS_SECONDS
             ),
+            max_memory_wait=_MEMORY_SHARE * self._context.config.settings.queue_timeout,
             paused=self._cost_at_pause is not None,
             spent=max((self._cost_at_pause or 0) - self._cost_charged, 0),
         )

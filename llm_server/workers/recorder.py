@@ -37,13 +37,21 @@ class Recorder:
         self._dropped = 0
         self._warned_at = float("-inf")
 
-    def record(self, job: Job, error: ServerError | None, result: Finished | None = None) -> None:
-        """`result` is given for a request that counts as use. Never raises: the request still has
-        a slot to release and a client to answer."""
+    def record(
+        self,
+        job: Job,
+        error: ServerError | None,
+        result: Finished | None = None,
+        charge: int | None = None,
+    ) -> None:
+        """`charge` is the tokens of a request that counts as use. This never raises, since the
+        request still has a slot to release and a client to answer."""
         try:
-            row = _facts(job, error, result)
+            charged = None if charge is None else result
+            row = _facts(job, error, charged)
+            row["waived_tokens"] = row["prompt_tokens"] + row["response_tokens"] - (charge or 0)
             self._metrics.count_request(row)
-            self._keep(job, row, self._texts(job, error, result))
+            self._keep(job, row, self._texts(job, error, result if job.reply_tokens else charged))
         except Exception as problem:
             log.exception("Request %s could not be recorded.", job.id)
             self._drop(problem)

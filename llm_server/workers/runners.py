@@ -7,7 +7,13 @@ from dataclasses import replace
 from llm_server.cluster.backend import Backend
 from llm_server.cluster.capabilities import Requirements
 from llm_server.cluster.model import Model
-from llm_server.cluster.prefix_hashes import prefix_hashes, prefix_profile, suffix_hashes
+from llm_server.cluster.prefix_hashes import (
+    opening_of,
+    prefix_hashes,
+    prefix_profile,
+    session_hash,
+    suffix_hashes,
+)
 from llm_server.errors import Cancelled, ServerError
 from llm_server.events import Finished, Usage
 from llm_server.generation import Generation
@@ -24,6 +30,7 @@ from llm_server.workers.job import Job
 from llm_server.workers.preparation import Plan
 
 _REFUSAL_SECONDS = 30
+_NOTABLE_TOKENS = 256  # A shorter prompt leaves too little in an engine's memory to follow.
 
 
 class TaskRunner(ABC):
@@ -127,10 +134,13 @@ class GenerationRunner(TaskRunner):
         # After a pause these would not give the reply that they would have given without one.
         is_exact = "seed" in generation.samplers or generation.uses_beams
         ticket.pause_cost = "refused" if is_exact else "nothing"
-        if len(model.backends) > 1:
+        if len(model.backends) > 1 or ticket.prompt >= _NOTABLE_TOKENS:
             ticket.prefix_hashes = prefix_hashes(ticket.client, generation)
             ticket.suffix_hashes = suffix_hashes(ticket.client, generation)
             ticket.prefix_profile = prefix_profile(generation)
+            ticket.session_hash = session_hash(ticket.client, generation, self._job.session_id)
+            ticket.opening, share = opening_of(ticket.client, generation)
+            ticket.opening_tokens = int(share * ticket.prompt)
 
 
 class BatchRunner(TaskRunner):

@@ -234,3 +234,16 @@ def test_an_engine_that_fails_everything_is_not_shown_as_online(admin, server, e
     expect(admin.locator(".model .badge")).to_have_text(re.compile("failing|resting"))
     admin.goto("/")
     expect(admin.locator(".model .badge")).to_have_text("failing")
+
+
+def test_the_connect_card_has_agents_configs_and_warns_of_a_small_context(page, server, engine):
+    page.goto("/")
+
+    page.get_by_text("Claude Code, Codex, opencode and Open WebUI").click()
+
+    claude_code = page.locator("#agents section").first
+    expect(claude_code.locator("code")).to_contain_text(f"ANTHROPIC_BASE_URL={server.url} ")
+    expect(claude_code.locator("code")).to_contain_text(f"ANTHROPIC_MODEL={engine.model} ")
+    expect(claude_code.locator("code")).to_contain_text(f"CONTEXT_TOKENS={engine.context} ")
+    expect(claude_code).to_contain_text("Claude Code needs a context of 65,536 tokens")
+    expect(page.locator("#agents section").last.locator(".banner")).to_have_count(0)

@@ -65,8 +65,8 @@ def ask(server, way, messages="Hello", **options):
 
 
 def start(server, way, messages="Hello", *, max_tokens=20, stop=None, system=None, **fields):
-    """Keywords are fields of the body, but for `key`, `ip` and `headers`."""
-    dialect = dialect_of(way)
+    """Keywords are fields of the body, but for `key`, `ip`, `headers` and `timeout`."""
+    dialect, timeout = dialect_of(way), fields.pop("timeout", 60)
     headers = caller_headers(*(fields.pop(name, None) for name in ("ip", "key", "headers")))
     messages = [user(messages)] if isinstance(messages, str) else messages
     if dialect == "anthropic":
@@ -83,15 +83,15 @@ def start(server, way, messages="Hello", *, max_tokens=20, stop=None, system=Non
         options = {"num_predict": max_tokens, "stop": stop} | fields.pop("options", {})
         body = {"messages": opening + messages, "options": options}
     body |= {"stream": way != dialect} | fields
-    return Exchange(server, dialect, PATHS[dialect], body, headers)
+    return Exchange(server, dialect, PATHS[dialect], body, headers, timeout)
 
 
 class Exchange:
     """A request in flight. It reads only when asked to."""
 
-    def __init__(self, server, dialect, path, body, headers=None):
+    def __init__(self, server, dialect, path, body, headers=None, timeout=60):
         self._dialect = dialect
-        self._connection = http.client.HTTPConnection(HOST, server.port, timeout=60)
+        self._connection = http.client.HTTPConnection(HOST, server.port, timeout=timeout)
         self._connection.request("POST", path, json.dumps(body).encode(), headers or {})
         self._socket = self._connection.sock
         self._events = self._receive()

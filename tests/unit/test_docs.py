@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from llm_server.routes.pages.client_configs import client_configs
 from tests.support.processes import ROOT
 
 README = ROOT / "README.md"
@@ -43,3 +44,10 @@ def test_every_link_resolves(page):
 
 def test_the_readme_links_every_page():
     assert set(PAGES) - {target for target, _ in links(README)} == set()
+
+
+def test_the_manual_has_the_configs_of_the_connect_card():
+    manual = (ROOT / "docs/clients.md").read_text(encoding="utf-8")
+
+    for config in client_configs("http://127.0.0.1:5000", "MODEL", 65536, 8192):
+        assert f"\n{config.text}\n" in manual, config.client

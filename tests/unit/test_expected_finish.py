@@ -232,10 +232,11 @@ def test_backlogged_clients_share_unequal_backends_equally(real_redis, homes):
     fleet.run(10)
 
     tokens = Counter()
-    for turn in fleet.run(80):
-        tokens[turn.ticket.client] += turn.ticket.cost
+    for turn in fleet.run(240):
+        tokens[turn.ticket.client] += turn.ticket.cost - turn.stats.cached
 
-    assert tokens["long"] == pytest.approx(tokens["short"], rel=0.1)
+    lead = 2 * 4200  # A client may pass another by two requests.
+    assert abs(tokens["long"] - tokens["short"]) < lead + 0.1 * tokens["short"]
 
 
 @pytest.mark.parametrize("clients", [10**6, 2])

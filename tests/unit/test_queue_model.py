@@ -268,7 +268,9 @@ class World:
         lines, pending, counts = defaultdict(set), Counter(), defaultdict(Counter)
         for it in tickets:
             if it.backend:
-                pending[f"llm:share:{it.model}:{it.priority}:{it.client}"] += it.cost
+                saved = json.loads(client.hget("llm:tickets", it.id)).get("saved", 0)
+                assert saved <= it.prompt
+                pending[f"llm:share:{it.model}:{it.priority}:{it.client}"] += it.cost - saved
                 counts[it.model][it.client] += 1
             else:
                 lines[it.lane].add(it.id)

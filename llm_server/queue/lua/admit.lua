@@ -1,7 +1,7 @@
 -- Check a ticket's limits, then run it or queue it. A repeat changes nothing.
 -- ARGV     ticket, limits (see ticket.py), today's date
--- Returns  { "running", backend, arrival } or { "waiting", position, arrival }; or, with nothing
---          kept, { a reason, its detail }
+-- Returns  { "running", backend, arrival, its slices } or { "waiting", position, arrival, {}, the
+--          seconds to wait for memory }; or, with nothing kept, { a reason, its detail }
 local ticket, limits, today = cjson.decode(ARGV[1]), cjson.decode(ARGV[2]), ARGV[3]
 local paused = call('EXISTS', 'llm:paused') == 1
 local lanes = read_lanes()
@@ -15,8 +15,11 @@ local function waiting_ahead(of)
 end
 
 local function result_of(of)
-  if of.backend ~= '' then return { 'running', of.backend, of.arrival } end
-  return { 'waiting', waiting_ahead(of), of.arrival }
+  if of.backend ~= '' then return { 'running', of.backend, of.arrival, of.slices } end
+  local gap, longest = memory_pace({ name = of.lane, model = of.model, backends = of.backends })
+  if not gap then return { 'waiting', waiting_ahead(of), of.arrival } end
+  local position = waiting_in(of.lane, of.priority)
+  return { 'waiting', position, of.arrival, {}, math.ceil(min(position * gap, longest)) }
 end
 
 local function wait_for_turn()
@@ -30,9 +33,10 @@ local function take_over()
   local earlier = load(ticket.replaces)
   -- Between the slices of a batch, an engine that swaps must not take its model for unwanted.
   local keeps_model = ticket.reply == 0 and earlier and earlier.backend_id and backend_of(earlier.backend_id).record.swaps
-  if earlier then forget(earlier, ticket.spent) end
+  if earlier then forget(earlier, max(ticket.spent - (earlier.saved or 0), 0)) end
   if ticket.paused and not keeps_model then grant_free_slots() end
   ticket.arrival = not ticket.paused and FRONT or earlier and earlier.arrival ~= FRONT and earlier.arrival or now_stamp
+  classify(ticket)
   return wait_for_turn()
 end
 
@@ -57,6 +61,7 @@ if ticket.replaces ~= '' then return result_of(take_over()) end
 local refusal = over_limit(ticket.key, ticket.holder, limits, today)
 if refusal then return refusal end
 
+classify(ticket)
 local pool = pool_of(paused and {} or ticket.backends)
 local is_full = (#lanes > 0 and waiting_ahead(ticket) or 0) >= limits.waiting
 if is_full and #pool.available == 0 then return { 'waiting_full' } end
@@ -67,5 +72,8 @@ if is_full and admitted.backend == '' then
   forget(admitted, 0)
   return { 'waiting_full' }
 end
-if ticket.key ~= '' then charge(ticket.owner, ticket.key, ticket.request, limits.reserve, now, true) end
+if ticket.key ~= '' then
+  local waived = ticket.has_dropped_turns and 0 or ticket.warm_tokens * limits.waived_share
+  charge(ticket.owner, ticket.key, ticket.request, max(limits.reserve - waived, 0), now, true)
+end
 return result_of(admitted)

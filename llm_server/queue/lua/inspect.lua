@@ -9,8 +9,8 @@ local stored = call('GET', 'llm:layout')
 
 -- Another program may use the same prefix. A name that ends in a colon stands for all under it.
 local OUR_KEYS = [[
-  active: alerts backends clocks default endings endings: ends held: homes homes: inbox: lanes
-  layout leases line: loans minute: notes: owes: owned: pace paused pausing placed: placements
+  active: alerts backends clocks conversations: default endings endings: ends held: homes homes:
+  inbox: lanes layout leases line: loans minute: notes: owes: owned: pace paused pausing placed: placements
   prefixes prefixes: prompts: quota: ranks: running: sampled: share: shared: silent: slots:
   suffixes suffixes: throttle: throughput tickets turn-of: turns: unwritten:
 ]]

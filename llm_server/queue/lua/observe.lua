@@ -25,6 +25,6 @@ for at = 1, #stored, 2 do
   end
 end
 for _, lane in ipairs(read_lanes()) do
-  if serves(lane, backend) and has_loaded(backend, lane.model) then awaited = 1 end
+  if serves(lane, backend) and has_loaded(backend, lane.model) and not memory_pace(lane) then awaited = 1 end
 end
 return { backend.running, awaited, silent, overdue, backend.slots or 0, call('GET', 'llm:notes:' .. backend.id) or '' }

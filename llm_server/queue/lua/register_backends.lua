@@ -43,9 +43,16 @@ for _, registration in ipairs(cjson.decode(ARGV[1])) do
   if #registration.models > 0 then record.models = registration.models end
   if registration.swaps ~= cjson.null then record.swaps = registration.swaps or nil end
   if record.swaps and registration.loaded ~= cjson.null then note_loaded(backend, registration.loaded, now - registration.probed_ago) end
+  if registration.memory ~= cjson.null then
+    local told = registration.memory > 0 and registration.memory or nil
+    if told ~= record.memory then record.learned_memory, record.kept = nil, nil end
+    record.is_own, record.memory = registration.is_own or nil, told
+    record.slot_memory = registration.slot_memory > 0 and registration.slot_memory or nil
+  end
   if registration.has_returned then -- perhaps with other flags
     close_circuit(record)
-    record.shared_context = nil
+    record.shared_context, record.learned_memory, record.kept, record.doubts = nil
+    call('DEL', 'llm:conversations:' .. backend.id)
   end
   if registration.tokenizer_stalled then record.tokenizer_stalled_at = now end
   record.registered_at, record.renamed, record.renamed_until = now, nil, nil

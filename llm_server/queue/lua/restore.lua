@@ -13,17 +13,28 @@ end
 for _, ticket in ipairs(cjson.decode(ARGV[4])) do
   local known = load(ticket.id)
   if not known and ticket.backend ~= '' then
-    start(ticket, backend_of(ticket.backend), read_share(ticket))
+    local backend = backend_of(ticket.backend)
+    find_affinity(ticket)
+    classify(ticket)
+    if ticket.conversation then
+      occupy(ticket, backend)
+      remember_affinity(ticket, backend)
+    end
+    start(ticket, backend, read_share(ticket))
   elseif not known then
     find_affinity(ticket)
+    classify(ticket)
     enqueue(ticket)
-  elseif known.backend == '' and known.lane ~= ticket.lane then
+  elseif known.backend == '' and string.sub(known.lane, 1, #ticket.lane) ~= ticket.lane then
     forget(known, 0)
-    known.lane, known.backends = ticket.lane, ticket.backends
+    known.lane, known.backends, known.max_memory_wait = ticket.lane, ticket.backends, ticket.max_memory_wait
+    known.promised = nil
+    classify(known)
     enqueue(known)
   elseif known.backend ~= '' then
     local share = read_share(known)
-    share.pending, known.cost = share.pending + ticket.cost - known.cost, ticket.cost
+    local cost = ticket.cost - (known.saved or 0)
+    share.pending, known.cost, known.reply = share.pending + cost - known.cost, cost, ticket.reply
     if ticket.pause_cost ~= known.asked_at_cost then known.pause_cost = ticket.pause_cost end
     write_share(share)
     save(known)

@@ -12,7 +12,7 @@ local function is_far_ahead(running, waiter, service)
   if running.model ~= waiter.model or running.client == waiter.client then return false end
   if now - running.started_at < after then return false end
   local share = read_share(running)
-  local lead = share.used + share.pending - running.prompt - service
+  local lead = share.used + share.pending - running.prompt + (running.saved or 0) - service
   return lead >= 4 * max(waiter.reply, 1) or (lead > 0 and running_of(running) >= running_of(waiter) + 2)
 end
 
@@ -23,14 +23,16 @@ local function is_better_victim(one, other)
 end
 
 local function victim_for(pool, waiter, service)
-  local found
+  -- Only a session frees memory, and equals take turns at that between their turns.
+  local found, needs_memory = nil, waiter.is_cold and lacks_memory(waiter, pool)
   for _, backend in ipairs(pool.all) do
     -- A slot is no use on an engine that must first be emptied to load another model.
     local is_of_use = has_loaded(backend, waiter.model) and takes_model(backend, waiter.model, pool)
     for _, running in ipairs(is_of_use and running_on(backend) or {}) do
       if running.pause_cost ~= 'refused' and (not found or is_better_victim(running, found))
+        and (running.is_session or not needs_memory)
         and (running.priority > waiter.priority
-          or (running.priority == waiter.priority and is_far_ahead(running, waiter, service))) then
+          or (running.priority == waiter.priority and not needs_memory and is_far_ahead(running, waiter, service))) then
         found = running
       end
     end
@@ -40,6 +42,7 @@ end
 
 local function would_get_the_slot(waiter, pool)
   if #available_to(waiter, pool) > 0 then return false end -- it is waiting by choice
+  if waiter.is_cold and #pool.available > 0 and not lacks_memory(waiter, pool) then return false end
   local reserve = running_of(waiter) > 0 and reserve_from(waiter, pool) or 0
   return reserve == 0 or not is_held_back(waiter, pool, reserve, 1)
 end

@@ -101,6 +101,7 @@ def backends() -> list[Json]:
             "tokens_per_second": round(backend.stats.tokens_per_second, 1),
             "prompt_tokens_per_second": round(backend.stats.prompt_tokens_per_second),
             "cache_hit_rate": (rate := backend.stats.cache_hit_rate) and round(rate, 3),
+            "memory": backend.stats.memory and backend.stats.memory._asdict(),
             "slots_are_learned": not backend.known_slots,
             "context_size": max(
                 (served.context for served in backend.capabilities.values() if served.context),

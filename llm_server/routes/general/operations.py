@@ -84,6 +84,9 @@ def metrics() -> Response:
         known = {label: value for label, value in figures.items() if value is not None}
         return Gauge(f"backend_{name}", text, "backend", known)
 
+    def of_memory(name: str, text: str, field: str) -> Gauge:
+        return of_backends(name, text, lambda backend: getattr(backend.stats.memory, field, None))
+
     gauges = [
         Gauge("queue_depth", "Waiting requests, on all nodes.", "model", depths),
         of_backends(
@@ -112,6 +115,12 @@ def metrics() -> Response:
             "The share of recent prompt tokens that were cached.",
             lambda backend: backend.stats.cache_hit_rate,
         ),
+        of_memory("memory_tokens", "The backend's KV memory.", "size"),
+        of_memory(
+            "memory_tokens_in_use", "What requests and paused sessions hold of it.", "in_use"
+        ),
+        of_memory("sessions", "Large conversations that hold memory there.", "sessions"),
+        of_memory("waiting_for_memory", "Requests that wait for memory there.", "waiting"),
         Gauge("log_backlog_bytes", "Journaled rows that are not yet in SQL.", "", {"": backlog}),
     ]
     return Response(services().metrics.render(gauges), content_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -137,6 +146,8 @@ class ModelFigures(Queue):
     aliases: list[str]
     context_size: int | None
     slots: int
+    waiting_for_memory: int
+    memory_wait_sec: float
     tokens_per_second: float
 
 
@@ -173,6 +184,7 @@ class DailyUsage(TypedDict):
     requests: int
     prompt_tokens: int
     response_tokens: int
+    charged_tokens: int
 
 
 _KEY_FIELDS: dict[str, Any] = get_type_hints(keys.Key) | {"state": str}

@@ -37,7 +37,7 @@ def model_for(
     if task.kind != "chat":
         _check_default(task, caller, cluster)
     # A key with no model of this kind gets the usual default, and so is told that it may not.
-    allowed = _allowed(caller, cluster) if caller.models else ()
+    allowed = allowed_models(caller, cluster) if caller.models else ()
     return cluster.default([model for model in allowed if model.kind == task.kind], task.kind)
 
 
@@ -47,7 +47,9 @@ def _means_default(task: Task, caller: Caller, cluster: Cluster) -> bool:
         return False
     if _STOCK_NAME.match(task.model):
         return True
-    allowed = {model.pool: model for model in _allowed(caller, cluster)}  # Presets do not count.
+    allowed = {
+        model.pool: model for model in allowed_models(caller, cluster)
+    }  # Presets do not count.
     usable = (model for model in allowed.values() if model.kind == task.kind)
     return sum(bool(RoutingPolicy(caller).view(model).backends) for model in usable) <= 1
 
@@ -58,7 +60,7 @@ def check_model(model: Model, task: Task, caller: Caller, cluster: Cluster) -> N
         if _is_unseen(model):
             raise model.unavailable()
         message = f"The model {model.name} cannot {_WORK[task.kind]}: its kind is {model.kind}."
-        allowed = _allowed(caller, cluster)
+        allowed = allowed_models(caller, cluster)
         if able := ", ".join(other.name for other in allowed if other.kind == task.kind):
             message += f" Use one of: {able}."
         raise InvalidRequest(message, code="wrong_model_kind", field="model")
@@ -101,7 +103,7 @@ def listed_models() -> list[VisibleModel]:
         listed = [model_in_question().model]
     elif cluster.can_serve:
         default = model_for(Generation(), caller, request.environ, cluster, is_lenient=True)
-        allowed = _allowed(caller, cluster)
+        allowed = allowed_models(caller, cluster)
         listed = sorted(allowed, key=lambda model: (model is not default, model.kind != "chat"))
     else:
         raise cluster.unavailable()
@@ -113,13 +115,13 @@ def listed_models() -> list[VisibleModel]:
     ]
 
 
-def _allowed(caller: Caller, cluster: Cluster) -> list[Model]:
+def allowed_models(caller: Caller, cluster: Cluster) -> list[Model]:
     named = {model.name for model in map(cluster.find, caller.models) if model}
     return [model for model in cluster.models.values() if not caller.models or model.name in named]
 
 
 def _check_allowed(model: Model, caller: Caller, cluster: Cluster) -> None:
-    if (names := caller.models) and model not in _allowed(caller, cluster):
+    if (names := caller.models) and model not in allowed_models(caller, cluster):
         who = "This key" if caller.key else "A caller without a key"
         message = f"{who} may not use the model {model.name}, only {', '.join(names)}."
         raise Forbidden(message, code="model_not_allowed")
@@ -133,7 +135,7 @@ def _in_url(environ: WSGIEnvironment, cluster: Cluster, caller: Caller) -> Model
 
 
 def _unknown(caller: Caller, cluster: Cluster) -> ServerError:
-    return cluster.unknown_model([model.name for model in _allowed(caller, cluster)])
+    return cluster.unknown_model([model.name for model in allowed_models(caller, cluster)])
 
 
 def _is_unseen(model: Model) -> bool:
@@ -148,7 +150,7 @@ def _check_default(task: Task, caller: Caller, cluster: Cluster) -> None:
     names = [model.name for model in cluster.of_kind(task.kind)]
     needs_care = bool(task.model) and task.kind == "embedding"
     if needs_care and names and (len(names) > 1 or cluster.has_embedded_as(task.model)):
-        allowed = _allowed(caller, cluster)
+        allowed = allowed_models(caller, cluster)
         known = ", ".join(model.name for model in allowed if model.kind == task.kind)
         message = f"Unknown model. This server's embedding models are: {known}."
         raise NotFound(message, code="model_not_found")

@@ -4,11 +4,12 @@ import contextlib
 
 from flask import Blueprint, Response
 
-from llm_server.accounts.caller import NO_TIER
+from llm_server.accounts.caller import NO_TIER, Caller
 from llm_server.errors import Forbidden, ServerError
 from llm_server.generation import Json
 from llm_server.routes.general.invites import JoinFields, join, usable_invite
 from llm_server.routes.http.body import validated
+from llm_server.routes.http.callers import identify
 from llm_server.routes.http.context import services
 from llm_server.routes.pages.idempotency import only_once
 from llm_server.routes.pages.rendering import page
@@ -32,7 +33,9 @@ def accept(code: str) -> Response:
         usable_invite(code)
     given = {"code": code, "name": form.get("name", ""), "lent": "lent" in form}
     fields = validated(JoinFields, given)
-    return page("join/welcome.html", key=only_once(form, lambda: _key(fields)), **how_to_connect())
+    key, member = only_once(form, lambda: _key(fields)), Caller("", "")
+    identify(member, [key["token"]], services())
+    return page("join/welcome.html", key=key, **how_to_connect(member))
 
 
 def _key(fields: JoinFields) -> Json:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from flask import Blueprint, Response, request
 
 from llm_server.accounts.access import needs_key, who_may_use
-from llm_server.accounts.caller import ANONYMOUS, NO_TIER
+from llm_server.accounts.caller import ANONYMOUS, NO_TIER, Caller
 from llm_server.config.schema import Settings
 from llm_server.database.browsing import last_day
 from llm_server.database.connection import DatabaseError
@@ -14,7 +14,9 @@ from llm_server.generation import Json
 from llm_server.routes.description import Connection, Dialect
 from llm_server.routes.http.callers import addresses
 from llm_server.routes.http.context import dialects, services
+from llm_server.routes.http.models import allowed_models
 from llm_server.routes.http.origin import members_url
+from llm_server.routes.pages.client_configs import client_configs
 from llm_server.routes.pages.rendering import page
 from llm_server.util.deadlines import give_up_after
 
@@ -51,10 +53,32 @@ def banner(dialects: Sequence[Dialect], settings: Settings) -> str:
     return f"\n{head}\n\n{lines}\n{who_may_use(settings)}\n"
 
 
-def how_to_connect() -> Json:
+def how_to_connect(caller: Caller | None = None) -> Json:
+    """With a `caller`, the configs keep to their models and limits."""
     settings = services().settings
     listed = connections(dialects(), settings)
-    return {"base": members_url(), "is_guessed": not settings.public_url, "connections": listed}
+    urls = {"base": members_url(), "is_guessed": not settings.public_url, "connections": listed}
+    return urls | _agent_configs(caller or Caller("", ""))
+
+
+def _agent_configs(caller: Caller) -> Json:
+    cluster, settings = services().cluster, services().settings
+    models = {
+        model.name: model for model in allowed_models(caller, cluster) if model.kind == "chat"
+    }
+    wanted = (request.args.get("model"), cluster.defaults.get("chat"), *models)
+    if not (name := next((name for name in wanted if name in models), None)):
+        return {"agent_model": None}
+    context = caller.within_context(models[name].context_size)
+    configs = client_configs(
+        members_url(), name, context, caller.within_length(settings.max_new_tokens)
+    )
+    return {
+        "agent_model": name,
+        "agent_models": list(models),
+        "agent_context": context,
+        "configs": configs,
+    }
 
 
 def what_is_logged() -> Json:

@@ -1,15 +1,14 @@
 """The real Codex CLI. The first run installs it in the user's cache."""
 
-import fcntl
 import os
 import re
 import subprocess
 import tempfile
 from pathlib import Path
 
+from tests.contract.real_clients.agents import install
 from tests.contract.real_clients.tavern import CACHE
 from tests.support.processes import ROOT
-from tests.support.services import require
 
 VERSION = "0.177.3"
 FOLDER = CACHE / f"codex-{VERSION}"
@@ -32,11 +31,11 @@ apps = false
 
 def run_codex(server, task, folder, *, key, model="test-model"):
     """One task in `folder`, with the config that docs/clients.md gives."""
-    _install()
+    programs = install("codex", "@openai/codex", VERSION)
     with tempfile.TemporaryDirectory(dir=FOLDER) as home:  # Codex refuses a home in /tmp
         (Path(home) / ".codex").mkdir()
         (Path(home) / ".codex" / "config.toml").write_text(_config(server, model))
-        command = [FOLDER / "node_modules" / ".bin" / "codex", "exec", "--skip-git-repo-check"]
+        command = [programs / "codex", "exec", "--skip-git-repo-check"]
         return subprocess.run(
             [*command, "--sandbox", "workspace-write", "--", task],
             cwd=folder,
@@ -52,14 +51,3 @@ def _config(server, model):
     documented = re.search(r"```toml\n(.*?)```", (ROOT / "docs/clients.md").read_text(), re.S)[1]
     own = documented.replace("http://127.0.0.1:5000", server.url).replace("MODEL", model)
     return f"check_for_update_on_startup = false\n{own}{QUIET}"
-
-
-def _install():
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    with (FOLDER / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (FOLDER / ".installed").exists():
-            flags = ["--ignore-scripts", "--no-audit", "--no-fund", "--prefix", FOLDER]
-            command = [require("npm"), "install", *flags, f"@openai/codex@{VERSION}"]
-            subprocess.run(command, check=True)
-            (FOLDER / ".installed").touch()

@@ -42,6 +42,8 @@ SETUPS = {
         "ollama", "start-ollama-thinking.sh", {"smollm2:latest": 4096}, "/v1/models/smollm2"
     ),
     "vllm-thinking": Setup("vllm", "start-vllm-thinking.sh", {"smollm2": 8192}),
+    "llamacpp-long": Setup("llamacpp", "start-llama-long.sh", {"smollm2": 8192}),
+    "vllm-small": Setup("vllm", "start-vllm-small.sh", {"smollm2": 8192}),
     "vllm": Setup("vllm", "start-vllm.sh", {"smollm2": 2048}),
 }
 

@@ -10,7 +10,8 @@
 --   open_until, hung           the circuit is open until then, and half-open after that
 --   half_open_ticket           the one ticket that may run while the circuit is half-open
 --   shared_context             model -> tokens that its replies must share, once they have overrun them
---   speed                      see speeds.lua
+--   speed                      see speeds.lua; memory.lua, slices.lua and swapping.lua list their own
+--   admitted_at, admission_gap when a session that had waited last got memory, and how often one does
 --   tried, tried_at, newcomer  when it last got a ticket, and last got a new conversation
 --   renamed, renamed_until     for a moment after a live edit, the id that it has now
 --   busy_since, hit_rate, models, registered_at, tokenizer_stalled_at
@@ -34,6 +35,16 @@ local function store(backend)
   call('HSET', 'llm:backends', backend.id, cjson.encode(backend.record))
 end
 
+local function running_on(backend)
+  if not backend.tickets then
+    backend.tickets = {}
+    for _, id in ipairs(call('SMEMBERS', 'llm:slots:' .. backend.id)) do
+      backend.tickets[#backend.tickets + 1] = load(id) or nil
+    end
+  end
+  return backend.tickets
+end
+
 local function close_circuit(record)
   record.trips, record.failures, record.failed_at, record.open_until, record.half_open_ticket, record.hung = nil
 end
@@ -54,7 +65,7 @@ end
 -- Returns the pool of backends that a ticket or a lane names. `all` has those in use, which the
 -- counts cover, and `available` those with room, half-open ones included.
 local function pool_of(named)
-  local pool = { all = {}, available = {}, slots = 0, running = 0, last_resort = true }
+  local pool = { all = {}, available = {}, slots = 0, running = 0, last_resort = true, claimed = {} }
   local backends = {}
   for at, pair in ipairs(named) do
     backends[at] = backend_of(pair[1], pair[2])

@@ -45,3 +45,18 @@ end
 local function average_in(average, value, weight)
   return average and average + weight * (value - average) or value
 end
+
+-- A hash that is full becomes "<key>:old", so that between one and two such generations are kept.
+local HASHES_PER_GENERATION = 4096
+
+local function age_if_full(key)
+  if call('HLEN', key) >= HASHES_PER_GENERATION then call('RENAME', key, key .. ':old') end
+end
+
+-- Returns the values that either generation has for these fields, in their order.
+local function look_up_all(key, fields)
+  if #fields == 0 then return {} end
+  local recent, older, found = call('HMGET', key, unpack(fields)), call('HMGET', key .. ':old', unpack(fields)), {}
+  for at = 1, #fields do found[#found + 1] = recent[at] or older[at] or nil end
+  return found
+end

@@ -1,7 +1,6 @@
 -- Decides who gets a free slot. It looks only LOOKAHEAD tickets down each lane, so its cost does
 -- not grow with the queue.
 
-local LOOKAHEAD = 16
 local JUMP_SECONDS = 2 -- for which a ticket may be passed by others that are cached where it is not
 
 -- A client may get only so far ahead of another by passing it.
@@ -62,7 +61,8 @@ end
 -- Returns the entry of this lane that should start now, if any, and the priority of one that headroom
 -- holds back. A slot that is denied to that one must not go to a worse priority.
 local function pick(lane, pool)
-  local line = (#lane.backends == 1 and turns_of or line_of)(lane, LOOKAHEAD)
+  local is_cold = is_cold_lane(lane.name)
+  local line = (is_cold and cold_line or #lane.backends == 1 and turns_of or line_of)(lane, LOOKAHEAD)
   local awaiting, backlogged, held_priority = {}, nil, nil
   for at, entry in ipairs(line) do
     if held_priority and entry.priority > held_priority then break end
@@ -70,6 +70,7 @@ local function pick(lane, pool)
     local is_last = at >= LOOKAHEAD or at == #line or line[at + 1].priority > entry.priority
     local unseen = is_last and #lane.backends > 1 and max(waiting_in(lane.name, entry.priority) - at, 0) or 0
     if evaluate(entry, pool, awaiting, unseen) then held_priority = entry.priority end
+    if is_cold and not entry.choice then claim_memory(entry.ticket, pool) end
     local awaited = entry.choice and entry.choice.awaited
     if awaited then
       awaiting[awaited] = (awaiting[awaited] or 0) + 1
@@ -115,6 +116,6 @@ local function grant_free_slots(asking)
     note_placement(ticket, entry.choice)
     start(ticket, entry.choice.backend, share)
     take_turn(ticket, share)
-    if ticket.id ~= asking then send_to(ticket.owner, { grant = ticket.id, backend = ticket.backend }) end
+    if ticket.id ~= asking then send_to(ticket.owner, { grant = ticket.id, backend = ticket.backend, slices = ticket.slices }) end
   end
 end

@@ -30,6 +30,11 @@ local function note_backlogged(ticket)
   call('ZREM', 'llm:active:' .. ticket.model, client_prefix(ticket))
 end
 
+local function are_others_active(ticket)
+  local active = call('ZRANGEBYSCORE', 'llm:active:' .. ticket.model, now, '+inf', 'LIMIT', 0, 2)
+  return #active > 1 or (#active == 1 and active[1] ~= client_prefix(ticket))
+end
+
 -- People pause between turns, so few need a slot at once: the square root of their number.
 -- Nothing is kept for a worse priority.
 local function reserve_from(ticket, pool)
@@ -46,41 +51,4 @@ local function is_held_back(ticket, pool, reserve, freed)
   local running = pool.running - freed
   local extras = running - call('HLEN', 'llm:running:' .. ticket.model)
   return pool.slots - running <= 1 or extras + 2 > pool.slots - reserve
-end
-
--- A ticket that does not fit blocks those behind it, or small ones would pass it for ever.
-local function fits_beside_others(ticket, backend, pool)
-  local context = (backend.record.shared_context or {})[ticket.model]
-  if not context or backend.running == 0 then return true end
-  local held = ticket.size or 0
-  for _, id in ipairs(call('SMEMBERS', 'llm:slots:' .. backend.id)) do
-    local other = load(id)
-    if other and other.model == ticket.model then held = held + (other.size or 0) end
-  end
-  pool.closed = pool.closed or {}
-  pool.closed[backend] = pool.closed[backend] or held > context
-  return not pool.closed[backend]
-end
-
--- Returns the backends with room that this ticket may take, and whether headroom keeps it from any.
-local function available_to(ticket, pool)
-  local fastest = #pool.all > 1 and fastest_of(pool)
-  local free = fastest and fastest.slots - fastest.running or pool.slots - pool.running
-  local reserve = free <= MAX_RESERVED and running_of(ticket) > 0 and reserve_from(ticket, pool) or 0
-  if reserve > 0 and is_held_back(ticket, pool, reserve, 0) then return {}, true end
-
-  -- The reserve must not lie on the slow backends alone.
-  local kept = fastest and free <= min(reserve, math.floor(fastest.slots / 8)) and fastest
-  local available, held_back = {}, false
-  for _, backend in ipairs(pool.available) do
-    -- A reply that has already moved once is not risked on a half-open backend.
-    local is_half_open = backend.record.trips and not pool.last_resort
-    if backend == kept then
-      held_back = true
-    elseif not (is_half_open and ticket.replaces ~= '') and takes_model(backend, ticket.model, pool)
-      and fits_beside_others(ticket, backend, pool) then
-      available[#available + 1] = backend
-    end
-  end
-  return available, held_back
 end

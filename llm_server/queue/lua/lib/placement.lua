@@ -3,7 +3,44 @@
 --   placements         string  how many tickets have had a choice of backends
 
 local NOISE_SECONDS, NOISE_SHARE = 0.025, 0.2 -- costs this close count as equal
+local EVICTION_READS = 10 -- A chat that is evicted evicts the next when it returns, and so on.
 local FUTURE_TURNS = 3 -- over which a chat's move to a faster backend may pay for itself
+
+-- A ticket that does not fit blocks those behind it, or small ones would pass it for ever.
+local function fits_beside_others(ticket, backend, pool)
+  local context = (backend.record.shared_context or {})[ticket.model]
+  if not context or backend.running == 0 then return true end
+  local held = ticket.size or 0
+  for _, other in ipairs(running_on(backend)) do
+    if other.model == ticket.model then held = held + (other.size or 0) end
+  end
+  pool.closed = pool.closed or {}
+  pool.closed[backend] = pool.closed[backend] or held > context
+  return not pool.closed[backend]
+end
+
+-- Returns the backends with room that this ticket may take, and whether headroom keeps it from any.
+local function available_to(ticket, pool)
+  local fastest = #pool.all > 1 and fastest_of(pool)
+  local free = fastest and fastest.slots - fastest.running or pool.slots - pool.running
+  local reserve = free <= MAX_RESERVED and running_of(ticket) > 0 and reserve_from(ticket, pool) or 0
+  if reserve > 0 and is_held_back(ticket, pool, reserve, 0) then return {}, true end
+
+  -- The reserve must not lie on the slow backends alone.
+  local kept = fastest and free <= min(reserve, math.floor(fastest.slots / 8)) and fastest
+  local available, held_back = {}, false
+  for _, backend in ipairs(pool.available) do
+    -- A reply that has already moved once is not risked on a half-open backend.
+    local is_half_open = backend.record.trips and not pool.last_resort
+    if backend == kept then
+      held_back = true
+    elseif not (is_half_open and ticket.replaces ~= '') and takes_model(backend, ticket.model, pool)
+      and fits_beside_others(ticket, backend, pool) and admits(backend, ticket, pool) then
+      available[#available + 1] = backend
+    end
+  end
+  return available, held_back
+end
 
 local function is_near(cost, best, slack)
   return cost <= best + slack * (NOISE_SECONDS + NOISE_SHARE * best)
@@ -25,13 +62,20 @@ local function usual_seconds(ticket, backend, pool)
 end
 
 local function costs_of(ticket, pool)
-  local costs, at_affinity = {}, 0
+  local costs, at_affinity, at_home = {}, 0, math.huge
   for _, backend in ipairs(pool.all) do
-    if backend.id == ticket.affinity then at_affinity = usual_seconds(ticket, backend, pool) end
+    if backend.id == ticket.affinity then
+      local reading, writing = seconds_on(ticket, backend, pool)
+      at_affinity, at_home = usual_seconds(ticket, backend, pool), reading + writing
+    end
   end
   for _, backend in ipairs(pool.all) do
     local reading, writing = seconds_on(ticket, backend, pool)
     local usual = usual_seconds(ticket, backend, pool)
+    local is_rival = backend.id ~= ticket.affinity and writing < at_home
+    if is_rival and ticket.conversation and ticket.prompt > SMALL_TOKENS and not ticket.is_session and would_evict(ticket, backend) then
+      reading = reading * EVICTION_READS
+    end
     if not is_near(at_affinity, usual, 2) then reading = max(reading - FUTURE_TURNS * (at_affinity - usual), 0) end
     local record = backend.record
     -- An unmeasured backend is assumed to be fast, but costs at least what its first reply has taken.
@@ -98,7 +142,8 @@ local function choose(ticket, pool, available, awaiting, unseen)
   end
   local costs = costs_of(ticket, pool)
   local best = best_of(ticket, available, costs)
-  local stale = ticket.replaces == '' and due_for_a_try(ticket, available, costs, best)
+  local stale = ticket.replaces == '' and not (ticket.is_session and not ticket.is_cold and memory_of(best))
+    and due_for_a_try(ticket, available, costs, best)
   if stale then return { backend = stale, exploring = true } end
   local can_wait = best.record.speed and ticket.arrival ~= FRONT
   return { backend = best, awaited = can_wait and worth_waiting_for(ticket, pool, costs, best, awaiting, unseen) }
@@ -106,10 +151,18 @@ end
 
 local function note_placement(ticket, choice)
   local backend, record = choice.backend, choice.backend.record
-  if ticket.prefix_hashes[1] then
-    -- This is what it should find cached. A mere try leaves its affinity as it was.
-    ticket.cached = not (ticket.has_dropped_turns and ticket.affinity == backend.id) and warm_on(ticket, backend) or nil
-    if not (choice.exploring and ticket.affinity) then remember_affinity(ticket, backend) end
+  if ticket.conversation then
+    local warm = warm_on(ticket, backend)
+    ticket.cached = not (ticket.has_dropped_turns and ticket.affinity == backend.id) and warm or nil
+    -- A share goes by the work that is really done. A reply that was paused has paid for its prompt.
+    ticket.saved = ticket.paused and 0 or math.floor(min(warm, ticket.cost - 1))
+    ticket.cost = ticket.cost - ticket.saved
+    begin_reading(ticket, backend)
+    note_admission(ticket, backend)
+    occupy(ticket, backend)
+    -- A mere try leaves a chat's affinity as it was.
+    local is_try = choice.exploring and ticket.affinity and not (ticket.is_session and memory_of(backend))
+    if not is_try then remember_affinity(ticket, backend) end
   end
   ticket.exploring = choice.exploring
   if record.swaps then note_model(ticket, backend) end

@@ -12,6 +12,7 @@
 --   clocks             hash    "model:priority" -> the service at which a newcomer starts
 
 local SHARE_SECONDS = 600
+local LOOKAHEAD = 16 -- tickets down a lane
 
 local function client_prefix(ticket)
   return string.format('%06d %s ', ticket.priority, ticket.client)

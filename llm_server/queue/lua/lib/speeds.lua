@@ -30,7 +30,7 @@ local function measure(backend, ticket, stats)
     cached = nil
   elseif uncached < LONG_PROMPT then
     speed.latency = average_in_low(speed.latency, stats.first_token, ticket.exploring)
-  elseif cached then
+  elseif cached and (stats.cached >= 0 or uncached > cached) then -- A mere guess may be far off.
     local seconds = max(stats.first_token - (speed.latency or 0), 0)
     speed.prefill = average_in_low(speed.prefill, seconds / uncached, ticket.exploring)
   end
@@ -58,6 +58,11 @@ local function step_line(speed)
   return speed.step - slope * speed.load, slope
 end
 
+local function prefill_of(backend)
+  local speed = backend.record.speed or {}
+  return max(speed.prefill or (speed.step or UNMEASURED.step) / TOKENS_READ_PER_STEP, FASTEST_PREFILL)
+end
+
 local function fastest_of(pool)
   local fastest, best
   for _, backend in ipairs(pool.all) do
@@ -78,7 +83,7 @@ local function speed_of(backend, pool)
       slope = slope,
       step = speed.step or base,
       latency = speed.latency or base,
-      prefill = max(speed.prefill or base / TOKENS_READ_PER_STEP, FASTEST_PREFILL),
+      prefill = prefill_of(like or backend),
       hold = speed.hold or UNMEASURED.hold,
     }
   end

@@ -1,6 +1,9 @@
 -- Adds, starts and removes tickets. Beside the fields in ticket.py, it gets
 --
---   affinity, warm_tokens, has_dropped_turns    see affinity.lua
+--   conversation, affinity, warm_tokens, has_dropped_turns    see affinity.lua
+--   saved                      by how much its cost was lowered for the tokens that it should find cached
+--   slices                     see slices.lua
+--   distance, resident_since, answers_quickly    see memory.lua
 --   since, passed_at           when it began to wait, and when a slot first went past it
 --   backend_id, started_at, load    its backend's present id, and how many ran there at its start
 --   cached, exploring, loads   for measuring that backend
@@ -35,7 +38,7 @@ local function start(ticket, backend, share)
     if ticket.backend == '' and backend_of(pair[1]) == backend then ticket.backend = pair[1] end
   end
   if not next(backend.record) then store(backend) end -- its slots are found by its record
-  backend.running = backend.running + 1
+  backend.running, backend.tickets, backend.turns = backend.running + 1, nil, nil
   ticket.backend_id, ticket.started_at, ticket.load = backend.id, now, backend.running
   ticket.prefix_hashes, ticket.suffix_hashes, ticket.prefix_profile = {}, {}, ''
   register(ticket)
@@ -43,8 +46,8 @@ local function start(ticket, backend, share)
   return count_running(ticket, 1)
 end
 
--- Removes a ticket, waiting or running, whose true cost was `spent`.
-local function forget(ticket, spent)
+-- Removes a ticket, waiting or running, whose true cost was `spent`. `stats` is its AttemptStats.
+local function forget(ticket, spent, stats)
   local share = read_share(ticket)
   local waiting_clients = call('ZCARD', 'llm:turns:' .. ticket.lane)
   local running
@@ -52,9 +55,10 @@ local function forget(ticket, spent)
     call('ZREM', 'llm:line:' .. ticket.lane, entry_of(ticket))
     running = running_of(ticket)
   else
-    local backend_id = ticket.backend_id
-    local loaded = loaded_backends[backend_id]
-    if call('SREM', 'llm:slots:' .. backend_id, ticket.id) == 1 and loaded then loaded.running = loaded.running - 1 end
+    local backend = backend_of(ticket.backend_id)
+    backend.running = backend.running - call('SREM', 'llm:slots:' .. ticket.backend_id, ticket.id)
+    backend.tickets, backend.turns = nil, nil
+    if ticket.conversation and backend.record.is_own then vacate(ticket, backend, stats) end
     running = count_running(ticket, -1)
     share.used, share.pending = share.used + spent, max(share.pending - ticket.cost, 0)
     -- Service that kept nobody waiting is not held against a client.
@@ -86,16 +90,6 @@ local function forget_owner(owner)
   call('DEL', 'llm:owned:' .. owner, 'llm:inbox:' .. owner)
   call('HDEL', 'llm:ends', owner)
   call('ZREM', 'llm:leases', owner)
-end
-
-local function running_on(backend)
-  if not backend.tickets then
-    backend.tickets = {}
-    for _, id in ipairs(call('SMEMBERS', 'llm:slots:' .. backend.id)) do
-      backend.tickets[#backend.tickets + 1] = load(id) or nil
-    end
-  end
-  return backend.tickets
 end
 
 -- Its owner may find that it can no longer be paused, so it is asked again only when that cost has changed.
