@@ -57,4 +57,6 @@ def with_retry_advice(response: Response, error: ServerError) -> Response:
     if not error.is_worth_retrying:
         response.headers.remove("Retry-After")
         response.headers["x-should-retry"] = "false"
+        # opencode retries every 429 five times whatever it is told, and only then shows the reason.
+        response.headers["retry-after-ms"] = "100"
     return response
