@@ -141,7 +141,7 @@
 ## `true` lets members share an engine's prefix cache, and so probe others' prompts.
 #share_prompt_cache: false
 
-## Limits for each key of a tier. `anonymous` is for callers without one, per address.
+## Limits for each member of a tier. `anonymous` is for callers without one, per address.
 ##   priority: Lower goes first. Default: 100 for a key, 9999 without one.
 ##   daily_tokens: Prompt and reply tokens per UTC day. Repeated prompt tokens count a tenth.
 ##   requests_per_minute: Requests in any 60 seconds.
@@ -157,6 +157,23 @@
 #  anonymous:
 #    models:
 #    - org/model
+
+## Lets members sign in with Discord or OpenID Connect.
+##   provider: `discord` or `oidc`.
+##   client_id: Of the application that you have registered there.
+##   client_secret: Its secret.
+##   issuer: For `oidc`, the provider's URL.
+##   guild: For `discord`, the id of your server.
+##   groups_claim: For `oidc`, the claim that lists a person's groups, such as `realm_access.roles`.
+##   tiers: The tier for each role's id or group's name. The first that matches counts.
+##   everyone: The tier for all others. Without it they are refused.
+##   check_interval: Seconds between checks that a member still belongs.
+#sign_in:
+#  provider: discord
+#  client_id: '1234'
+#  client_secret: change-me
+#  guild: '5678'
+#  everyone: member
 
 ## Addresses or networks that are refused.
 #blocked_addresses:

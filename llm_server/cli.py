@@ -15,6 +15,7 @@ COMMANDS = {
     "invite": "invites:invite",
     "lend": "lend:lend",
     "maintenance": "serving:maintenance",
+    "member": "members:member",
     "reload": "serving:reload",
     "serve": "serving:serve",
     "token": "tokens:token",

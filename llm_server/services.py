@@ -5,6 +5,7 @@ import logging
 import platform
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import gevent
@@ -38,6 +39,7 @@ from llm_server.queue.rpc import CHANGED, FLUSH, LOANS, ClusterRpc
 from llm_server.queue.shared_store import SharedStore
 from llm_server.resources.byte_budget import ByteBudget
 from llm_server.resources.connections import ClientConnections
+from llm_server.sign_in.membership import CHECK_SECONDS, Membership
 from llm_server.util import fd_limits
 from llm_server.util.deadlines import give_up_after, wait_until
 from llm_server.util.folders import scratch_folder
@@ -96,6 +98,7 @@ class Services:
         self.access = AccessCache(lookups, self.cluster)
         self.lenders = LenderRegistry(self.store, self._messaging, self.cluster, self.access)
         self.users = Users()
+        self.membership = Membership(config, self.database, self.rpc.announce_change)
         self.byte_budget = ByteBudget(config)
         self.connections = ClientConnections(config)
         self.quotas = Quotas(self.queue, lookups)
@@ -144,6 +147,7 @@ class Services:
             task("pauses", lambda: report_pause_costs(dispatcher), 0.5),
             task("alerts", lambda: self._alerts.watch(log_writer.is_stuck), 1),
             task("webhook", self._alerts.send, 1),
+            task("members", self._check_members, CHECK_SECONDS),
             task("addresses", log_writer.forget_old_addresses, 3600, "cluster"),
             task("recovery", log_writer.recover, 5, node),
             task("pruning", log_writer.prune, 10, node),
@@ -155,6 +159,12 @@ class Services:
             if self._dispatcher.connected.is_set():
                 return not self.store.throttle(f"task:{task.name}:{task.group}", 1, int(task.every))
         return True
+
+    def _check_members(self) -> None:
+        """One process takes each check, in SQL. All heed a provider's wish to be left alone."""
+        with contextlib.suppress(QueueUnavailable):
+            if self.settings.sign_in and not self.store.get("provider-pause"):
+                self.membership.check_due(partial(self.store.put, "provider-pause", b"1"))
 
     def _follow_config(self, settle: float = SETTLE_SECONDS) -> None:
         if self.config.refresh(settle):

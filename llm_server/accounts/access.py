@@ -2,7 +2,8 @@
 
 from llm_server.accounts.caller import ANONYMOUS, Caller
 from llm_server.config.schema import Settings
-from llm_server.errors import Unauthorized
+from llm_server.database.keys import Key
+from llm_server.errors import Forbidden, Unauthorized
 
 _HOW_TO_GET_A_KEY = "Ask this server's admin for a key or an invite link."
 
@@ -27,11 +28,25 @@ def revoked() -> Unauthorized:
     return Unauthorized("This API key has been revoked.", code="revoked_api_key")
 
 
+def suspended(key: Key) -> Forbidden:
+    why = (
+        "The admin has suspended it."
+        if key.suspended
+        else (
+            "You have left the community, lost your role, or withdrawn this server's access. "
+            "If that is no longer so, sign in again on the status page."
+        )
+    )
+    return Forbidden(f"Your account is suspended. {why}", code="member_suspended")
+
+
 def check_key(caller: Caller, *, sent: bool, required: bool) -> None:
     """Unless a key is required, a placeholder counts as none: the OpenAI SDK always sends one."""
     if key := caller.key:
         if key.revoked:
             raise revoked()
+        if key.is_suspended:
+            raise suspended(key)
         if key.state == "expired":
             raise Unauthorized("This API key has expired.", code="expired_api_key")
     elif caller.has_damaged_key:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from llm_server.accounts.access import revoked
+from llm_server.accounts.access import revoked, suspended
 from llm_server.accounts.addresses import parse_address
 from llm_server.accounts.caller import Caller
 from llm_server.cluster.cluster import Cluster
@@ -75,6 +75,8 @@ class AccessCache:
             key = self._by_id.get(used.id)
             if not key or key.revoked or key.rotated_at != used.rotated_at:
                 return CutOff(revoked())
+            if key.is_suspended:
+                return CutOff(suspended(key))
         if block := self.block_of(caller.address):
             return CutOff(blocked(block.ends_at))
         return None
@@ -93,6 +95,9 @@ class AccessCache:
 
     def key_by_id(self, key_id: str) -> Key | None:
         return self._by_id.get(key_id)
+
+    def keys_of(self, member: str) -> list[Key]:
+        return [key for key in self._by_id.values() if key.member == member and key.is_issued]
 
     def find_key(self, secret: str) -> Key | None:
         if self._keys is None:

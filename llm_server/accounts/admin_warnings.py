@@ -6,7 +6,7 @@ from collections.abc import Collection
 from llm_server.accounts.addresses import Network, parse_address
 from llm_server.cluster.names import unserved
 from llm_server.config.schema import Settings
-from llm_server.database.keys import Key, KeyChanges, seconds_of
+from llm_server.database.keys import Key, MemberChanges, seconds_of
 
 
 def danger_of_blocking(network: Network, own_address: str, settings: Settings) -> str | None:
@@ -23,9 +23,17 @@ def _overlap(one: Network, other: Network) -> bool:
 
 
 def warnings_about(
-    changes: KeyChanges, others: Collection[Key], served: Collection[str], settings: Settings
+    changes: MemberChanges,
+    keys: Collection[Key],
+    edited: str,
+    served: Collection[str],
+    settings: Settings,
 ) -> list[str]:
-    """Returns warnings about changes that are allowed, but seldom meant."""
+    """Returns warnings about seldom meant changes to the key `edited`, or to a new one."""
+    is_further = getattr(changes, "member", None) or any(
+        key.id == edited and not key.is_first for key in keys
+    )
+    others = [] if is_further else [key for key in keys if key.member != edited]
     warnings = []
     if unknown := unserved(changes.models, served, settings):
         known = ", ".join(served)
@@ -33,5 +41,5 @@ def warnings_about(
     if changes.expires_at and seconds_of(changes.expires_at) <= time.time():
         warnings.append("Expires: that time has passed, so the key will not work.")
     if changes.name and any(key.name.casefold() == changes.name.casefold() for key in others):
-        warnings.append(f"Name: another key is already called {changes.name}.")
+        warnings.append(f"Name: another member is already called {changes.name}.")
     return warnings

@@ -32,25 +32,40 @@ class Caller:
 
     @property
     def client(self) -> str:
-        return self.key.id if self.key else self.network
+        return self.key.member if self.key else self.network
 
     @property
     def account(self) -> str:
         """The account whose quota is charged. It is empty if this caller has no quota."""
         if self.key:
-            return self.key.id
+            return self.key.member
         has_quota = self.tier.daily_tokens is not None or self.tier.requests_per_minute is not None
         return ADDRESS_MARK + self.network if has_quota else ""
 
     @property
+    def key_account(self) -> str:
+        """A further key is counted on its own too, since it may have limits of its own."""
+        return self.key.id if self.key and not self.key.is_first else ""
+
+    @property
+    def accounts(self) -> list[str]:
+        return list(filter(None, (self.account, self.key_account)))
+
+    @property
     def priority(self) -> int:
         if self.key:
-            return self.key.priority
+            return max(self.key.priority, (self.key.own and self.key.own.priority) or 0)
         return KEYLESS_PRIORITY if self.tier.priority is None else self.tier.priority
 
     @property
+    def model_lists(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """A model must be in the key's own list and in its member's. An empty list has all."""
+        own = self.key.own.models if self.key and self.key.own else ()
+        return own, self.key.models if self.key else self.tier.models
+
+    @property
     def models(self) -> tuple[str, ...]:
-        return self.key.models if self.key else self.tier.models
+        return self.model_lists[0] or self.model_lists[1]
 
     @property
     def tier_name(self) -> str:

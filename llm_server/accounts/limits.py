@@ -19,7 +19,7 @@ def _holder_of(caller: Caller, settings: Settings) -> str:
     key = caller.key
     is_by_address = "simultaneous_requests_per_ip" in settings.model_fields_set
     if key and (key.simultaneous is not None or key.priority == 0 or not is_by_address):
-        return key.id
+        return key.member
     return caller.network
 
 
@@ -27,12 +27,16 @@ def limits_of(caller: Caller, settings: Settings) -> Limits:
     limits = Limits(settings.max_queue_length, settings.simultaneous_requests_per_ip)
     limits.holder = _holder_of(caller, settings)
     if key := caller.key:
-        if limits.holder == key.id:
+        if limits.holder == key.member:
             usual = UNLIMITED if key.priority == 0 else _SIMULTANEOUS_PER_KEY
             limits.held = usual if key.simultaneous is None else key.simultaneous
         limits.uses = _or_unlimited(key.max_uses)
         limits.daily_tokens = _or_unlimited(key.daily_tokens)
         limits.per_minute = _or_unlimited(key.requests_per_minute)
+        if own := key.own:
+            counts = (own.simultaneous, own.max_uses, own.daily_tokens, own.requests_per_minute)
+            held, uses, daily_tokens, per_minute = map(_or_unlimited, counts)
+            limits.of_key = Limits(0, held, uses, daily_tokens, per_minute, holder=key.id)
     elif (tier := caller.tier) is not NO_TIER:
         limits.held = limits.held if tier.simultaneous is None else tier.simultaneous
         limits.daily_tokens = _or_unlimited(tier.daily_tokens)
@@ -62,7 +66,12 @@ def refusal(
     """`next_end` and `next_place` are the seconds until one of the caller's requests should end,
     and until the queue should move."""
     who = "Your address" if caller and not caller.key else "This key"
-    match result.name:
+    name = result.name.removeprefix("key:")
+    if name != result.name and limits.of_key:
+        limits = limits.of_key
+    elif caller and caller.key_account:
+        who = "Your account"
+    match name:
         case "held":
             return too_many_at_once(limits, next_end, caller)
         case "per_minute":
@@ -87,7 +96,7 @@ def refusal(
                 retry_after=DAY - time.time() % DAY,
             )
         case "uses":
-            message = f"This key is spent: its quota of {limits.uses} uses is used up."
+            message = f"{who} is spent: its quota of {limits.uses} uses is used up."
             return Forbidden(f"{message} That does not renew.", code="insufficient_quota")
         case _:
             return Unavailable(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gevent.lock import Semaphore
 
 from llm_server.database.connection import DatabaseError, DatabaseThread
-from llm_server.database.request_log import account_of
+from llm_server.database.request_log import accounts_of
 from llm_server.database.usage import DAY, Totals, day_of, key_totals, last_minute
 from llm_server.generation import Json
 from llm_server.queue.connection import QueueUnavailable
@@ -21,7 +21,7 @@ _RESEED_SECONDS = 10
 
 @dataclass(slots=True)
 class _Charge:
-    key_id: str
+    accounts: list[str]
     tokens: int
     at: float
     is_set_aside: bool = False
@@ -36,18 +36,18 @@ class Quotas:
         # A restore that overtook a settlement would leave a request counted twice.
         self._telling_redis = Semaphore()
 
-    def charge(self, request_id: str, key_id: str, tokens: int | None) -> None:
+    def charge(self, request_id: str, accounts: list[str], tokens: int | None) -> None:
         """Records or corrects a request's charge. None withdraws it."""
         if tokens is None:
             self._unwritten.pop(request_id, None)
         else:
-            new = _Charge(key_id, tokens, time.monotonic())
+            new = _Charge(accounts, tokens, time.monotonic())
             known = self._unwritten.setdefault(request_id, new)
             known.tokens, known.is_set_aside = tokens, False
 
-    def reserve(self, request_id: str, key_id: str, tokens: int) -> None:
+    def reserve(self, request_id: str, accounts: list[str], tokens: int) -> None:
         """Sets aside the most that a request in progress may be charged."""
-        self._unwritten.setdefault(request_id, _Charge(key_id, tokens, time.monotonic(), True))
+        self._unwritten.setdefault(request_id, _Charge(accounts, tokens, time.monotonic(), True))
 
     def use_of(self, key_id: str) -> Use:
         """Includes what has not reached SQL, unless Redis is away. Raises DatabaseError."""
@@ -63,7 +63,7 @@ class Quotas:
         """These rows are in SQL, and `totals`, which were read on `day`, include them."""
         with self._telling_redis:
             for row in rows:
-                if (account := account_of(row)) and account in totals:
+                for account in filter(totals.__contains__, accounts_of(row)):
                     self._unwritten.pop(row["request_id"], None)
                     entry = self._unsettled.setdefault(account, {"written": []})
                     entry.update(_entry(account, totals[account], day))
@@ -97,8 +97,9 @@ class Quotas:
         with self._telling_redis:
             now = time.monotonic()
             yield [
-                (charge.key_id, request, charge.tokens, now - charge.at, charge.is_set_aside)
+                (account, request, charge.tokens, now - charge.at, charge.is_set_aside)
                 for request, charge in self._unwritten.items()
+                for account in charge.accounts
             ]
 
 

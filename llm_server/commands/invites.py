@@ -6,6 +6,7 @@ import click
 
 from llm_server.accounts.caller import known_tier
 from llm_server.commands.common import (
+    changing,
     checked,
     config_option,
     database_of,
@@ -15,7 +16,13 @@ from llm_server.commands.common import (
     settings_of,
     show,
 )
-from llm_server.database.invites import InviteFields, add_invite, load_invites, revoke_invite
+from llm_server.database.invites import (
+    InviteFields,
+    add_invite,
+    load_invites,
+    revoke_invite,
+    suspend_members_of,
+)
 
 _COLUMNS = ("id", "state", "tier", "uses", "max_uses", "expires_at")
 
@@ -65,7 +72,13 @@ def list_invites(config: Path | None, output: str) -> None:
 @invite.command()
 @click.argument("invite")
 @config_option
-def revoke(invite: str, config: Path | None) -> None:
-    """Revoke INVITE, given by its id, its code or its link. The keys that it gave stay."""
+@click.option("--suspend-members", is_flag=True, help="Also suspend all who came through it.")
+def revoke(invite: str, config: Path | None, suspend_members: bool) -> None:
+    """Revoke INVITE, given by its id, its code or its link."""
     revoked = database_of(config).run(revoke_invite, invite)
     click.echo(f"Revoked the invite with id {revoked.id}.", err=True)
+    if suspend_members:
+        with changing(config) as database:
+            suspended = database.run(suspend_members_of, revoked)
+        names = ", ".join(member.title for member in suspended) or "nobody"
+        click.echo(f"Suspended its members: {names}.", err=True)

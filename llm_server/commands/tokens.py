@@ -1,8 +1,9 @@
 """`llm-server token` and `llm-server erase`."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -23,51 +24,62 @@ from llm_server.commands.common import (
     show,
 )
 from llm_server.config.schema import Settings
-from llm_server.database.erasure import Subject
+from llm_server.database.connection import Database
+from llm_server.database.erasure import Subject, member_subject
 from llm_server.database.journal import Journal
 from llm_server.database.keys import (
     Key,
     KeyChanges,
+    MemberChanges,
     edit_key,
-    find_key,
     issue_key,
     load_keys,
     model_names,
     rotate_key,
 )
+from llm_server.database.members import keys_of
 from llm_server.database.request_log import insert_rows
 from llm_server.database.usage import Totals, key_totals
 from llm_server.errors import SetupError
 from llm_server.generation import Json
 
+Changes = TypeVar("Changes", bound=MemberChanges)
+
 _COLUMNS = (
     *("id", "name", "state", "priority", "uses", "max_uses", "tokens_today", "daily_tokens"),
     *("requests_per_minute", "simultaneous", "models", "expires_at", "moderated", "admin"),
-    *("tier", "no_log", "user_header", "lender", "lent"),
+    *("tier", "no_log", "user_header", "lender", "lent", "member", "label"),
 )
-_OPTIONS = (
-    click.option("--name", help="For you to know it by."),
-    click.option("--tier", metavar="T", help="Its limits hold wherever the key has none."),
+_MEMBER_OPTIONS = (
+    click.option("--name", help="The member's name, or a further key's label."),
+    click.option("--tier", metavar="T", help="Its limits hold wherever the member has none."),
     click.option("--priority", metavar="N", help="Lower goes first. Default: its tier's, or 100."),
     click.option("--max-uses", metavar="N", help="Requests in all."),
-    click.option("--daily-tokens", metavar="N", help="Prompt and reply tokens a day (UTC)."),
+    click.option("--daily-tokens", metavar="N", help="Charged tokens a day (UTC)."),
     click.option("--requests-per-minute", "--rpm", metavar="N"),
     click.option("--simultaneous", metavar="N", help="Replaces the limit per address."),
     click.option("--models", metavar="A,B", help="The only models that it may use."),
     click.option("--expires", "expires_at", metavar="WHEN", help="30d, 12h or a date (UTC)."),
     click.option("--moderation/--no-moderation", "moderated", default=None),
     click.option("--no-log/--log", default=None, help="Keep no text or identifying headers."),
+    click.option("--lent/--no-lent", default=None, help="The member lets lenders read prompts."),
+)
+_KEY_OPTIONS = (
+    click.option("--label", help="What the key is for."),
     click.option("--user-header", metavar="H", help="Names the user behind a shared key."),
     click.option("--lender/--no-lender", default=None, help="May lend a GPU."),
-    click.option("--lent/--no-lent", default=None, help="Its member lets lenders read prompts."),
     click.option("--admin/--no-admin", default=None, help="May sign in at /admin."),
 )
 
 
+def member_options(command: Callable[..., None]) -> Callable[..., None]:
+    return reduce(lambda inner, option: option(inner), reversed(_MEMBER_OPTIONS), command)
+
+
 def _key_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+    return member_options(
+        reduce(lambda inner, option: option(inner), reversed(_KEY_OPTIONS), command)
+    )
 
 
 @click.group()
@@ -77,13 +89,14 @@ def token() -> None:
 
 @token.command()
 @config_option
+@click.option("--member", metavar="NAME", help="Whose further key it is. Default: a new member's.")
 @_key_options
 def add(config: Path | None, **options: Any) -> None:
     """Issue a key and print it. It cannot be shown again."""
     settings = settings_of(config)
-    changes = _changes(options, settings)
+    changes = changes_in(KeyChanges, options, settings)
     with changing(config) as database:
-        _warn_of(changes, database.run(load_keys).values(), settings)
+        warn_of(changes, database, settings)
         secret, key = database.run(issue_key, changes)
         click.echo(secret)
     click.echo(f"Issued the key with id {key.id}, {key.state}, in the {database.name}.", err=True)
@@ -95,9 +108,9 @@ def add(config: Path | None, **options: Any) -> None:
 def list_keys(config: Path | None, output: str) -> None:
     """List the keys with their use and the limits in force, their tier's included."""
     database = database_of(config)
-    totals = database.run(key_totals)
+    totals = database.run(key_totals, of_members=False)
     settings = settings_of(config)
-    keys = [in_force(key, settings) for key in database.run(load_keys).values()]
+    keys = [in_force(key, settings) for key in database.run(load_keys).values() if key.is_issued]
     show(_COLUMNS, [_row(key, totals.get(key.id, Totals())) for key in keys], output)
 
 
@@ -106,15 +119,17 @@ def list_keys(config: Path | None, output: str) -> None:
 @config_option
 @_key_options
 def edit(key: str, config: Path | None, **options: Any) -> None:
-    """Change KEY, given by its id, its name or itself. The value `none` removes a limit."""
+    """Change KEY, given by its id, its name or itself. The value `none` removes a limit.
+
+    The limits of a member's first key are the member's. Those of a further key are its own.
+    """
     if all(value is None for value in options.values()):
         raise SetupError("Nothing to change. `llm-server token edit --help` lists the options.")
     settings = settings_of(config)
-    changes = _changes(options, settings)
+    changes = changes_in(KeyChanges, options, settings)
     with changing(config) as database:
         edited = database.run(edit_key, key, changes)
-        others = [other for other in database.run(load_keys).values() if other.id != edited.id]
-        _warn_of(changes, others, settings)
+        warn_of(changes, database, settings, edited.id)
     click.echo(f"Changed the key with id {edited.id}.", err=True)
 
 
@@ -125,7 +140,11 @@ def revoke(key: str, config: Path | None) -> None:
     """Revoke KEY, given by its id, its name or itself. Its usage is kept."""
     with changing(config) as database:
         revoked = database.run(edit_key, key, KeyChanges(revoked=True))
+        others = [key for key in database.run(keys_of, revoked.member) if key.state == "active"]
     click.echo(f"Revoked the key with id {revoked.id}.", err=True)
+    if others:
+        left = f"{revoked.title} still has {len(others)} more"
+        click.echo(f"Warning: {left}. `llm-server member suspend` ends them all.", err=True)
 
 
 @token.command()
@@ -153,9 +172,13 @@ def rotate(key: str, config: Path | None) -> None:
 @click.argument("key")
 @config_option
 def erase_key(key: str, config: Path | None) -> None:
-    """Remove the text, addresses and headers that are stored of KEY. Its usage totals stay."""
-    key_id = database_of(config).run(find_key, key).id
-    erase_and_report(config, Subject("key", key_id), f"the key with id {key_id}")
+    """Remove the text, addresses and headers that are stored of KEY's member. Totals stay."""
+    erase_member(config, key)
+
+
+def erase_member(config: Path | None, reference: str) -> None:
+    subject = database_of(config).run(member_subject, reference)
+    erase_and_report(config, subject, f"the member with id {subject.name}")
 
 
 @click.command()
@@ -163,7 +186,7 @@ def erase_key(key: str, config: Path | None) -> None:
 @click.option("--address", help="All that came from this address without a key.")
 @click.option("--request", "request_id", metavar="ID", help="One request.")
 def erase(config: Path | None, address: str | None, request_id: str | None) -> None:
-    """Remove stored text, addresses and headers. For a key, use `token erase`."""
+    """Remove stored text, addresses and headers. For a member, use `member erase`."""
     subject = erasing.subject_of(address, request_id)
     erase_and_report(config, subject, f"the {subject.kind} {subject.name}")
 
@@ -185,25 +208,33 @@ def erase_and_report(config: Path | None, subject: Subject, whose: str) -> None:
         raise SetupError(erased.warning)
 
 
-def _changes(options: Json, settings: Settings) -> KeyChanges:
+def changes_in(kind: type[Changes], options: Json, settings: Settings) -> Changes:
     given = {name: value for name, value in options.items() if value is not None}
-    values = {k: None if v in ("none", "never") and k != "name" else v for k, v in given.items()}
+    values = {
+        k: None if v in ("none", "never") and k not in ("name", "label", "member") else v
+        for k, v in given.items()
+    }
     if "models" in values:
         values["models"] = model_names(values["models"])
     if when := values.get("expires_at"):
         values["expires_at"] = moment("--expires", when)
-    changes = checked(KeyChanges, values)
+    changes = checked(kind, values)
     known_tier(changes.tier, settings)
     return changes
 
 
-def _warn_of(changes: KeyChanges, others: Collection[Key], settings: Settings) -> None:
+def warn_of(
+    changes: MemberChanges, database: Database, settings: Settings, edited: str = ""
+) -> None:
     served = ModelCache.of(settings.data_dir).content.served
-    for warning in warnings_about(changes, others, served, settings):
+    for warning in warnings_about(
+        changes, database.run(load_keys).values(), edited, served, settings
+    ):
         click.echo(f"Warning: {warning}", err=True)
 
 
 def _row(key: Key, totals: Totals) -> Json:
+    key = key.at_its_tightest()
     shown = {"models": ",".join(key.models), "expires_at": iso(key.expires_at)}
     row = key.describe() | totals._asdict() | shown
     return {column: row[column] for column in _COLUMNS}

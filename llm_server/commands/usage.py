@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from llm_server.commands.common import checked, config_option, database_of, format_option, show
-from llm_server.database.reports import NO_KEY, UsageFilter, report
+from llm_server.database.members import NO_KEY
+from llm_server.database.reports import UsageFilter, report
 from llm_server.database.usage import GROUPS
 
 _USUAL_GROUPS = ("key", "model", "day")
@@ -24,6 +25,7 @@ _USUAL_GROUPS = ("key", "model", "day")
 @click.option("--since", metavar="DATE", help="The first day (UTC), such as 2030-01-31.")
 @click.option("--until", metavar="DATE", help="The last day.")
 @click.option("--key", help=f"Only this key, or `{NO_KEY}` for callers without one.")
+@click.option("--member", help="Only this member, with all their keys.")
 @format_option
 def usage(
     config: Path | None, by: tuple[str, ...], days: int | None, output: str, **more: Any

@@ -15,6 +15,7 @@ from llm_server.config.schema import (
     ModelSettings,
     MySQLSettings,
     Settings,
+    SignInSettings,
     TierSettings,
 )
 from llm_server.generation import Json
@@ -23,6 +24,7 @@ SECTIONS: dict[str, type[BaseModel]] = {
     "cluster": BackendSettings,
     "models": ModelSettings,
     "tiers": TierSettings,
+    "sign_in": SignInSettings,
     "mysql": MySQLSettings,
 }
 _SAMPLE_HEADER = """\
@@ -57,7 +59,7 @@ def _without_secrets(value: object, key: str = "") -> object:
         return {name: _without_secrets(inner, name) for name, inner in value.items()}
     if isinstance(value, list):
         return [_without_secrets(inner) for inner in value]
-    if isinstance(value, str) and key.endswith(("api_key", "password", "webhook_url")):
+    if isinstance(value, str) and key.endswith(("api_key", "password", "secret", "webhook_url")):
         return f"({len(value)} characters)"
     if isinstance(value, str) and key.endswith("_url"):
         return re.sub(r"\?.+", "?...", re.sub(r"//.*@", "//...@", value))

@@ -282,6 +282,42 @@ class TierSettings(Section):
     )
 
 
+class SignInSettings(Section):
+    provider: Annotated[Literal["discord", "oidc"], _lowercase] = setting(
+        ..., "`discord` or `oidc`."
+    )
+    client_id: str = setting(..., "Of the application that you have registered there.")
+    client_secret: Annotated[str, Field(min_length=1)] = setting(..., "Its secret.")
+    issuer: Annotated[str, _url("https", "http")] | None = setting(
+        None, "For `oidc`, the provider's URL."
+    )
+    guild: Annotated[str, Field(pattern=r"^\d+$")] | None = setting(
+        None, "For `discord`, the id of your server."
+    )
+    groups_claim: str = setting(
+        "groups",
+        "For `oidc`, the claim that lists a person's groups, such as `realm_access.roles`.",
+    )
+    tiers: dict[str, str] = setting(
+        {}, "The tier for each role's id or group's name. The first that matches counts."
+    )
+    everyone: str | None = setting(None, "The tier for all others. Without it they are refused.")
+    check_interval: Seconds = setting(3600, "Seconds between checks that a member still belongs.")
+
+    @property
+    def address(self) -> str:
+        return (self.issuer or "https://discord.com").rstrip("/")
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        needed = "guild" if self.provider == "discord" else "issuer"
+        if not getattr(self, needed):
+            raise ValueError(f"the provider {self.provider} needs {needed}")
+        if not (self.tiers or self.everyone):
+            raise ValueError("needs tiers or everyone, or nobody could sign in")
+        return self
+
+
 class MySQLSettings(Section):
     host: str = setting("127.0.0.1", "The database server.")
     port: Port = setting(3306, "Its port.")
@@ -400,8 +436,19 @@ class Settings(Section):
     )
     tiers: dict[Annotated[str, Field(min_length=1, max_length=64)], TierSettings] = setting(
         {},
-        "Limits for each key of a tier. `anonymous` is for callers without one, per address.",
+        "Limits for each member of a tier. `anonymous` is for callers without one, per address.",
         {"member": {"daily_tokens": 500000}, "anonymous": {"models": ["org/model"]}},
+    )
+    sign_in: SignInSettings | None = setting(
+        None,
+        "Lets members sign in with Discord or OpenID Connect.",
+        {
+            "provider": "discord",
+            "client_id": "1234",
+            "client_secret": "change-me",
+            "guild": "5678",
+            "everyone": "member",
+        },
     )
     blocked_addresses: Networks = setting(
         [], "Addresses or networks that are refused.", ["203.0.113.0/24"]
@@ -491,6 +538,13 @@ class Settings(Section):
     def local_url(self) -> str:
         host = "127.0.0.1" if self.host in ("0.0.0.0", "::") else self.host
         return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+    @model_validator(mode="after")
+    def _tiers_are_known(self) -> Self:
+        named = (*self.sign_in.tiers.values(), self.sign_in.everyone) if self.sign_in else ()
+        if unknown := next((tier for tier in named if tier and tier not in self.tiers), None):
+            raise ValueError(f"sign_in: the tier {unknown} is not under tiers")
+        return self
 
     @model_validator(mode="after")
     def _names_are_unique(self) -> Self:

@@ -15,8 +15,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from llm_server.database import transcripts
 from llm_server.database.blocks import network_of
 from llm_server.database.keys import load_keys, seconds_of
+from llm_server.database.members import find_member
 from llm_server.database.tables import hourly_load, prompts
-from llm_server.database.usage import HOUR
+from llm_server.database.usage import HOUR, ids_of_member
 from llm_server.errors import NotFound
 from llm_server.generation import Json
 
@@ -50,6 +51,7 @@ class LogFilter(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     token: str | None = None
+    member: str | None = None  # their id or their name
     ip: str | None = None  # an address, or a network with its /length
     model: str | None = None
     outcome: Outcome | None = None
@@ -83,8 +85,13 @@ def list_requests(connection: sa.Connection, wanted: LogFilter) -> Json:
 
 def _without_index(connection: sa.Connection, wanted: LogFilter) -> tuple[LogFilter, list[_Test]]:
     tests: list[_Test] = []
-    if wanted.name:
-        key_ids = _keys_called(connection, wanted.name)
+    if wanted.name or wanted.member:
+        member = wanted.member and find_member(connection, wanted.member).id
+        key_ids = (
+            set(ids_of_member(connection, member))
+            if member
+            else _keys_called(connection, wanted.name or "")
+        )
         if len(key_ids) > 1 or wanted.token:
             tests.append(lambda row: row.token in key_ids)
         else:

@@ -12,8 +12,9 @@ from typing import Literal, NamedTuple
 import sqlalchemy as sa
 
 from llm_server.database.connection import LOCK_WAIT_SECONDS, upsert
+from llm_server.database.keys import find_key
 from llm_server.database.tables import erasures, prompts, usage_detail, visitors
-from llm_server.database.usage import blur_usage
+from llm_server.database.usage import blur_usage, ids_of_member
 from llm_server.generation import Json
 from llm_server.util.redaction import digest
 
@@ -27,21 +28,27 @@ class Subject(NamedTuple):
     """Whose rows are erased. An address stands only for the rows that came without a key, since
     members may share it."""
 
-    kind: Literal["key", "address", "request"]
-    name: str  # the key's id, the address, or the request's id
+    kind: Literal["member", "address", "request"]
+    name: str  # the member's id, the address, or the request's id
     network: str = ""  # under which the totals count that address
+    key_ids: tuple[str, ...] = ()  # of that member
 
     @property
     def mark(self) -> str:
         """The subject's name in `erasures`, a table that must not keep an address."""
-        return self.name if self.kind == "key" else f"#{digest(self.name)[:15]}"
+        return self.name if self.kind == "member" else f"#{digest(self.name)[:15]}"
 
     @property
     def rows(self) -> sa.ColumnElement[bool]:
         row = prompts.c
         if self.kind == "address":
             return (row.ip == self.name) & (sa.func.coalesce(row.token, "") == "")
-        return (row.token if self.kind == "key" else row.request_id) == self.name
+        return row.token.in_(self.key_ids) if self.kind == "member" else row.request_id == self.name
+
+
+def member_subject(connection: sa.Connection, reference: str) -> Subject:
+    member = find_key(connection, reference).member
+    return Subject("member", member, key_ids=tuple(ids_of_member(connection, member)))
 
 
 def begin_erasure(connection: sa.Connection, subject: Subject) -> float:
@@ -71,8 +78,8 @@ def has_rows(connection: sa.Connection, subject: Subject) -> bool:
 
 def erase_from_totals(connection: sa.Connection, subject: Subject) -> None:
     detail = usage_detail.c
-    if subject.kind == "key":
-        blur_usage(connection, detail.token == subject.name)
+    if subject.kind == "member":
+        blur_usage(connection, detail.token.in_(subject.key_ids))
     elif subject.kind == "address":
         blur_usage(connection, (detail.token == "") & (detail.address == subject.network))
         connection.execute(visitors.delete().where(visitors.c.client == subject.name))
@@ -84,7 +91,8 @@ def erase_latecomers(connection: sa.Connection, rows: Sequence[Json]) -> None:
     found = connection.execute(erasures.select().where(erasures.c.erased_at >= since))
     if erased_at := {erasure.token: erasure.erased_at for erasure in found}:
         for row in rows:
-            sender = Subject("key", row["token"]) if row["token"] else Subject("address", row["ip"])
+            member = row["token"] and (row.get("account") or row["token"])
+            sender = Subject("member", member) if member else Subject("address", row["ip"])
             marks = (sender.mark, Subject("request", row["request_id"]).mark)
             if any(row["timestamp"] <= erased_at.get(mark, 0) for mark in marks):
                 row.update(_ERASED, network="")

@@ -1,18 +1,20 @@
 """Invites. Only a code's hash is stored, and its start is the invite's id."""
 
-import re
 import time
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime, timedelta
-from itertools import count
 
 import sqlalchemy as sa
 from pydantic import BaseModel, ConfigDict, Field
 
-from llm_server.database.connection import upsert
-from llm_server.database.keys import Key, KeyChanges, issue_key, seconds_of
-from llm_server.database.reports import NO_KEY, NO_KEY_NAME
-from llm_server.database.tables import invites, switches, token_auth
+from llm_server.database.keys import Key, KeyChanges, MemberChanges, issue_key, seconds_of
+from llm_server.database.members import (
+    add_member,
+    edit_members,
+    load_members,
+    take_turn_to_join,
+)
+from llm_server.database.tables import invites
 from llm_server.errors import Forbidden, NotFound
 from llm_server.generation import Json
 from llm_server.util.redaction import digest, new_invite_code
@@ -41,6 +43,11 @@ class Invite:
             return "spent"
         has_expired = self.expires_at is not None and self.expires_at <= time.time()
         return "expired" if has_expired else "active"
+
+    @property
+    def origin(self) -> str:
+        """How its members are marked."""
+        return f"invite:{self.id}"
 
     def describe(self) -> Json:
         return asdict(self) | {"state": self.state}
@@ -80,7 +87,7 @@ def invite_of(connection: sa.Connection, code: str) -> Invite:
 
 
 def revoke_invite(connection: sa.Connection, reference: str) -> Invite:
-    """`reference` is its id, its code or its link. Keys that came of it stay."""
+    """`reference` is its id, its code or its link. Its members stay."""
     by_id = sa.func.substr(_invite.digest, 1, _ID_LENGTH) == reference
     meant = by_id | (_invite.digest == digest(reference.rpartition("/")[2]))
     connection.execute(invites.update().where(meant).values(revoked=True))
@@ -90,26 +97,19 @@ def revoke_invite(connection: sa.Connection, reference: str) -> Invite:
 
 
 def join(connection: sa.Connection, code: str, name: str, lent: bool = False) -> tuple[str, Key]:
-    # Whoever writes this row holds it until the end, so joiners go one by one on every node.
-    last_join = {"name": "last_join", "value": str(time.time())}
-    upsert(connection, switches, [last_join], lambda _, new: new)
+    take_turn_to_join(connection)
     invite = invite_of(connection, code)
     invite.check()
     connection.execute(
         invites.update().where(_invite.digest == digest(code)).values(uses=_invite.uses + 1)
     )
-    changes = KeyChanges(name=_unused(connection, name), tier=invite.tier, lent=lent or None)
-    return issue_key(connection, changes)
+    member = add_member(connection, name, invite.origin, invite.tier)
+    return issue_key(connection, KeyChanges(member=member.id, lent=lent or None))
 
 
-def _unused(connection: sa.Connection, name: str) -> str:
-    """Returns a name that is neither taken nor like an id, which commands would prefer to it."""
-    taken = {
-        str(other or "").casefold() for other in connection.scalars(sa.select(token_auth.c.name))
-    }
-    taken |= {NO_KEY, NO_KEY_NAME, *re.findall(r"^[0-9a-f]{12}$", name.casefold())}
-    names = (f"{name}-{number}" if number > 1 else name for number in count(1))
-    return next(candidate for candidate in names if candidate.casefold() not in taken)
+def suspend_members_of(connection: sa.Connection, invite: Invite) -> list[Key]:
+    theirs = [member.id for member in load_members(connection) if member.origin == invite.origin]
+    return edit_members(connection, theirs, MemberChanges(suspended=True))
 
 
 def _select(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Invite]:

@@ -1,8 +1,14 @@
-"""API keys. Those that we issue are stored hashed; those put in by hand stay as they were typed."""
+"""API keys. Those that we issue are stored hashed; those put in by hand stay as they were typed.
+
+A member's name, tier and limits stand in the row of their first key, whose id is theirs too. So a
+row that is inserted or edited by hand is a whole member. The row of a further key names its member,
+and has only that key's own, tighter limits.
+"""
 
 import contextlib
 import re
 import time
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from typing import Annotated, Any
@@ -11,8 +17,8 @@ import sqlalchemy as sa
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from llm_server.config.schema import ungrouped
-from llm_server.database.tables import admin_sessions, retired_keys, token_auth
-from llm_server.errors import NotFound
+from llm_server.database.tables import admin_sessions, member_sessions, retired_keys, token_auth
+from llm_server.errors import InvalidRequest, NotFound
 from llm_server.generation import Json
 from llm_server.util.redaction import digest, new_key
 
@@ -21,14 +27,46 @@ KEYLESS_PRIORITY = 9999
 MAX_PRIORITY = 999_999
 
 _HASHED = "sha256:"
-_ID_LENGTH = 12
+ID_LENGTH = 12
+UNISSUED = _HASHED + "none-"  # in the row of a member who has no key yet; no key has such a hash
+MAX_KEYS = 10  # that one member may have in use
+
+_MAX_ROWS = 100  # of one member, revoked keys included
+_OF_KEY = ("id", "label", "admin", "lender", "user_header", "created_at", "rotated_at", "is_issued")
+_OF_MEMBER = ("tier", "moderated", "no_log", "lent", "suspended")  # no key has its own
 _YEAR_10000 = 253_402_300_800
 
 Limit = Annotated[int, Field(ge=0, le=2**31 - 1), BeforeValidator(ungrouped)]
 
 
 @dataclass(frozen=True, slots=True)
+class OwnLimits:
+    """What a further key must keep to, beside its member's limits."""
+
+    priority: int | None = None
+    max_uses: int | None = None
+    daily_tokens: int | None = None
+    requests_per_minute: int | None = None
+    simultaneous: int | None = None
+    models: tuple[str, ...] = ()
+    expires_at: float | None = None
+
+    def in_words(self) -> str:
+        day = self.expires_at is not None and time.strftime(
+            "%Y-%m-%d", time.gmtime(self.expires_at)
+        )
+        limits = asdict(self) | {
+            "models": ", ".join(self.models) or None,
+            "expires_at": day or None,
+        }
+        given = ((name.replace("_", " "), value) for name, value in limits.items())
+        return "; ".join(f"{name} {value}" for name, value in given if value is not None)
+
+
+@dataclass(frozen=True, slots=True)
 class Key:
+    """A key, with its member's name, tier, limits and choices."""
+
     id: str  # the start of the key's hash, which names it in logs and commands
     name: str
     priority: int
@@ -49,16 +87,72 @@ class Key:
     rotated_at: float | None = None
     lender: bool = False
     lent: bool | None = None  # whether lenders may read its prompts; None leaves that to its tier
+    member: str = ""  # the member's id
+    label: str = ""
+    own: OwnLimits | None = None
+    origin: str | None = None  # "discord", "oidc", or "invite:" and an invite's id
+    suspended: bool = False  # by an admin
+    has_left: bool = False  # as the sign-in provider says
+    is_issued: bool = True
+
+    @property
+    def is_first(self) -> bool:
+        return self.member == self.id
+
+    @property
+    def is_suspended(self) -> bool:
+        return self.suspended or self.has_left
+
+    @property
+    def has_expired(self) -> bool:
+        ends = (self.expires_at, self.own.expires_at if self.own else None)
+        return any(end is not None and end <= time.time() for end in ends)
+
+    @property
+    def is_restricted(self) -> bool:
+        """Such a key may be in other hands than its member's."""
+        return bool(self.own or self.user_header)
+
+    @property
+    def rights(self) -> list[str]:
+        flags = {"admin": self.admin, "lender": self.lender, "no log": self.no_log}
+        return [name for name, is_set in flags.items() if is_set]
 
     @property
     def state(self) -> str:
         if self.revoked:
             return "revoked"
-        expired = self.expires_at is not None and self.expires_at <= time.time()
-        return "expired" if expired else "active"
+        return "suspended" if self.is_suspended else "expired" if self.has_expired else "active"
+
+    @property
+    def title(self) -> str:
+        """The member, as messages name them."""
+        return self.name or self.member
+
+    @property
+    def short_name(self) -> str:
+        return self.label or self.id
+
+    @property
+    def full_name(self) -> str:
+        return self.name if self.is_first else f"{self.title} ({self.short_name})"
+
+    def at_its_tightest(self) -> "Key":
+        """Returns the key with the lesser of its own limits and its member's, for showing."""
+        if not (own := self.own):
+            return self
+        ends = ("max_uses", "daily_tokens", "requests_per_minute", "simultaneous", "expires_at")
+        pairs = {name: (getattr(self, name), getattr(own, name)) for name in ends}
+        least: Json = {
+            name: min((n for n in pair if n is not None), default=None)
+            for name, pair in pairs.items()
+        }
+        priority = max(self.priority, own.priority or 0)
+        return replace(self, priority=priority, models=own.models or self.models, **least)
 
     def describe(self) -> Json:
-        return asdict(self) | {"state": self.state}
+        fields = {name: getattr(self, name) for name in self.__slots__ if name != "is_issued"}
+        return fields | {"own": self.own and asdict(self.own), "state": self.state}
 
 
 def _users_header(name: str) -> str:
@@ -73,7 +167,7 @@ def _all_if_none(models: object) -> object:
     return [] if models is None else models
 
 
-class KeyChanges(BaseModel):
+class MemberChanges(BaseModel):
     """What an admin may set. A field that is left out stays as it is; None removes a limit."""
 
     model_config = ConfigDict(extra="forbid")
@@ -87,13 +181,10 @@ class KeyChanges(BaseModel):
     models: Annotated[list[str], BeforeValidator(_all_if_none)] = Field([], max_length=100)
     expires_at: datetime | None = None
     moderated: bool = True
-    admin: bool = False
-    revoked: bool = False
     tier: str | None = Field(None, max_length=64)
     no_log: bool = False
-    lender: bool = False
     lent: bool | None = None
-    user_header: Annotated[str, AfterValidator(_users_header)] | None = None
+    suspended: bool = False
 
     def columns(self) -> Json:
         values = self.model_dump(exclude_unset=True)
@@ -105,6 +196,18 @@ class KeyChanges(BaseModel):
         if moment := self.expires_at:
             values["expires_at"] = seconds_of(moment)
         return values
+
+
+class KeyChanges(MemberChanges):
+    """On a member's first key, the name and the limits are the member's. On any other, the name is
+    its label and the limits are its own."""
+
+    member: str | None = Field(None, exclude=True)  # for whom a new key is, if not for a new member
+    label: str = Field("", max_length=64)
+    admin: bool = False
+    revoked: bool = False
+    lender: bool = False
+    user_header: Annotated[str, AfterValidator(_users_header)] | None = None
 
 
 def model_names(text: str | None) -> list[str]:
@@ -119,32 +222,64 @@ def seconds_of(moment: datetime) -> float:
 def load_keys(connection: sa.Connection) -> dict[str, Key]:
     """Returns every key by its hash. A stored hash that is sent as a key gets hashed again, and
     fails."""
-    return {hashed: _key(hashed, row) for hashed, row in _rows(connection)}
+    return _with_members({hashed: _key(hashed, row) for hashed, row in _rows(connection)})
+
+
+def _with_members(keys: dict[str, Key]) -> dict[str, Key]:
+    """Gives each further key what is its member's. One whose member's row is gone is revoked."""
+    members = {key.id: key for key in keys.values() if key.is_first}
+    for hashed, key in keys.items():
+        if not key.is_first:
+            priority = key.priority if key.has_own_priority else None
+            counts = (key.max_uses, key.daily_tokens, key.requests_per_minute, key.simultaneous)
+            own = OwnLimits(priority, *counts, key.models, key.expires_at)
+            keys[hashed] = replace(
+                members.get(key.member, key),
+                **{name: getattr(key, name) for name in _OF_KEY},
+                revoked=key.revoked or key.member not in members,
+                own=None if own == OwnLimits() else own,
+            )
+    return keys
 
 
 class KeyReader:
     """Follows the table cheaply: ten thousand keys take a third of a second to read afresh."""
 
     def __init__(self) -> None:
+        self._version: object = None
         self._fingerprint: object = None
         self._by_row: dict[tuple[Any, ...], tuple[str, Key]] = {}
 
     def changed_keys(self, connection: sa.Connection) -> dict[str, Key] | None:
         """Returns all keys by hash, with rotated ones as revoked, or None if nothing has
         changed."""
-        if (fingerprint := _fingerprint(connection)) == self._fingerprint:
+        version = _version_of(connection)
+        if (
+            version == self._version
+            or (fingerprint := _fingerprint(connection)) == self._fingerprint
+        ):
+            self._version = version
             return None
         by_row = {}
         for row in _raw_rows(connection):
             known = self._by_row.get(values := tuple(row))
             by_row[values] = known or ((hashed := _hash_of(str(row.token))), _key(hashed, row))
-        self._fingerprint, self._by_row = fingerprint, by_row
-        keys = dict(by_row.values())
+        self._version, self._fingerprint, self._by_row = version, fingerprint, by_row
+        keys = _with_members(dict(by_row.values()))
         by_id = {key.id: key for key in keys.values()}
         retired = connection.execute(retired_keys.select()).all()
         return {
             old: replace(by_id[key_id], revoked=True) for old, key_id in retired if key_id in by_id
         } | keys
+
+
+def _version_of(connection: sa.Connection) -> object:
+    """SQLite tells a connection whether anything has been written at all, which is cheaper yet."""
+    if connection.dialect.name != "sqlite":
+        return object()
+    counts = ("SELECT total_changes()", "PRAGMA data_version")
+    identity = connection.info.setdefault("identity", object())
+    return identity, *(connection.exec_driver_sql(count).scalar() for count in counts)
 
 
 def _fingerprint(connection: sa.Connection) -> object:
@@ -159,50 +294,123 @@ def _fingerprint(connection: sa.Connection) -> object:
 
 def issue_key(connection: sa.Connection, changes: KeyChanges) -> tuple[str, Key]:
     """Returns the key itself, which can never be read again, and its record."""
-    secret = new_key()
-    values = {"priority": DEFAULT_PRIORITY, "created_at": time.time(), **changes.columns()}
-    connection.execute(token_auth.insert().values(token=_HASHED + digest(secret), **values))
-    return secret, _stored_as(connection, _HASHED + digest(secret))
+    secret, values = new_key(), changes.columns()
+    token = _HASHED + digest(secret)
+    row = {"token": token, "priority": DEFAULT_PRIORITY, "created_at": time.time()}
+    if changes.member is None:
+        connection.execute(token_auth.insert().values(row | values))
+        return secret, stored_as(connection, token)
+    member_id = find_key(connection, changes.member, by_label=False).member
+    first = _find(connection, member_id)[1]
+    # Writing the member's row holds it, so two requests cannot both take the last place.
+    of_member = {name: values.pop(name) for name in _OF_MEMBER if name in values}
+    _update(connection, first.token, of_member | {"key_id": member_id})
+    values = _with_label(values)
+    may_be_first = values.keys() <= {"label"} and first.token.startswith(UNISSUED)
+    if may_be_first and _update(connection, first.token, values | {"token": token}):
+        return secret, stored_as(connection, token)
+    _check_room(connection, member_id)
+    row |= {"member": member_id, "key_id": digest(secret)[:ID_LENGTH]}
+    connection.execute(token_auth.insert().values(row | values))
+    return secret, find_key(connection, secret)
+
+
+def _check_room(connection: sa.Connection, member_id: str) -> None:
+    rows = _raw_rows(
+        connection, (token_auth.c.member == member_id) | (token_auth.c.key_id == member_id)
+    )
+    its = [_key(_hash_of(str(row.token)), row) for row in rows]
+    if sum(key.is_issued and not key.revoked for key in its) >= MAX_KEYS:
+        raise InvalidRequest(f"A member may have {MAX_KEYS} keys. Revoke one first.")
+    if len(its) >= _MAX_ROWS:
+        raise InvalidRequest(f"This member has had {_MAX_ROWS} keys. Rotate one instead.")
+
+
+def _with_label(values: Json) -> Json:
+    return {"label": values.pop("name")[:64], **values} if "name" in values else values
 
 
 def edit_key(connection: sa.Connection, reference: str, changes: KeyChanges) -> Key:
-    """`reference` is a key's id, its name if no other has that name, or the key itself."""
-    hashed, row = _find(connection, reference)
-    if values := changes.columns():
-        connection.execute(token_auth.update().where(token_auth.c.token == row.token), values)
-    key = _stored_as(connection, row.token)
-    if not (may_administer(_key(hashed, row)) and may_administer(key)):
-        end_sessions_of(connection, key.id)  # now, so that restoring the key restores no cookie
-    return key
+    """`reference` is a key's id, the key itself, its member's name or else its label."""
+    if changes.member is not None:
+        raise InvalidRequest("A key cannot move to another member.", field="member")
+    key, values = find_key(connection, reference), changes.columns()
+    if not key.is_first:
+        of_member = {name: values.pop(name) for name in _OF_MEMBER if name in values}
+        update_rows(connection, [key.member], of_member)
+        values = _with_label(values)
+    return update_rows(connection, [key.id], values)[0]
+
+
+def update_rows(connection: sa.Connection, ids: Iterable[str], values: Json) -> list[Key]:
+    """Changes the rows of these keys or members, and returns their new records."""
+    wanted, before = set(ids), load_keys(connection)
+    for hashed, row in _rows(connection) if values else ():
+        if _id_of(hashed, row) in wanted:
+            _update(connection, row.token, values)
+    after = load_keys(connection)
+    # Sign-ins end now, so that restoring a key or a member restores no cookie.
+    pairs = [(before.get(hashed, key), key) for hashed, key in after.items()]
+    pairs = [(old, new) for old, new in pairs if not wanted.isdisjoint((new.id, new.member))]
+    ended = [new.id for old, new in pairs if {old.state, new.state} != {"active"}]
+    suspended = [new.member for _, new in pairs if new.is_suspended]
+    end_sessions_of(connection, ended, suspended)
+    demoted = [new.id for old, new in pairs if not (old.admin and new.admin)]
+    connection.execute(admin_sessions.delete().where(admin_sessions.c.token.in_(demoted)))
+    return [new for _, new in pairs if new.id in wanted]
+
+
+def update_if_changed(connection: sa.Connection, member_id: str, values: Json) -> bool:
+    """This reads one row unless something has changed, for a member that has a `key_id`."""
+    stored = sa.select(*(token_auth.c[name] for name in values))
+    row = connection.execute(stored.where(token_auth.c.key_id == member_id)).first()
+    if row and all(
+        (old or None) == (new or None) for old, new in zip(row, values.values(), strict=True)
+    ):
+        return False
+    return bool(update_rows(connection, [member_id], values | {"key_id": member_id}))
+
+
+def _update(connection: sa.Connection, token: str, values: Json) -> bool:
+    its_row = token_auth.update().where(token_auth.c.token == token)
+    return bool(connection.execute(its_row.values(values)).rowcount)
 
 
 def may_administer(key: Key) -> bool:
     return key.admin and key.state == "active"
 
 
-def end_sessions_of(connection: sa.Connection, key_id: str) -> None:
-    connection.execute(admin_sessions.delete().where(admin_sessions.c.token == key_id))
+def end_sessions_of(
+    connection: sa.Connection, key_ids: list[str], members: Iterable[str] = (), keep: str = ""
+) -> None:
+    """Ends the sign-ins with these keys and all of these members, but for the cookie `keep`."""
+    session = member_sessions.c
+    connection.execute(admin_sessions.delete().where(admin_sessions.c.token.in_(key_ids)))
+    theirs = session.token.in_(key_ids) | session.member.in_(list(members))
+    connection.execute(member_sessions.delete().where(theirs, session.digest != digest(keep)))
 
 
-def find_key(connection: sa.Connection, reference: str) -> Key:
-    return _key(*_find(connection, reference))
+def find_key(connection: sa.Connection, reference: str, by_label: bool = True) -> Key:
+    key = _key(*(found := _find(connection, reference, by_label)))
+    return key if key.is_first else load_keys(connection)[found[0]]
 
 
-def rotate_key(connection: sa.Connection, reference: str) -> tuple[str, Key]:
-    """The key's id, limits and history stay. Whoever signed in with the old one is signed out."""
+def rotate_key(connection: sa.Connection, reference: str, keep: str = "") -> tuple[str, Key]:
+    """The key's id, limits and history stay. Whoever signed in with the old one is signed out,
+    unless their cookie is `keep`."""
     hashed, row = _find(connection, reference)
     secret, key_id = new_key(), _id_of(hashed, row)
     values = {"token": _HASHED + digest(secret), "key_id": key_id, "rotated_at": time.time()}
-    its_row = token_auth.update().where(token_auth.c.token == row.token)
-    if not connection.execute(its_row.values(values)).rowcount:
+    if not _update(connection, row.token, values):
         raise NotFound("That key has just been rotated by someone else.")
     connection.execute(retired_keys.delete().where(retired_keys.c.digest == hashed))
     connection.execute(retired_keys.insert().values(digest=hashed, key_id=key_id))
-    end_sessions_of(connection, key_id)
-    return secret, _stored_as(connection, _HASHED + digest(secret))
+    end_sessions_of(connection, [key_id], keep=keep)
+    return secret, find_key(connection, key_id)
 
 
-def _stored_as(connection: sa.Connection, token: str) -> Key:
+def stored_as(connection: sa.Connection, token: str) -> Key:
+    """Returns the record of a member's first key."""
     (row,) = _raw_rows(connection, token_auth.c.token == token)
     return _key(_hash_of(str(token)), row)
 
@@ -223,13 +431,15 @@ def _hash_of(stored: str) -> str:
     return stored.removeprefix(_HASHED) if stored.startswith(_HASHED) else digest(stored.strip())
 
 
-def _find(connection: sa.Connection, reference: str) -> tuple[str, Any]:
+def _find(connection: sa.Connection, reference: str, by_label: bool = True) -> tuple[str, Any]:
     rows = _rows(connection)
     hashed = digest(reference)
     found = [(h, row) for h, row in rows if reference == _id_of(h, row) or h == hashed]
     name = reference.casefold()
     alike = [(h, row) for h, row in rows if row.name and str(row.name).casefold() == name]
     found = found or [(h, row) for h, row in alike if row.name == reference] or alike
+    if by_label and not found:
+        found = [(h, row) for h, row in rows if row.label and str(row.label).casefold() == name]
     if len(found) > 1:
         ids = ", ".join(_id_of(*match) for match in found)
         raise NotFound(f"{len(found)} keys have that name. Use the id: {ids}.")
@@ -239,7 +449,7 @@ def _find(connection: sa.Connection, reference: str) -> tuple[str, Any]:
 
 
 def _id_of(hashed: str, row: Any) -> str:
-    return str(row.key_id or hashed[:_ID_LENGTH])
+    return str(row.key_id or hashed[:ID_LENGTH])
 
 
 def _key(hashed: str, row: Any) -> Key:
@@ -267,6 +477,12 @@ def _key(hashed: str, row: Any) -> Key:
         rotated_at=_moment(row.rotated_at),
         lender=_flag(row.lender),
         lent=None if row.lent is None else _flag(row.lent),
+        member=str(row.member or _id_of(hashed, row)),
+        label=str(row.label or ""),
+        origin=row.origin,
+        suspended=_flag(row.suspended, unreadable=True),
+        has_left=_flag(row.has_left, unreadable=True),
+        is_issued=not str(row.token).startswith(UNISSUED),
     )
 
 

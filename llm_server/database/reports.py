@@ -1,7 +1,9 @@
 """Usage as an admin asks for it, on the command line, the admin API and the pages."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import UTC, date, datetime
 from typing import Annotated
 
@@ -16,15 +18,21 @@ from pydantic import (
     field_validator,
 )
 
-from llm_server.database.keys import find_key, load_keys
-from llm_server.database.usage import COUNTS, GROUPS, LENT_MARK, key_totals, usage_report
+from llm_server.database.keys import Key, find_key, load_keys
+from llm_server.database.members import NO_KEY, NO_KEY_NAME, find_member
+from llm_server.database.usage import (
+    COUNTS,
+    GROUPS,
+    LENT_MARK,
+    Totals,
+    key_totals,
+    last_days,
+    usage_report,
+)
 from llm_server.errors import NotFound
 from llm_server.generation import Json
 
-NO_KEY = "none"
-NO_KEY_NAME = "(no key)"
-
-_NAME_COLUMNS = {"key": ("name",), "lender": ("lender_name",)}
+_NAME_COLUMNS = {"member": ("member_name",), "key": ("name",), "lender": ("lender_name",)}
 
 
 def _date(text: object) -> object:
@@ -56,6 +64,7 @@ class UsageFilter(BaseModel):
     until: Annotated[date, BeforeValidator(_date)] | None = None
     by: Annotated[tuple[str, ...], BeforeValidator(_split), AfterValidator(_known_groups)] = ()
     key: str | None = None  # its id or its name, or NO_KEY
+    member: str | None = None  # their id or their name
 
     @field_validator("since", "until")
     @classmethod
@@ -97,9 +106,12 @@ def report(connection: sa.Connection, wanted: UsageFilter) -> list[Json]:
     """Returns the heaviest first, unless the report is by day."""
     key_id = wanted.key and _id_of(connection, wanted.key)
     since, until = str(wanted.first_day or ""), str(wanted.until or date.max)
-    rows = usage_report(connection, wanted.by, since, key_id, until)
-    if not {"key", "lender", "backend"}.isdisjoint(wanted.by):
-        names = {"": NO_KEY_NAME} | {key.id: key.name for key in load_keys(connection).values()}
+    member = wanted.member and find_member(connection, wanted.member).id
+    rows = usage_report(connection, wanted.by, since, key_id, until, member)
+    if not {"member", "key", "lender", "backend"}.isdisjoint(wanted.by):
+        names = {"": NO_KEY_NAME} | {
+            key.id: key.full_name for key in load_keys(connection).values()
+        }
         rows = [_with_names(row, names) for row in rows]
     if "day" not in wanted.by:
         rows.sort(key=lambda row: -row["prompt_tokens"] - row["response_tokens"])
@@ -109,9 +121,35 @@ def report(connection: sa.Connection, wanted: UsageFilter) -> list[Json]:
 def _with_names(row: Json, names: Mapping[str, str]) -> Json:
     if "key" in row:
         row["name"] = names.get(row["key"], "")
+    if "member" in row:
+        row["member_name"] = names.get(row["member"], "")
     if "lender" in row:
         row["lender_name"] = names.get(row["lender"], "")
     backend = row.get("backend", "")
     if backend.startswith(LENT_MARK) and (name := names.get(backend.split(":")[1])):
         row["backend"] += f" ({name})"
     return row
+
+
+def member_report(connection: sa.Connection, only: str | None = None) -> list[tuple[Key, Json]]:
+    """Returns each member, with their state, their use and what their keys have."""
+    by_member: dict[str, list[Key]] = defaultdict(list)
+    for key in load_keys(connection).values():
+        if only in (None, key.member):
+            by_member[key.member].append(key)
+    totals, used_on = key_totals(connection, only and [only]), last_days(connection)
+    report = []
+    for member_id, its in by_member.items():
+        if member := next((key for key in its if key.is_first), None):
+            in_use = [key for key in its if key.is_issued and not key.revoked]
+            has_lost_all = not in_use and any(key.revoked for key in its)
+            state = replace(member, revoked=has_lost_all and not member.is_suspended).state
+            facts = {
+                "state": state,
+                "keys": len(in_use),
+                "key_ids": [key.id for key in its],
+                "rights": sorted({right for key in in_use for right in key.rights}),
+                "last_used": max(used_on.get(key.id, "") for key in its) or None,
+            }
+            report.append((member, facts | totals.get(member_id, Totals())._asdict()))
+    return report

@@ -35,12 +35,13 @@ def insert_usage(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, T
     return _totals(connection, rows)
 
 
-def account_of(row: Json) -> str | None:
-    return row.get("account") or row["token"]  # type: ignore[no-any-return]
+def accounts_of(row: Json) -> list[str]:
+    """Returns the member's or address's account, and that of a key that is not the first."""
+    return list(filter(None, (row.get("account") or row["token"], row.get("key_account"))))
 
 
 def _totals(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, Totals]:
-    key_ids = {account for row in rows if (account := account_of(row))}
+    key_ids = {account for row in rows for account in accounts_of(row)}
     return key_totals(connection, key_ids) if key_ids else {}
 
 

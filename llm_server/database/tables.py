@@ -72,6 +72,11 @@ token_auth = sa.Table(
     sa.Column("rotated_at", sa.Double),
     sa.Column("lender", sa.Boolean),
     sa.Column("lent", sa.Boolean),  # null until its member has agreed or objected
+    sa.Column("member", sa.String(16), index=True),  # null in the row of a member's first key
+    sa.Column("label", sa.String(64)),
+    sa.Column("origin", sa.String(32)),
+    sa.Column("suspended", sa.Boolean),
+    sa.Column("has_left", sa.Boolean),
     **MYSQL_OPTIONS,
 )
 
@@ -123,6 +128,33 @@ admin_sessions = sa.Table(
     **MYSQL_OPTIONS,
 )
 
+# Members' sign-ins, and links that each begin one. `token` is the id of the key that was used.
+member_sessions = sa.Table(
+    "member_sessions",
+    metadata,
+    sa.Column("digest", sa.String(64), primary_key=True),
+    sa.Column("member", sa.String(16), nullable=False),
+    sa.Column("token", sa.String(16)),
+    sa.Column("is_link", sa.Boolean, nullable=False),
+    sa.Column("expires_at", sa.Double, nullable=False),
+    **MYSQL_OPTIONS,
+)
+
+# identities.py explains the columns.
+identities = sa.Table(
+    "identities",
+    metadata,
+    sa.Column("id", sa.String(64), primary_key=True),
+    sa.Column("provider", sa.String(255), nullable=False),
+    sa.Column("member", sa.String(16), nullable=False),
+    sa.Column("name", sa.String(64), nullable=False),
+    sa.Column("tier", sa.String(64)),
+    sa.Column("tokens", sa.Text, nullable=False),
+    sa.Column("confirmed_at", sa.Double, nullable=False),
+    sa.Column("check_at", sa.Double, nullable=False, index=True),
+    **MYSQL_OPTIONS,
+)
+
 # The same totals, in more detail. An address or a user that was erased or pruned is empty.
 usage_detail = sa.Table(
     "usage_detail",
@@ -150,8 +182,8 @@ retired_keys = sa.Table(
     **MYSQL_OPTIONS,
 )
 
-# Rows from before this time lose their text, also those that arrive later. `token` is a key's id,
-# or `#` and the hash of an address or of a request's id.
+# Rows from before this time lose their text, also those that arrive later. `token` is a member's
+# id, or `#` and the hash of an address or of a request's id.
 erasures = sa.Table(
     "erasures",
     metadata,

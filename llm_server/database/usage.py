@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from llm_server.database.connection import upsert
-from llm_server.database.tables import daily_usage, hourly_load, prompts, usage_detail, visitors
+from llm_server.database.tables import (
+    daily_usage,
+    hourly_load,
+    prompts,
+    token_auth,
+    usage_detail,
+    visitors,
+)
 from llm_server.generation import Json
 
 HOUR = 3600
@@ -19,13 +26,13 @@ DAY = 24 * HOUR
 USAGE_COLUMNS = (
     *("request_id", "timestamp", "ip", "token", "model"),
     *("charged", "prompt_tokens", "response_tokens", "waived_tokens"),
-    *("account", "network", "backend", "tier", "end_user"),
+    *("account", "key_account", "network", "backend", "tier", "end_user"),
 )
 LENT_MARK = "lent:"  # before the key's id, in the id of a lent backend
 ADDRESS_MARK = "@"  # before the address, in the account of a caller without a key
 
 # What usage can be grouped by, and the column that holds it.
-GROUPS = {"key": "token", "user": "end_user", "lender": "backend"} | {
+GROUPS = {"member": "token", "key": "token", "user": "end_user", "lender": "backend"} | {
     name: name for name in ("model", "day", "tier", "backend", "address")
 }
 COUNTS = ("requests", "prompt_tokens", "response_tokens", "charged_tokens")  # of a report
@@ -68,7 +75,7 @@ def add_usage(connection: sa.Connection, rows: Iterable[Json]) -> None:
         hour = hours.setdefault(int(at // HOUR * HOUR), [0, 0])
         hour[0] += 1
         hour[1] += row["response_tokens"]
-        seen[token or row["ip"]] = at
+        seen[(token and row.get("account")) or token or row["ip"]] = at
     # In order, so that two nodes take their row locks the same way round.
     _add(connection, daily_usage, [(*key, *sums) for key, sums in sorted(days.items())])
     _add(connection, usage_detail, [(*key, *sums) for key, sums in sorted(details.items())])
@@ -115,20 +122,40 @@ def _count(table: sa.Table, name: str) -> sa.ColumnElement[int]:
 
 
 def key_totals(
-    connection: sa.Connection, key_ids: Iterable[str] | None = None
+    connection: sa.Connection, key_ids: Iterable[str] | None = None, of_members: bool = True
 ) -> dict[str, Totals]:
-    usage = daily_usage.c
-    today = sa.case(
-        (usage.day == day_of(time.time()), _count(daily_usage, "charged_tokens")), else_=0
-    )
+    """A member's id is that of their first key. With `of_members` it stands for all their keys."""
+    usage, accounts = daily_usage.c, list(key_ids or ())
+    further = _further_keys(connection, None if key_ids is None else accounts) if of_members else {}
+    is_today = usage.day == day_of(time.time())
+    today = sa.case((is_today, _count(daily_usage, "charged_tokens")), else_=0)
     query = sa.select(usage.token, sa.func.sum(usage.requests), sa.func.sum(today))
-    accounts = list(key_ids or ())
     if key_ids is not None:
-        query = query.where(usage.token.in_(accounts))
-    rows = connection.execute(query.group_by(usage.token))
-    totals = {key_id: Totals(int(uses), int(tokens)) for key_id, uses, tokens in rows}
+        query = query.where(usage.token.in_([*accounts, *further]))
+    totals: dict[str, Totals] = {}
+    for key_id, uses, tokens in connection.execute(query.group_by(usage.token)):
+        for account in filter(None, (key_id, further.get(key_id))):
+            before = totals.get(account, Totals())
+            totals[account] = Totals(before.uses + int(uses), before.tokens_today + int(tokens))
     addresses = [account[1:] for account in accounts if account.startswith(ADDRESS_MARK)]
     return totals | _address_totals(connection, addresses) if addresses else totals
+
+
+def _further_keys(connection: sa.Connection, members: list[str] | None) -> dict[str, str]:
+    """Returns the member of each key that is not its member's first."""
+    row = token_auth.c
+    theirs = row.member.is_not(None) if members is None else row.member.in_(members)
+    return dict(connection.execute(sa.select(row.key_id, row.member).where(theirs)).tuples().all())
+
+
+def ids_of_member(connection: sa.Connection, member: str) -> list[str]:
+    return [member, *_further_keys(connection, [member])]
+
+
+def last_days(connection: sa.Connection) -> dict[str, str]:
+    """Returns the last day on which each key was used."""
+    query = sa.select(daily_usage.c.token, sa.func.max(daily_usage.c.day))
+    return dict(connection.execute(query.group_by(daily_usage.c.token)).tuples().all())
 
 
 def _address_totals(connection: sa.Connection, addresses: list[str]) -> dict[str, Totals]:
@@ -148,7 +175,7 @@ def _address_totals(connection: sa.Connection, addresses: list[str]) -> dict[str
 def last_minute(connection: sa.Connection, key_id: str) -> dict[str, float]:
     row, address = prompts.c, key_id.removeprefix(ADDRESS_MARK)
     network = IPv6Network(address) if "/" in address else None
-    whose = row.token == key_id
+    whose: sa.ColumnElement[bool] = row.token.in_(ids_of_member(connection, key_id))
     if key_id.startswith(ADDRESS_MARK):
         whose = row.token.is_(None) & (row.ip.contains(":") if network else row.ip == address)
     query = sa.select(row.request_id, row.timestamp, row.ip).where(
@@ -165,18 +192,33 @@ def usage_report(
     since: str = "",
     key_id: str | None = None,
     until: str = "9999",
+    member: str | None = None,
 ) -> list[Json]:
     """Returns totals of the days from `since` to `until`, grouped by any of GROUPS, and in that
     order."""
-    table = daily_usage if set(by) <= {"key", "model", "day"} else usage_detail
-    groups = [(_LENDER if name == "lender" else table.c[GROUPS[name]]).label(name) for name in by]
+    table = daily_usage if set(by) <= {"member", "key", "model", "day"} else usage_detail
+    further = (
+        sa.select(token_auth.c.key_id, token_auth.c.member)
+        .where(token_auth.c.member.is_not(None))
+        .subquery()
+    )
+    special = {"lender": _LENDER, "member": sa.func.coalesce(further.c.member, table.c.token)}
+    groups = [
+        (special[name] if name in special else table.c[GROUPS[name]]).label(name) for name in by
+    ]
     sums = [sa.cast(sa.func.sum(_count(table, n)), sa.BigInteger).label(n) for n in COUNTS]
     query = sa.select(*groups, *sums).where(table.c.day.between(since, until))
+    if "member" in by:
+        query = query.select_from(table.outerjoin(further, further.c.key_id == table.c.token))
+    if member is not None:
+        query = query.where(table.c.token.in_(ids_of_member(connection, member)))
     if key_id is not None:
         query = query.where(table.c.token == key_id)
     if "lender" in by:
         query = query.where(_SERVED_FOR_OTHERS)
-    rows = connection.execute(query.group_by(*groups).order_by(*groups))
+    rows = connection.execute(
+        query.group_by(*(group.element for group in groups)).order_by(*groups)
+    )
     return [{f"{name}": value for name, value in row.items()} for row in rows.mappings()]
 
 

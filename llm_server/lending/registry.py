@@ -64,7 +64,7 @@ class LenderRegistry:
 
     def _has_audience(self, lender: Key) -> bool:
         tiers = self._cluster.settings.tiers
-        others = (key for key in self._access.consenting if key.id != lender.id)
+        others = (key for key in self._access.consenting if key.member != lender.member)
         return any(tier.lent for tier in tiers.values()) or any(
             key.state == "active" and has_consented(key, tiers.get(key.tier or "", NO_TIER))
             for key in others

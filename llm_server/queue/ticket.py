@@ -21,7 +21,8 @@ class Ticket:
     priority: int
     client: str  # whose fair share pays: the key, else the address
     holder: str = ""  # whose limit of simultaneous requests it counts against
-    key: str = ""
+    key: str = ""  # the account that it is charged to
+    key_account: str = ""  # a second one, of a key that is not its member's first
     cost: int = 1  # an estimate, corrected at release
     prefix_hashes: list[str] = field(default_factory=list)
     replaces: str = ""  # a ticket that got a slot it could not use; this one goes to the front
@@ -65,6 +66,7 @@ class Limits:
     reserve: int = 0  # tokens that count against the day's budget until the true number is known
     waived_share: float = 0  # of the tokens that repeat its last turn, which are not set aside
     holder: str = ""  # whose requests `held` limits
+    of_key: "Limits | None" = None  # the tighter ones of the key that `holder` there names
 
 
 @dataclass(slots=True)

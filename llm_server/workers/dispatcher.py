@@ -99,7 +99,7 @@ class Dispatcher:
             with contextlib.suppress(QueueUnavailable):
                 result = self.queue.check(key, limits.holder, limits, day_of(time.time()))
                 if result and result.name == "unseeded":
-                    self._quotas.seed(key)
+                    self._seed(caller)
                     result = self.queue.check(key, limits.holder, limits, day_of(time.time()))
         return result if result and result.name not in ("unseeded", "recounting") else None
 
@@ -158,7 +158,7 @@ class Dispatcher:
         try:
             result = self.queue.admit(claim.ticket, limits, day_of(time.time()))
             if result.name == "unseeded":
-                self._quotas.seed(claim.ticket.key)
+                self._seed(claim.job.caller)
                 return None
             if result.name == "unknown_owner":
                 raise QueueUnavailable("it has lost our tickets")
@@ -166,6 +166,10 @@ class Dispatcher:
             self.lost(error)
             return None
         return result
+
+    def _seed(self, caller: Caller) -> None:
+        for account in caller.accounts:
+            self._quotas.seed(account)
 
     def grant(self, ticket_id: str, backend: str, slices: Sequence[int] = ()) -> None:
         if (claim := self.claims.get(ticket_id)) and not claim.decided.is_set():

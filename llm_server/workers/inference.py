@@ -113,7 +113,7 @@ class InferenceWorker:
             seconds = sum(attempt.seconds for attempt in job.attempts)
             context.dispatcher.note_throughput(self._model.pool, seconds, usage.output)
         if job.caller.account:
-            context.quotas.charge(job.id, job.caller.account, release.tokens)
+            context.quotas.charge(job.id, job.caller.accounts, release.tokens)
         self._release = release
         context.recorder.record(job, error, result, release.tokens)
         # This comes before the last event, so that the client's next request finds its place free.
@@ -138,7 +138,7 @@ class InferenceWorker:
         job, context = self._job, self._context
         if self._release is None:
             if job.caller.account:
-                context.quotas.charge(job.id, job.caller.account, None)
+                context.quotas.charge(job.id, job.caller.accounts, None)
             context.recorder.record(job, error)
         try:
             self._queueing.release(self._release or Release())

@@ -94,7 +94,7 @@ class Queueing:
             everyone = dispatcher.snapshot.waiting[ticket.model] + sum(dict(candidates).values())
             raise refusal(result, limits, wait_for(everyone) / 2, wait_for(1), job.caller)
         if ticket.key:
-            self._context.quotas.reserve(job.id, ticket.key, limits.reserve)
+            self._context.quotas.reserve(job.id, job.caller.accounts, limits.reserve)
         return claim
 
     def _new_ticket(self, selector: BackendSelector) -> Ticket:
@@ -107,6 +107,7 @@ class Queueing:
             priority=caller.priority,
             client=caller.client,
             key=caller.account,
+            key_account=caller.key_account,
             user=f"user {caller.user}" if caller.key and caller.key.user_header else "",
             cost=plan.prompt_tokens,
             replaces=self._tickets[-1].id if self._tickets else "",

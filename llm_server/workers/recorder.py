@@ -139,6 +139,7 @@ def _facts(job: Job, error: ServerError | None, result: Finished | None) -> Json
         "end_user": job.caller.user or None,
         # The rest goes only into the totals.
         "account": job.caller.account,
+        "key_account": job.caller.key_account,
         "network": job.caller.network,
         "tier": job.caller.tier_name,
         "backend": last and last.backend.id,

@@ -72,8 +72,8 @@ if is_full and admitted.backend == '' then
   forget(admitted, 0)
   return { 'waiting_full' }
 end
-if ticket.key ~= '' then
+for _, account in ipairs(accounts_of(ticket)) do
   local waived = ticket.has_dropped_turns and 0 or ticket.warm_tokens * limits.waived_share
-  charge(ticket.owner, ticket.key, ticket.request, max(limits.reserve - waived, 0), now, true)
+  charge(ticket.owner, account, ticket.request, max(limits.reserve - waived, 0), now, true)
 end
 return result_of(admitted)

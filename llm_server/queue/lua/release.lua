@@ -16,10 +16,12 @@ if stats then
 end
 local saved = stats and stats.cached >= 0 and not ticket.paused and stats.cached or ticket.saved or 0
 forget(ticket, max(spent - saved, 0), stats)
-if ticket.key ~= '' and tokens < 0 then
-  discharge(ticket.owner, ticket.key, ticket.request)
-  call('ZREM', 'llm:minute:' .. ticket.key, ticket.request)
-elseif ticket.key ~= '' then
-  correct_charge(ticket.key, ticket.request, tokens)
+for _, account in ipairs(accounts_of(ticket)) do
+  if tokens < 0 then
+    discharge(ticket.owner, account, ticket.request)
+    call('ZREM', 'llm:minute:' .. account, ticket.request)
+  else
+    correct_charge(account, ticket.request, tokens)
+  end
 end
 grant_free_slots()

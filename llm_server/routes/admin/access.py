@@ -22,7 +22,7 @@ def admin_key(secret: str) -> Key:
     accepted: set[tuple[str, str]] = current_app.extensions.setdefault("llm_server.admins", set())
     key = services().access.find_key(secret)
     if not key or (network, key.id) not in accepted:
-        _count_attempt(network)
+        count_attempt("admin", _ATTEMPTS_PER_MINUTE)
     if not key or not may_administer(key):
         raise Unauthorized("This is not an active admin key.")
     if len(accepted) >= _MAX_REMEMBERED:
@@ -31,11 +31,14 @@ def admin_key(secret: str) -> Key:
     return key
 
 
-def _count_attempt(network: str) -> None:
+def count_attempt(what: str, per_minute: int, whose: str = "") -> None:
+    """Counts them for the visitor's address, unless `whose` names someone else."""
+    whose = whose or addresses().caller(request.environ, services().settings).network
     try:
-        wait = services().store.throttle(f"admin:{network}", _ATTEMPTS_PER_MINUTE, 60)
+        wait = services().store.throttle(f"{what}:{whose}", per_minute, 60)
     except QueueUnavailable:
         raise queue_unavailable() from None
     if wait:
-        message = f"Too many attempts to sign in. Try again in {wait} s."
-        raise TooManyRequests(message, limit=_ATTEMPTS_PER_MINUTE, retry_after=wait)
+        counted = "attempts to sign in" if what in ("admin", "login") else what
+        message = f"Too many {counted}. Try again in {wait} s."
+        raise TooManyRequests(message, limit=per_minute, retry_after=wait)

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import date, datetime, timedelta
 from functools import partial
 from operator import itemgetter
@@ -11,23 +11,14 @@ from flask import Response, g, request
 from pydantic import BaseModel, Field
 
 from llm_server.accounts import erasing
-from llm_server.accounts.admin_warnings import warnings_about
-from llm_server.accounts.caller import ANONYMOUS, in_force, known_tier
 from llm_server.database import browsing
 from llm_server.database.erasure import Subject
 from llm_server.database.keys import (
-    Key,
-    KeyChanges,
-    edit_key,
-    find_key,
-    issue_key,
-    load_keys,
-    rotate_key,
     seconds_of,
 )
 from llm_server.database.reports import UsageFilter, report
 from llm_server.database.switches import set_drained
-from llm_server.database.usage import COUNTS, DAY, Totals, key_totals
+from llm_server.database.usage import COUNTS, DAY
 from llm_server.errors import NotFound
 from llm_server.generation import Json
 from llm_server.queue.connection import QueueUnavailable
@@ -38,7 +29,6 @@ from llm_server.text.csv_export import as_csv
 
 _MAX_LIVE = 200
 _MAX_DAYS = 3660  # for which idle days are listed
-_FROM_TIERS = ("priority", "daily_tokens", "requests_per_minute", "simultaneous", "models")
 
 
 class Period(BaseModel):
@@ -136,61 +126,6 @@ def disconnect(reference: str) -> Json:
     return {"disconnected": lent.id}
 
 
-def keys() -> list[Json]:
-    database = services().database
-    totals = database.run(key_totals)
-    return [_described(key, totals) for key in database.run(load_keys).values()]
-
-
-def _described(key: Key, totals: Mapping[str, Totals]) -> Json:
-    """`in_force` has its tier's limits wherever it has none of its own."""
-    limits = in_force(key, services().settings).describe()
-    shown = {"in_force": {name: limits[name] for name in _FROM_TIERS}}
-    return key.describe() | totals.get(key.id, Totals())._asdict() | shown
-
-
-def key_names() -> dict[str, str]:
-    return {key.id: key.name for key in services().database.run(load_keys).values()}
-
-
-def tier_names() -> list[str]:
-    return [name for name in services().settings.tiers if name != ANONYMOUS]
-
-
-def one_key(key_id: str) -> Json:
-    database = services().database
-    for key in database.run(load_keys).values():
-        if key.id == key_id:
-            return _described(key, database.run(key_totals, [key.id]))
-    raise NotFound("No key has that id.")
-
-
-def create_key(changes: KeyChanges) -> Json:
-    """This is the only time that the key itself is shown."""
-    known_tier(changes.tier, services().settings)
-    secret, key = services().database.run(issue_key, changes)
-    announce(f"issued key {key.id}")
-    return {"token": secret, **_described(key, {})}
-
-
-def change_key(key_id: str, changes: KeyChanges) -> Json:
-    known_tier(changes.tier, services().settings)
-    key = services().database.run(edit_key, key_id, changes)
-    announce(f"{'revoked' if changes.revoked else 'changed'} key {key.id}")
-    return one_key(key.id)
-
-
-def rotate(key_id: str) -> Json:
-    secret, key = services().database.run(rotate_key, key_id)
-    announce(f"rotated key {key.id}")
-    return {"token": secret, **one_key(key.id)}
-
-
-def erase_key(reference: str) -> Json:
-    key_id = services().database.run(find_key, reference).id
-    return {"id": key_id, **erase(Subject("key", key_id))}
-
-
 def erase(subject: Subject) -> Json:
     flush = partial(services().rpc.announce_change, FLUSH)
     erased = erasing.erase(services().database, services().settings, subject, flush)
@@ -199,13 +134,9 @@ def erase(subject: Subject) -> Json:
     return erased._asdict()
 
 
-def warnings(changes: KeyChanges, key_id: str = "") -> list[str]:
-    others = [key for key in services().database.run(load_keys).values() if key.id != key_id]
-    return warnings_about(changes, others, services().cluster.served, services().settings)
-
-
 def usage(
-    filters: Json | None = None, also_by: Sequence[str] = ("model", "tier", "backend", "lender")
+    filters: Json | None = None,
+    also_by: Sequence[str] = ("member", "model", "tier", "backend", "lender"),
 ) -> Json:
     """`rows` is there if `by` is given. With no dates it is of the last 30 days."""
     wanted, database = usage_filter(query() if filters is None else filters), services().database

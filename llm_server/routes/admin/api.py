@@ -7,17 +7,23 @@ from pydantic import BaseModel, ConfigDict
 
 from llm_server.accounts.erasing import subject_of
 from llm_server.database.invites import InviteFields
-from llm_server.database.keys import KeyChanges
+from llm_server.database.keys import KeyChanges, MemberChanges
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Json
-from llm_server.routes.admin import actions, community
+from llm_server.routes.admin import actions, community, members
 from llm_server.routes.admin.access import admin_key
 from llm_server.routes.http.body import read_object, validated
 from llm_server.routes.http.context import json_response, services
 
 blueprint = Blueprint("admin_api", __name__, url_prefix="/admin/api")
 
-_TAKE_FILTERS = ("admin_api.keys", "admin_api.usage", "admin_api.requests")
+_TAKE_FILTERS = (
+    "admin_api.list_members",
+    "admin_api.revoke_invite",
+    "admin_api.keys",
+    "admin_api.usage",
+    "admin_api.requests",
+)
 
 
 class NoFilter(BaseModel):
@@ -29,7 +35,16 @@ class NoFilter(BaseModel):
 class KeyFilter(NoFilter):
     name: str | None = None
     tier: str | None = None
-    state: Literal["active", "expired", "revoked"] | None = None
+    state: Literal["active", "expired", "revoked", "suspended"] | None = None
+    member: str | None = None
+
+
+class MemberFilter(NoFilter):
+    search: str = ""
+
+
+class RevokingFields(NoFilter):
+    suspend_members: bool = False
 
 
 class ErasureFields(NoFilter):
@@ -84,45 +99,75 @@ def disconnect(name: str) -> Response:
     return json_response(actions.disconnect(name))
 
 
+@blueprint.get("/members")
+def list_members() -> Response:
+    return json_response(
+        {"members": members.members(validated(MemberFilter, actions.query()).search)}
+    )
+
+
+@blueprint.get("/members/<name>")
+def one_member(name: str) -> Response:
+    return json_response(members.one_member(name))
+
+
+@blueprint.patch("/members/<name>")
+def change_member(name: str) -> Response:
+    changes = validated(MemberChanges, _body())
+    member = members.change_member(name, changes)
+    return json_response(member | {"warnings": members.warnings(changes, member["id"])})
+
+
+@blueprint.post("/members/<name>/<any(suspend, restore):action>")
+def suspend_member(name: str, action: str) -> Response:
+    return json_response(members.change_member(name, MemberChanges(suspended=action == "suspend")))
+
+
+@blueprint.post("/members/<name>/link")
+def sign_in_link(name: str) -> Response:
+    return json_response(members.sign_in_link(name), 201)
+
+
 @blueprint.get("/tokens")
 def keys() -> Response:
     wanted = validated(KeyFilter, actions.query()).model_dump(exclude_none=True).items()
-    found = actions.keys()
+    found = members.keys()
     return json_response({"tokens": [key for key in found if wanted <= key.items()]})
 
 
 @blueprint.post("/tokens")
 def create_key() -> Response:
     changes = validated(KeyChanges, _body())
-    warnings = actions.warnings(changes)
-    return json_response(actions.create_key(changes) | {"warnings": warnings}, 201)
+    warnings = members.warnings(changes)
+    return json_response(members.create_key(changes) | {"warnings": warnings}, 201)
 
 
 @blueprint.get("/tokens/<key_id>")
 def one_key(key_id: str) -> Response:
-    return json_response(actions.one_key(key_id))
+    return json_response(members.one_key(key_id))
 
 
 @blueprint.patch("/tokens/<key_id>")
 def change_key(key_id: str) -> Response:
     changes = validated(KeyChanges, _body())
-    key = actions.change_key(key_id, changes)
-    return json_response(key | {"warnings": actions.warnings(changes, key["id"])})
+    key = members.change_key(key_id, changes)
+    return json_response(key | {"warnings": members.warnings(changes, key["id"])})
 
 
 @blueprint.delete("/tokens/<key_id>")
 def revoke_key(key_id: str) -> Response:
-    return json_response(actions.change_key(key_id, KeyChanges(revoked=True)))
+    return json_response(members.change_key(key_id, KeyChanges(revoked=True)))
 
 
 @blueprint.post("/tokens/<key_id>/rotate")
 def rotate_key(key_id: str) -> Response:
-    return json_response(actions.rotate(key_id))
+    return json_response(members.rotate(key_id))
 
 
-@blueprint.post("/tokens/<key_id>/erase")
-def erase_key(key_id: str) -> Response:
-    return json_response(actions.erase_key(key_id))
+@blueprint.post("/members/<name>/erase")
+@blueprint.post("/tokens/<name>/erase")
+def erase_member(name: str) -> Response:
+    return json_response(members.erase_member(name))
 
 
 @blueprint.post("/erase")
@@ -143,7 +188,8 @@ def add_invite() -> Response:
 
 @blueprint.delete("/invites/<invite_id>")
 def revoke_invite(invite_id: str) -> Response:
-    return json_response(community.revoke_invite(invite_id))
+    wanted = validated(RevokingFields, actions.query() | _body())
+    return json_response(community.revoke_invite(invite_id, wanted.suspend_members))
 
 
 @blueprint.get("/blocks")

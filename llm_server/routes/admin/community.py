@@ -50,10 +50,14 @@ def add_invite(fields: stored_invites.InviteFields) -> Json:
     return {"code": code, "link": f"{members_url()}/join/{code}", **invite.describe()}
 
 
-def revoke_invite(invite_id: str) -> Json:
+def revoke_invite(invite_id: str, suspend_members: bool = False) -> Json:
     invite = services().database.run(stored_invites.revoke_invite, invite_id)
     note(f"revoked invite {invite.id}")
-    return invite.describe()
+    if not suspend_members:
+        return invite.describe()
+    suspended = services().database.run(stored_invites.suspend_members_of, invite)
+    announce(f"suspended the members of invite {invite.id}")
+    return invite.describe() | {"suspended": [member.id for member in suspended]}
 
 
 def blocks() -> list[Json]:

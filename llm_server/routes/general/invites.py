@@ -13,7 +13,6 @@ from llm_server.routes.description import JSON, Dialect, Error, Operation
 from llm_server.routes.http.body import read_object, validated
 from llm_server.routes.http.callers import addresses
 from llm_server.routes.http.context import json_response, services
-from llm_server.util.redaction import without_keys
 
 blueprint = Blueprint("invites", __name__)
 
@@ -43,11 +42,9 @@ def usable_invite(code: str) -> invites.Invite:
 
 def join(fields: JoinFields) -> tuple[str, Key]:
     invite = usable_invite(fields.code)
-    printable = "".join(
-        character if character.isprintable() else " " for character in without_keys(fields.name)
+    secret, key = services().database.run(
+        invites.join, fields.code.strip(), fields.name, fields.lent
     )
-    name = " ".join(printable.split()) or "member"
-    secret, key = services().database.run(invites.join, fields.code.strip(), name, fields.lent)
     services().rpc.announce_change()
     log.info("Invite %s gave the key %s.", invite.id, key.id)
     return secret, key

@@ -14,7 +14,9 @@ from llm_server.cluster.backend import Backend
 from llm_server.database import keys
 from llm_server.database.connection import DatabaseError
 from llm_server.database.usage import DAY, day_of, lent_by, usage_report
+from llm_server.generation import Json
 from llm_server.metrics import Gauge
+from llm_server.queue.priority_queue import Use
 from llm_server.routes.description import JSON, TEXT, Dialect, Operation
 from llm_server.routes.http.callers import known_caller
 from llm_server.routes.http.context import json_response, services
@@ -47,24 +49,38 @@ def usage() -> Response:
     assert key, "it was required"
     since = day_of(time.time() - _USAGE_DAYS * DAY)
     report, lent = [], None
+    # A key that may be in other hands sees only its own use, and what is left for it.
+    whose: Json = {"key_id": key.id} if key.is_restricted else {"member": key.member}
     with contextlib.suppress(DatabaseError):  # the limits hold meanwhile, so they are still told
-        report = services().database.run(usage_report, ("day", "model"), since, key.id)
+        report = services().database.run(usage_report, ("day", "model"), since, **whose)
         lent = services().database.run(lent_by, key.id, since) if key.lender else None
-    use = services().quotas.use_of(key.id)
+    use = services().quotas.use_of(key.member)
+    left = _left_of(key, use)
+    if key.own:
+        use = services().quotas.use_of(key.id)
+        left = {name: _least(left[name], own) for name, own in _left_of(key.own, use).items()}
     return json_response(
         {
-            "key": key.describe(),
+            "key": key.at_its_tightest().describe(),
             "used": {"uses": use.uses, "tokens_today": use.tokens_today},
             "in_progress": {"uses": use.running, "tokens_today": use.tokens_set_aside},
-            "remaining": {
-                "uses": _left(key.max_uses, use.uses + use.running),
-                "tokens_today": _left(key.daily_tokens, use.tokens_today + use.tokens_set_aside),
-            },
+            "remaining": left,
             "renews_at": (time.time() // DAY + 1) * DAY,
             "usage": report,
             "lent": lent,
         }
     )
+
+
+def _left_of(limits: keys.Key | keys.OwnLimits, use: Use) -> dict[str, int | None]:
+    return {
+        "uses": _left(limits.max_uses, use.uses + use.running),
+        "tokens_today": _left(limits.daily_tokens, use.tokens_today + use.tokens_set_aside),
+    }
+
+
+def _least(*counts: int | None) -> int | None:
+    return min((count for count in counts if count is not None), default=None)
 
 
 def _left(limit: int | None, used: int) -> int | None:
@@ -187,7 +203,11 @@ class DailyUsage(TypedDict):
     charged_tokens: int
 
 
-_KEY_FIELDS: dict[str, Any] = get_type_hints(keys.Key) | {"state": str}
+_KEY_FIELDS: dict[str, Any] = get_type_hints(keys.Key) | {
+    "state": str,
+    "own": dict[str, Any] | None,
+}
+del _KEY_FIELDS["is_issued"]
 Key = create_model("Key", **_KEY_FIELDS)
 
 

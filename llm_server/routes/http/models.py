@@ -116,12 +116,18 @@ def listed_models() -> list[VisibleModel]:
 
 
 def allowed_models(caller: Caller, cluster: Cluster) -> list[Model]:
-    named = {model.name for model in map(cluster.find, caller.models) if model}
-    return [model for model in cluster.models.values() if not caller.models or model.name in named]
+    models = list(cluster.models.values())
+    for names in filter(None, caller.model_lists):
+        named = {model.name for model in map(cluster.find, names) if model}
+        models = [model for model in models if model.name in named]
+    return models
 
 
 def _check_allowed(model: Model, caller: Caller, cluster: Cluster) -> None:
-    if (names := caller.models) and model not in allowed_models(caller, cluster):
+    if (names := caller.models) and model not in (allowed := allowed_models(caller, cluster)):
+        names = (
+            tuple(model.name for model in allowed) if all(caller.model_lists) and allowed else names
+        )
         who = "This key" if caller.key else "A caller without a key"
         message = f"{who} may not use the model {model.name}, only {', '.join(names)}."
         raise Forbidden(message, code="model_not_allowed")

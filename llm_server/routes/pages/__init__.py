@@ -1,9 +1,9 @@
-"""The pages for people: the status page, the page of an invite, and the admin pages."""
+"""The pages for people: the status page, an invite's, a member's own, and the admin pages."""
 
 from flask import Blueprint, Flask
 
 from llm_server.errors import ServerError
-from llm_server.routes.pages import admin, formats, idempotency, join, status
+from llm_server.routes.pages import admin, formats, idempotency, join, login, me, status
 from llm_server.routes.pages.rendering import error_page
 
 blueprint = Blueprint(
@@ -11,6 +11,8 @@ blueprint = Blueprint(
 )
 blueprint.register_blueprint(status.blueprint)
 blueprint.register_blueprint(join.blueprint)
+blueprint.register_blueprint(login.blueprint)
+blueprint.register_blueprint(me.blueprint)
 blueprint.register_blueprint(admin.blueprint)
 blueprint.register_error_handler(ServerError, error_page)
 

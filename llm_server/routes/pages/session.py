@@ -1,48 +1,52 @@
-"""An admin's cookie, and the forms that it may send."""
+"""The cookies of admins and members, and the forms that they may send."""
 
 import hmac
 from urllib.parse import parse_qsl
 
 from flask import Response, g, request
 
+from llm_server.database import sessions
 from llm_server.database.keys import Key
-from llm_server.database.sessions import SESSION_SECONDS, begin_session, end_session, session_key
 from llm_server.errors import Forbidden
 from llm_server.routes.http.context import services
-from llm_server.routes.http.origin import is_secure, public_origin
 from llm_server.routes.http.receiving import read_body
+from llm_server.routes.pages.rendering import with_cookie
 from llm_server.util.redaction import digest
 
-_COOKIE = "llm_server_admin"
+ADMIN_COOKIE, MEMBER_COOKIE = "llm_server_admin", "llm_server_member"
+
+_PATHS = {ADMIN_COOKIE: "/admin", MEMBER_COOKIE: "/"}
 _MAX_FORM_BYTES = 65536
 
 
 def signed_in_key() -> Key | None:
-    cookie = request.cookies.get(_COOKIE)
-    return services().database.run(session_key, cookie) if cookie else None
+    cookie = request.cookies.get(ADMIN_COOKIE)
+    return services().database.run(sessions.session_key, cookie) if cookie else None
+
+
+def signed_in_member() -> sessions.MemberSession | None:
+    cookie = request.cookies.get(MEMBER_COOKIE)
+    return services().database.run(sessions.member_session, cookie) if cookie else None
 
 
 def sign_in(response: Response, key: Key) -> Response:
-    cookie = services().database.run(begin_session, key.id)
-    return with_cookie(response, _COOKIE, cookie, SESSION_SECONDS)
+    cookie = services().database.run(sessions.begin_session, key.id)
+    return with_cookie(response, ADMIN_COOKIE, cookie, sessions.SESSION_SECONDS, "/admin")
 
 
-def sign_out(response: Response) -> Response:
-    services().database.run(end_session, request.cookies[_COOKIE])
-    return with_cookie(response, _COOKIE, "", 0)
+def sign_member_in(response: Response, member: str, key_id: str | None) -> Response:
+    cookie = services().database.run(sessions.begin_member_session, member, key_id)
+    return with_cookie(response, MEMBER_COOKIE, cookie, sessions.SESSION_SECONDS, "/")
 
 
-def with_cookie(response: Response, name: str, value: str, seconds: int) -> Response:
-    path = f"{public_origin().root}/admin"
-    response.set_cookie(
-        name, value, seconds, path=path, secure=is_secure(), httponly=True, samesite="Strict"
-    )
-    return response
+def sign_out(response: Response, name: str) -> Response:
+    services().database.run(sessions.end_session, request.cookies[name])
+    return with_cookie(response, name, "", 0, _PATHS[name])
 
 
-def csrf_token() -> str:
+def csrf_token(name: str) -> str:
     """Only the cookie's holder can work it out, and any worker can check it."""
-    return digest(f"csrf {request.cookies[_COOKIE]}")
+    return digest(f"csrf {request.cookies[name]}")
 
 
 def read_form() -> dict[str, str]:

@@ -61,8 +61,17 @@ local function over_quota(key, limits, today)
   end
 end
 
--- Returns why one more request cannot be taken, as { reason, detail }, or nil if it can.
+local function accounts_of(ticket)
+  return ticket.key == '' and {} or { ticket.key, ticket.key_account ~= '' and ticket.key_account or nil }
+end
+
+-- Returns why one more request cannot be taken, as { reason, detail }, or nil if it can. A reason
+-- that is the key's own, and not its member's, begins with "key:".
 local function over_limit(key, holder, limits, today)
-  return over_quota(key, limits, today)
+  local refusal = over_quota(key, limits, today)
     or limits.held >= 0 and call('SCARD', 'llm:held:' .. holder) >= limits.held and { 'held' }
+  if refusal or limits.of_key == cjson.null then return refusal end
+  refusal = over_limit(limits.of_key.holder, limits.of_key.holder, limits.of_key, today)
+  if refusal and refusal[1] ~= 'unseeded' and refusal[1] ~= 'recounting' then refusal[1] = 'key:' .. refusal[1] end
+  return refusal
 end

@@ -13,6 +13,7 @@ local function register(ticket)
   save(ticket)
   call('HSET', 'llm:owned:' .. ticket.owner, ticket.id, ticket.backend)
   call('SADD', 'llm:held:' .. ticket.holder, ticket.id)
+  if ticket.key_account ~= '' then call('SADD', 'llm:held:' .. ticket.key_account, ticket.id) end
 end
 
 local function enqueue(ticket)
@@ -67,6 +68,7 @@ local function forget(ticket, spent, stats)
   call('HDEL', 'llm:tickets', ticket.id)
   call('HDEL', 'llm:owned:' .. ticket.owner, ticket.id)
   call('SREM', 'llm:held:' .. ticket.holder, ticket.id)
+  if ticket.key_account ~= '' then call('SREM', 'llm:held:' .. ticket.key_account, ticket.id) end
 
   if waiting_clients > 0 then
     take_turn(ticket, share)

@@ -7,10 +7,11 @@ from flask import Response, g, request
 from llm_server.database.invites import InviteFields
 from llm_server.database.keys import seconds_of
 from llm_server.errors import InvalidRequest, NeedsConfirming
-from llm_server.routes.admin import actions, community
+from llm_server.routes.admin import actions, community, members
 from llm_server.routes.http.body import validated
 from llm_server.routes.pages.admin.form_responses import ask, go_to, is_confirmed, reworded
 from llm_server.routes.pages.admin.login import blueprint
+from llm_server.routes.pages.admin.member_pages import danger_to_admins
 from llm_server.routes.pages.idempotency import only_once
 from llm_server.routes.pages.rendering import page
 from llm_server.util.durations import moment_of
@@ -25,7 +26,7 @@ def invites() -> Response:
             return page("admin/invited.html", invite=invite)
         except InvalidRequest as refusal:
             form, error = g.form, refusal
-    listed, tiers = community.invites()[::-1], actions.tier_names()
+    listed, tiers = community.invites()[::-1], members.tier_names()
     return page("admin/invites.html", error, invites=listed, tiers=tiers, form=form)
 
 
@@ -42,8 +43,17 @@ def _invite_fields() -> InviteFields:
 
 @blueprint.post("/invites/<invite_id>/revoke")
 def revoke_invite(invite_id: str) -> Response:
-    invite = community.revoke_invite(invite_id)
-    return go_to("/invites", f"Revoked invite {invite['id']}. The keys that came of it stay.")
+    if "suspend" not in g.form:
+        invite = community.revoke_invite(invite_id)
+        return go_to("/invites", f"Revoked invite {invite['id']}. Its members stay.")
+    if not is_confirmed():
+        danger = (
+            f"Invite {invite_id} will be revoked, and all who came through it will be suspended."
+        )
+        of_admins = danger_to_admins(lambda key: key.origin == f"invite:{invite_id}")
+        return ask(f"{danger} {of_admins}", "Suspend them", back="/invites")
+    count = len(community.revoke_invite(invite_id, suspend_members=True)["suspended"])
+    return go_to("/invites", f"Revoked invite {invite_id}. Members suspended: {count:,}.")
 
 
 @blueprint.route("/blocks", methods=["GET", "POST"])

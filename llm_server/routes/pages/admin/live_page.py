@@ -3,7 +3,7 @@
 from flask import Response, g
 
 from llm_server.errors import NotFound
-from llm_server.routes.admin import actions, community
+from llm_server.routes.admin import actions, community, members
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.context import services
 from llm_server.routes.pages.admin.form_responses import ask, go_to, is_confirmed
@@ -22,7 +22,7 @@ def activity() -> Response:
 
 
 def _live(template: str) -> Response:
-    shown = {"live": actions.live(), "backends": actions.backends(), "names": actions.key_names()}
+    shown = {"live": actions.live(), "backends": actions.backends(), "names": members.key_names()}
     return page(template, None, maintenance=services().access.maintenance, **shown)
 
 

@@ -12,8 +12,8 @@ from llm_server.routes.admin.access import admin_key
 from llm_server.routes.http.context import services
 from llm_server.routes.http.origin import is_secure, members_url, public_origin
 from llm_server.routes.pages import session
-from llm_server.routes.pages.admin.form_responses import go_to, take_news
-from llm_server.routes.pages.rendering import page
+from llm_server.routes.pages.admin.form_responses import go_to
+from llm_server.routes.pages.rendering import page, take_news
 
 blueprint = Blueprint("admin", __name__, url_prefix="/admin")
 
@@ -23,8 +23,9 @@ def require_admin() -> Response | None:
     if request.endpoint == "pages.admin.sign_in":
         return None
     if not (key := session.signed_in_key()):
-        return _sign_in_page(_asked_for())
-    g.admin, g.csrf = key, session.csrf_token()
+        ended = Unauthorized("You were signed out, so nothing was changed. Sign in and try again.")
+        return _sign_in_page(_asked_for(), ended if request.method == "POST" else None)
+    g.admin, g.csrf = key, session.csrf_token(session.ADMIN_COOKIE)
     g.access = who_may_use(services().settings)
     if request.method == "POST":
         g.form = session.read_form()
@@ -66,4 +67,4 @@ def _sign_in_page(path: str, error: ServerError | None = None) -> Response:
 
 @blueprint.post("/sign-out")
 def sign_out() -> Response:
-    return session.sign_out(go_to(""))
+    return session.sign_out(go_to(""), session.ADMIN_COOKIE)

@@ -15,7 +15,7 @@ from llm_server.database.browsing import Outcome
 from llm_server.database.transcripts import turns_of
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Json
-from llm_server.routes.admin import actions
+from llm_server.routes.admin import actions, members
 from llm_server.routes.http.context import services
 from llm_server.routes.pages.admin.form_responses import ask, go_to, is_confirmed, reworded
 from llm_server.routes.pages.admin.login import blueprint
@@ -24,7 +24,7 @@ from llm_server.routes.pages.rendering import page
 
 @blueprint.get("/requests")
 def requests() -> Response:
-    wanted, names, error = actions.query(), actions.key_names(), None
+    wanted, names, error = actions.query(), members.key_names(), None
     try:
         log = actions.search_requests(_as_meant(wanted, names))
     except InvalidRequest as refusal:
@@ -68,7 +68,7 @@ def one_request(request_id: str) -> Response:
         turns=turns_of(row["api"], row["prompt"]),
         parameters=_parsed(row["parameters"]),
         headers=_parsed(row["headers"]),
-        names=actions.key_names(),
+        names=members.key_names(),
     )
 
 

@@ -5,7 +5,7 @@ from flask import Response
 from llm_server.database.browsing import MAX_TIMED
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Json
-from llm_server.routes.admin import actions
+from llm_server.routes.admin import actions, members
 from llm_server.routes.pages.admin.form_responses import reworded
 from llm_server.routes.pages.admin.login import blueprint
 from llm_server.routes.pages.rendering import page
@@ -13,7 +13,7 @@ from llm_server.routes.pages.rendering import page
 
 @blueprint.get("/usage")
 def usage() -> Response:
-    wanted, names = _wanted(), actions.key_names()
+    wanted, names = _wanted(), members.key_names()
     try:
         report = actions.usage(wanted, also_by=["model"])
     except InvalidRequest as error:
@@ -38,4 +38,4 @@ def usage_csv() -> Response:
 
 
 def _wanted() -> Json:
-    return {"by": "key"} | actions.query()
+    return {"by": "member"} | actions.query()

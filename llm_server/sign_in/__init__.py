@@ -1,0 +1,1 @@
+"""Signing in with Discord or OpenID Connect, and checking later that a member still belongs."""
