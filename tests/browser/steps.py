@@ -21,8 +21,8 @@ def sign_in(page, key):
 
 
 def create_key(page, name, **fields):
-    follow(page, "Keys")
-    follow(page, "New key")
+    follow(page, "Members")
+    follow(page, "New member")
     for label, value in {"Name": name, **fields}.items():
         page.get_by_label(label, exact=True).fill(value)
     press(page, "Create key")

@@ -21,9 +21,9 @@ def test_an_admin_makes_a_key_sees_it_used_cancels_its_request_and_revokes_it(ad
     row = admin.get_by_role("row").filter(has_text="reader")
     wait_logged(server, generate(server, key=key))
     admin.reload()
-    expect(row).to_have_count(1)
-    expect(row).to_contain_text("1 of 5")
     assert key not in admin.content()
+    follow(admin, "Members")
+    expect(row).to_contain_text("1 of 5")
 
     follow(admin, "Live")
     hold(when="slow")
@@ -33,10 +33,11 @@ def test_an_admin_makes_a_key_sees_it_used_cancels_its_request_and_revokes_it(ad
     assert call.finish().error == "An admin cancelled this request."
     expect(admin.get_by_text("Nothing is waiting or running.")).to_be_visible()
 
-    follow(admin, "Keys")
-    admin.once("dialog", lambda question: question.accept())
-    press(row, "Revoke")
-    expect(row).to_contain_text("revoked")
+    follow(admin, "Members")
+    follow(admin, "reader")
+    admin.get_by_role("button", name="Revoke").click()
+    press(admin, "Revoke")
+    expect(row_with(admin, "the first")).to_contain_text("revoked")
     assert generate(server, key=key).status == 401
 
     press(admin, "Sign out")
@@ -47,13 +48,12 @@ def test_editing_a_key_changes_only_what_was_typed(admin, server):
     key = create_key(admin, "edited", Uses="5", Models="test-model", Expires="2999-01-02T03:04")
     before = server.get("/api/usage", key=key).json()["key"]
     follow(admin, "Done")
-    follow(admin, "edited")
 
     admin.get_by_label("Uses").clear()
     admin.get_by_label("Priority").fill("7")
     press(admin, "Save")
 
-    expect(admin.get_by_role("heading", name="Keys")).to_be_visible()
+    expect(admin.get_by_role("heading", name="Members")).to_be_visible()
     assert before["expires_at"] and before["models"] == ["test-model"]
     after = server.get("/api/usage", key=key).json()["key"]
     assert after == before | {"max_uses": None, "priority": 7, "has_own_priority": True}
@@ -166,7 +166,7 @@ def test_cancel_stays_under_the_pointer_while_a_row_above_ends(admin, server, ho
 
 def test_a_form_opened_before_another_edit_saves_only_its_own_change(admin, server):
     key = server.add_key(name="contested", admin=True, max_uses=5, expires="2999-01-02")
-    follow(admin, "Keys")
+    follow(admin, "Members")
     follow(admin, "contested")
     expect(admin.get_by_label("Uses")).to_have_value("5")
     server.sql(
@@ -183,7 +183,7 @@ def test_a_form_opened_before_another_edit_saves_only_its_own_change(admin, serv
 
 
 def test_unticking_the_only_admin_asks_first(admin):
-    follow(admin, "Keys")
+    follow(admin, "Members")
     follow(admin, "the admin")
     admin.get_by_label("May sign in").uncheck()
     press(admin, "Save")
@@ -239,7 +239,7 @@ def test_requests_are_found_by_name_network_minute_id_and_words(admin, server):
 
     admin.goto("/admin/requests")
     for typed in (
-        {"Key": "søren"},
+        {"Member or key": "søren"},
         {"Address": "10.0.2.128/25"},
         {"From": minute, "Until": minute},
         {"Request id": request_id},

@@ -51,7 +51,7 @@ def test_a_key_is_shown_once_and_a_spent_invite_says_so(admin):
     admin.get_by_label("Your name").fill("Bo")
     admin.get_by_role("button", name="Get my key").dblclick()
     key = admin.locator("#secret").inner_text()
-    admin.wait_for_url("/")
+    admin.wait_for_url("/me")
 
     admin.reload()
     assert key not in admin.content()
@@ -69,7 +69,7 @@ def test_a_key_gets_a_tier_privacy_and_users(admin, server):
 
     key = server.get("/api/usage", key=admin.locator("#secret").inner_text()).json()["key"]
     assert (key["priority"], key["no_log"], key["user_header"]) == (300, True, "X-User")
-    follow(admin, "Done")
+    follow(admin, "Members")
     expect(row_with(admin, "bot")).to_contain_text("of 5,000")
 
 
@@ -78,7 +78,6 @@ def test_a_key_is_rotated_and_erased_after_a_question(admin, server):
     result = generate(server, prompt="private", key=old)
     wait_logged(server, result)
     follow(admin, "Done")
-    follow(admin, "leaked")
 
     press(admin, "Erase")
     expect(admin.get_by_role("alert")).to_contain_text("gone for good")
@@ -86,7 +85,7 @@ def test_a_key_is_rotated_and_erased_after_a_question(admin, server):
     expect(admin.locator("#news")).to_have_text("Rows erased: 1.")
     assert server.row_of(result)["prompt"] is None
 
-    press(admin, "Rotate")
+    admin.get_by_role("button", name="Rotate").click()
     expect(admin.get_by_role("alert")).to_contain_text("will stop working")
     press(admin, "Rotate")
     new = admin.locator("#secret").inner_text()

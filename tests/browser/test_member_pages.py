@@ -1,9 +1,11 @@
 """A member's own page, signing in with a real OpenID provider, and the admin's list of members."""
 
 import re
+from operator import attrgetter
 
 import pytest
 import requests
+from authlib.integrations.flask_oauth2.requests import FlaskOAuth2Request
 from oidc_provider_mock import run_server_in_thread
 from playwright.sync_api import expect
 
@@ -19,6 +21,10 @@ FITS = "document.documentElement.scrollWidth <= innerWidth"
 @pytest.fixture
 def provider(monkeypatch):
     monkeypatch.setenv("AUTHLIB_INSECURE_TRANSPORT", "1")
+    # The mock's last release for Python 3.11 reads these where an older Authlib had them.
+    for name in ("redirect_uri", "scope", "data"):
+        moved = property(attrgetter(f"payload.{name}"))
+        monkeypatch.setattr(FlaskOAuth2Request, name, moved, raising=False)
     with run_server_in_thread(port=free_port()) as running:
         yield f"http://localhost:{running.server_port}"
 

@@ -56,7 +56,7 @@ def test_a_third_session_waits_for_memory_and_all_are_served(served):
     server, admin, _ = served
 
     def session(seed):
-        fields = {"max_tokens": 200, "ignore_eos": True, "ip": f"10.0.1.{seed}", "timeout": 500}
+        fields = {"max_tokens": 30, "ignore_eos": True, "ip": f"10.0.1.{seed}", "timeout": 500}
         return ask(server, "chat", story(seed), **fields)
 
     with ThreadPoolExecutor() as pool:

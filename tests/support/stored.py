@@ -19,5 +19,6 @@ def make_row(**columns):
         "charged": True,
         "prompt_tokens": 10,
         "response_tokens": 2,
+        "waived_tokens": 0,
     }
     return row | columns

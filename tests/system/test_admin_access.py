@@ -34,7 +34,7 @@ def admin_routes():
     app.register_blueprint(api.blueprint)
     add_pages(app)
     return [
-        (method, re.sub("<.*?>", "revoke", rule.rule))
+        (method, re.sub("<.*?>", "restore", rule.rule))
         for rule in app.url_map.iter_rules()
         for method in rule.methods
         if rule.rule.startswith("/admin") and "sign-in" not in rule.rule

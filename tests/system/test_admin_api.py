@@ -151,7 +151,7 @@ def test_usage_adds_up_by_day_model_and_key(make_server, make_engine):
 
     usage = admin_of(server, key)("GET", "/usage?days=7")
 
-    totals = {"requests": 3, "prompt_tokens": 21, "response_tokens": 9}
+    totals = {"requests": 3, "prompt_tokens": 21, "response_tokens": 9, "charged_tokens": 30}
     assert [day["requests"] for day in usage["by_day"][:5]] == [0] * 5
     assert (len(usage["by_day"]), sum(day["requests"] for day in usage["by_day"])) == (7, 3)
     assert usage["by_model"] == [{"model": "test-model", **totals}]

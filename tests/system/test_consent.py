@@ -67,7 +67,7 @@ def test_a_no_from_the_member_or_the_tier_beats_a_yes(site, lend):
     results = [generate(site.server, prefix="/theirs", key=key) for key in keys]
 
     assert [it.status for it in results] == [status for _, status in cases]
-    assert "If you agree that they do, tell the admin" in results[0].error
+    assert "You can agree to that on your page" in results[0].error
     assert generate(site.server, prefix="/theirs", key=site.lender_key).text == "lent"
 
 

@@ -116,7 +116,7 @@ def test_with_no_other_backend_the_partial_text_ends_in_a_clear_error(server, en
 
     rows = server.rows(len(APIS))
     assert [(row["outcome"], row["response"], row["response_tokens"]) for row in rows] == [
-        ("failed", words(3), 3) if api in STREAMING_APIS else ("failed", None, 0) for api in APIS
+        ("failed", words(3), 3 if api in STREAMING_APIS else 0) for api in APIS
     ], "A member is charged for what they received."
     server.wait_idle()
 

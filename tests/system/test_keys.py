@@ -112,8 +112,9 @@ def test_a_burst_stops_with_the_request_that_crosses_the_daily_budget(nodes, eng
 def test_the_daily_budget_counts_true_tokens_and_only_todays(node, engine, add_key):
     key = add_key(daily_tokens=100)
     key_id = node.get("/api/usage", key=key).json()["key"]["id"]
-    node.sql("INSERT INTO daily_usage VALUES (?, '2020-01-01', 'big', 1, 900, 900)", [key_id])
-    engine.reply("Hi", usage=(39, 1), when="forty")
+    into = "INSERT INTO daily_usage (token, day, model, requests, prompt_tokens, response_tokens)"
+    node.sql(f"{into} VALUES (?, '2020-01-01', 'big', 1, 900, 900)", [key_id])
+    engine.reply("Hi", usage=(30, 10), when="forty")
 
     results = [generate(node, prompt="forty", key=key, max_tokens=500) for _ in range(4)]
 

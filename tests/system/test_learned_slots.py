@@ -83,6 +83,8 @@ def test_configured_slots_never_change(server, admin, engines):
     gates = [engine.hold(after=1) for engine in (high, low)]
     calls = crowd(server, 8, model="set-high") + crowd(server, 8, start=8, model="set-low")
     server.wait_queue(queued=8, processing=8)
+    high.wait_running(4)
+    low.wait_running(4)
 
     for engine in (high, low):  # two samples are enough to change learned slots
         wait_until(lambda it=engine: len(it.calls_to("/metrics")) >= 2, timeout=20)

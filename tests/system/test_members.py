@@ -211,7 +211,7 @@ def test_consent_and_erasure_cover_all_of_a_members_keys(nodes):
     visitor = nodes.visitor().with_key(keys[1])
 
     visitor.send("/consent", lent="yes")
-    assert "Requests erased: 2" in visitor.send("/erase", confirm="yes").text
+    assert "Your text is erased" in visitor.send("/erase", confirm="yes").text
 
     assert [nodes.here.row_of(it)["prompt"] for it in (*answers, others)] == [
         None,

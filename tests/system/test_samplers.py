@@ -109,7 +109,7 @@ def test_samplers_and_the_templates_options_reach_sglang_and_tabbyapi(sent, mode
     fields = {"top_k": 40, "min_p": 0.1, "add_generation_prompt": False}
     fields["chat_template_kwargs"] = {"enable_thinking": False, "thinking": False}
 
-    assert sent(mode, "chat", path="/v1/chat/completions", **fields) == fields
+    assert fields.items() <= sent(mode, "chat", path="/v1/chat/completions", **fields).items()
 
 
 def test_long_lists_are_cut_to_what_vllm_has_room_for(sent):

@@ -220,6 +220,8 @@ def another_value(key):
 @pytest.mark.parametrize("key", Settings.model_fields)
 def test_every_key_can_come_from_the_environment(monkeypatch, key):
     text = yaml.safe_dump(another_value(key), default_flow_style=True).removesuffix("...\n").strip()
+    if key == "sign_in":
+        monkeypatch.setenv("LLM_SERVER_TIERS", "{member: {}, patron: {}}")
     default, from_file = getattr(load(""), key), getattr(load(f"{key}: {text}"), key)
 
     monkeypatch.setenv(f"LLM_SERVER_{key.upper()}", text)

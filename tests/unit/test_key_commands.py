@@ -67,7 +67,7 @@ def test_every_option_is_kept_until_it_is_edited(run, keys):
     assert list(before.values())[1:] == [
         *("Zoë", "active", 0, 0, 5, 0, 6, 7, 8),
         *("a/b,c", "2100-01-31T00:00:00+00:00", False, True),
-        *(None, True, "X-User", False, None),
+        *(None, True, "X-User", False, None, before["id"], ""),
     ]
     assert keys() == [before | {"requests_per_minute": None, "expires_at": None, "admin": False}]
 
@@ -155,9 +155,9 @@ def test_usage_is_shown_by_key_model_and_day(run, used):
 
 def test_usage_can_be_summed_and_kept_to_recent_days(run, used):
     assert run("usage", "--by", "model", "--days", "2").splitlines() == [
-        "model  requests  prompt_tokens  response_tokens",
-        "a      2         20             4",
-        "b      1         10             2",
+        "model  requests  prompt_tokens  response_tokens  charged_tokens",
+        "a      2         20             4                24",
+        "b      1         10             2                12",
     ]
 
 

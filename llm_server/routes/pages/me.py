@@ -175,7 +175,7 @@ def erase() -> Response:
         database, services().settings, database.run(member_subject, g.member.id), flush
     )
     log.info("Member %s erased their rows.", g.member.id)
-    return redirect("/me", f"Requests erased: {erased.rows:,}. {erased.warning or ''}")
+    return redirect("/me", erased.warning or "Your text is erased.")
 
 
 @blueprint.post("/link")

@@ -9,6 +9,7 @@ import json
 import shutil
 import time
 from collections import Counter, defaultdict
+from operator import itemgetter
 
 import pytest
 
@@ -85,6 +86,7 @@ def opened(left):
             {
                 "rows": server.sql("SELECT * FROM prompts ORDER BY timestamp"),
                 "keys": listed(server, "token", "list"),
+                "members": listed(server, "member", "list"),
                 "invites": listed(server, "invite", "list"),
                 "usage": listed(server, "usage"),
                 "usage_by": {
@@ -197,6 +199,12 @@ def test_usage_by_address_and_backend_adds_up_with_pruned_rows_and_a_repeated_mi
 
 def test_keys_keep_their_limits_and_uses(left, found):
     assert_same(found["keys"], left.keys, but=["tokens_today"])
+
+
+def test_each_key_has_become_a_member_of_its_own(found):
+    shared = itemgetter("id", "name", "state", "tier", "uses", "max_uses", "daily_tokens")
+
+    assert list(map(shared, found["members"])) == list(map(shared, found["keys"]))
 
 
 def test_a_drained_backend_stays_drained(found):
