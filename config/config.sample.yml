@@ -189,6 +189,9 @@
 ## Seconds of waiting after which a request may have a hog's reply paused. 0: never.
 #preempt_after: 15
 
+## The tokens that a lender earns for each one that their GPU serves. 0: none.
+#lender_credit: 1
+
 ## Waiting requests per model, counting those of equal or better priority.
 #max_queue_length: 10000
 
@@ -297,5 +300,5 @@
 ## Plain text shown under it.
 #notice: Be kind. Prompts are logged.
 
-## Name the keys whose GPUs are connected.
+## Name the members whose GPUs are connected.
 #thank_lenders: true

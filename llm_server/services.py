@@ -29,6 +29,7 @@ from llm_server.config.schema import Settings
 from llm_server.database.connection import DatabaseThread
 from llm_server.database.journal import Journal
 from llm_server.generation import Json
+from llm_server.lending.checks import LenderChecks
 from llm_server.lending.registry import LenderRegistry
 from llm_server.logs import configure_logging
 from llm_server.metrics import Metrics
@@ -118,6 +119,7 @@ class Services:
         self.jobs = Jobs(context)
         self.stats = Stats(self.cluster, dispatcher, self.jobs, self.access, started or time.time())
         self._alerts = Alerts(context, self.store, self.access)
+        self._checks = LenderChecks(context, self.lenders, lookups, partial(self.rpc.ask, LOANS))
         self._heartbeat = Heartbeat(dispatcher, self.quotas, self.cluster)
         self._log_writer = LogWriter(config, self.journal, self.quotas)
         self._health = HealthChecker(self.cluster, self.store)
@@ -133,6 +135,7 @@ class Services:
             task("inbox", lambda: dispatcher.listen(self._messaging, self.rpc.receive), 0),
             task("relay", self.lenders.relay.listen, 0),
             task("loans", self.lenders.follow, 1),
+            task("checks", self._checks.watch, 0.5),
             task("tick", self.jobs.tick, 0.1),
             task("health", self._health.probe_due, 0.1),
             task("schedule", lambda: dispatcher.schedule(self.settings.preempt_after), 0.2),

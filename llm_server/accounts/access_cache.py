@@ -13,6 +13,7 @@ from llm_server.cluster.cluster import Cluster
 from llm_server.database.blocks import Block, load_blocks
 from llm_server.database.budgets import taken_on
 from llm_server.database.connection import DatabaseError, DatabaseThread
+from llm_server.database.credits import Credit, credits_of
 from llm_server.database.keys import Key, KeyReader
 from llm_server.database.switches import cluster_secret, load_drained, load_maintenance
 from llm_server.database.usage import active_users, day_of
@@ -28,6 +29,7 @@ class AccessCache:
         self.maintenance: str | None = None  # the admin's message, while it is on
         self.blocks: list[Block] = []
         self.lender_keys: list[Key] = []  # the keys that may lend
+        self.credits: dict[str, Credit] = {}  # by member, for their `lend` commands
         self.consenting: list[Key] = []  # those whose members agree that lenders read their prompts
         self.secret = secrets.token_bytes(32)  # until the cluster's has been read
         self.version = 0  # It rises whenever the keys change.
@@ -63,6 +65,7 @@ class AccessCache:
             self.consenting = [key for key in self._by_id.values() if key.lent]
             self.secret = cluster_secret(sql)
         self.maintenance, self.blocks = load_maintenance(sql), load_blocks(sql)
+        self.credits = credits_of(sql) if self.lender_keys else {}
         if any(backend.trust == "paid" for backend in self._cluster.backends.values()):
             taken = taken_on(sql, day_of(time.time()))
             for backend in list(self._cluster.backends.values()):

@@ -4,12 +4,16 @@ import hashlib
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from llm_server.config.schema import Settings, TierSettings
 from llm_server.database.keys import KEYLESS_PRIORITY, Key
 from llm_server.database.usage import ADDRESS_MARK, day_of
 from llm_server.errors import Forbidden, InvalidRequest
 from llm_server.util.redaction import digest
+
+if TYPE_CHECKING:  # Commands use this module, and must not import ssl before gevent has patched it.
+    from llm_server.cluster.backend import Backend
 
 ANONYMOUS = "anonymous"  # the tier of callers without a key
 NO_TIER = TierSettings()
@@ -70,6 +74,13 @@ class Caller:
     @property
     def tier_name(self) -> str:
         return (self.key.tier or "") if self.key else ANONYMOUS
+
+    def lends(self, backend: "Backend") -> bool:
+        return self.key is not None and self.key.member == backend.lender_member
+
+    def is_free_on(self, backend: "Backend") -> bool:
+        """A key with limits of its own may be in other hands, so those limits hold everywhere."""
+        return self.lends(backend) and not (self.key and self.key.own)
 
     def within_context(self, size: int | None) -> int | None:
         return min(filter(None, (size, self.tier.max_context)), default=None)

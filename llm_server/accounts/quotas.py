@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gevent.lock import Semaphore
 
 from llm_server.database.connection import DatabaseError, DatabaseThread
-from llm_server.database.request_log import accounts_of
+from llm_server.database.request_log import Account, accounts_of, load_accounts
 from llm_server.database.usage import DAY, Totals, day_of, key_totals, last_minute
 from llm_server.generation import Json
 from llm_server.queue.connection import QueueUnavailable
@@ -59,7 +59,7 @@ class Quotas:
                 return use
         return Use(*self._database.run(key_totals, [key_id]).get(key_id, Totals()))
 
-    def written(self, rows: Iterable[Json], totals: dict[str, Totals], day: str) -> None:
+    def written(self, rows: Iterable[Json], totals: dict[str, Account], day: str) -> None:
         """These rows are in SQL, and `totals`, which were read on `day`, include them."""
         with self._telling_redis:
             for row in rows:
@@ -79,9 +79,9 @@ class Quotas:
     def seed(self, key_id: str) -> None:
         """Loads a key's totals from SQL into Redis."""
         day = day_of(time.time())
-        totals, recent, is_known = Totals(), {}, False
+        totals, recent, is_known = Account(), {}, False
         with contextlib.suppress(DatabaseError), give_up_after(_SEEDING_SECONDS):
-            totals = self._database.run(key_totals, [key_id]).get(key_id, totals)
+            totals = self._database.run(load_accounts, [key_id])[key_id]
             recent, is_known = self._database.run(last_minute, key_id), True
         now = time.time()
         # Without the database the key is served on what Redis has, and seeded again before long.
@@ -103,5 +103,5 @@ class Quotas:
             ]
 
 
-def _entry(key_id: str, totals: Totals, day: str) -> Json:
-    return {"key": key_id, "uses": totals.uses, "day": day, "tokens": totals.tokens_today}
+def _entry(key_id: str, totals: Account, day: str) -> Json:
+    return {"key": key_id, "day": day, **totals._asdict()}

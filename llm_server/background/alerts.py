@@ -64,13 +64,23 @@ class Alerts:
             if backend.trust == "paid":
                 yield from self._overflow(backend)
             # Lenders come and go as they please.
-            is_wanted = backend.trust != "lent" and not backend.drained
+            is_wanted = not (backend.lender_member or backend.drained)
+            if backend.fault:
+                who = f"The GPU {backend.label}, lent by {_harmless(backend.lender or 'a member')},"
+                aside = Alert(
+                    f"{who} is set aside, since {backend.fault}.",
+                    f"{who} is no longer set aside.",
+                    0,
+                )
+                yield f"lender {backend.label}", aside
             if is_wanted and (backend.problem or backend.is_failing):
                 who = f"The backend {_harmless(backend.label)}"
                 how = "is down" if backend.problem else "is down: it fails its requests"
                 yield f"backend {backend.label}", Alert(f"{who} {how}.", f"{who} is back up.")
         for model in self._cluster.models.values():
-            wanted = [backend for backend in model.backends if not backend.drained]
+            wanted = [
+                backend for backend in model.backends if backend.state not in ("drained", "paused")
+            ]
             if (
                 wanted
                 and not model.base

@@ -93,6 +93,7 @@ def _model_figures(model: Model, snapshot: QueueSnapshot) -> Json:
         "online": model.state == "online",
         "state": model.state,
         "lent": "lent" in model.trusts,
+        "trusted": any(backend.lender_member for backend in model.own.backends),
         "paid": "paid" in model.trusts,
         "kind": model.kind,
         "aliases": model.settings.aliases,

@@ -41,6 +41,8 @@ class BackendStats:
     is_circuit_open: bool = False
     failures: int = 0  # of requests in a row
     has_hung: bool = False  # and has not answered since
+    served: int = 0  # replies for others than its lender, since it was last down
+    suspected_at: float = 0  # when a reply of a lent one last looked wrong
     tokens_per_second: float = 0  # of one reply, at its usual load
     prompt_tokens_per_second: float = 0
     seconds_per_request: float = 0
@@ -68,7 +70,7 @@ class Backend:
         self.transport = Transport(settings, connect_timeout)
         self.transport.max_idle = for_questions()
         self.trust: Trust = "own" if settings.overflow_after is None else "paid"
-        self.lender = self.lender_id = ""  # the name and the id of a lent backend's key
+        self.lender = self.lender_member = ""  # the name and the id of the member who lends it
         self.notice: str | None = None  # why it serves nobody although it is up
         self.taken_today = 0  # tokens, by a paid one
         self.engine: LLMBackend | None = None
@@ -96,6 +98,15 @@ class Backend:
     def slots(self) -> int:
         usual = self.engine.default_slots if self.engine else DEFAULT_SLOTS
         return self.known_slots or self.stats.learned_slots or usual
+
+    @property
+    def is_proven(self) -> bool:
+        return True
+
+    @property
+    def fault(self) -> str | None:
+        """Why a lent backend is set aside, if it is."""
+        return None
 
     @property
     def models(self) -> list[str]:
@@ -246,7 +257,7 @@ class Backend:
             log.info("%s is up: %s.", self._name, about)
             if advice := self._advice_on_model():
                 log.warning("%s may refuse every request. %s.", self._name, advice)
-        if self.trust != "lent":
+        if not self.lender_member:
             count = len(info.contexts)
             advice = f"lists {count} models, and publishes none until `model` names one"
             self.set_notice(None if self.capabilities else advice)

@@ -89,7 +89,9 @@ class Cluster:
 
     def update(self) -> None:
         backends = self.backends.values()
-        state_of = attrgetter("is_checked", "is_working", "known_slots", "capabilities")
+        state_of = attrgetter(
+            "is_checked", "is_working", "known_slots", "capabilities", "trust", "is_proven"
+        )
         seen = [(backend, state_of(backend)) for backend in backends]
         if seen == self._seen:
             return
@@ -122,7 +124,8 @@ class Cluster:
         self.on_change()
 
     def _index(self) -> None:
-        models = self.models.values()
+        # Later names win, so the admin's aliases beat a name that only a lender gives.
+        models = sorted(self.models.values(), key=lambda model: not model.is_only_lent)
         exact = {
             bare(name): model for model in models for name in (model.name, *model.settings.aliases)
         }
@@ -136,7 +139,7 @@ class Cluster:
         """A lender or a paid API gives the default only where the config has nothing better."""
         configured = {backend.trust for backend in self._configured.values()}
         best = next((trust for trust in ("own", "paid") if trust in configured), "lent")
-        return best in model.trusts
+        return not model.trusts.isdisjoint((best, "own"))
 
     def _keep_defaults(self) -> None:
         """Members rely on a default, so it stays while any configured backend has it, up or not."""

@@ -51,6 +51,10 @@ class Model:
     def trusts(self) -> frozenset[Trust]:
         return frozenset(backend.trust for backend in self.backends)
 
+    @property
+    def is_only_lent(self) -> bool:
+        return bool(self.backends) and all(backend.lender_member for backend in self.backends)
+
     def where(self, accepts: Callable[[Backend], bool]) -> "Model":
         kept = tuple(filter(accepts, self.backends))
         return self if len(kept) == len(self.backends) else replace(self, backends=kept)

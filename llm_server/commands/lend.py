@@ -37,7 +37,11 @@ _FLAGS = {"backend_url": "--backend", "api_key": "--backend-key", "concurrent_ge
     help="Replies at once. Default: found out.",
 )
 @click.option("--context-size", type=click.IntRange(1), help="In tokens. Default: what it reports.")
-def lend(server: str, key: str, **engine: Any) -> None:
+@click.option(
+    "--hours", metavar="22:00-07:00", multiple=True, help="Lend only then, by this PC's clock."
+)
+@click.option("--pause-while", metavar="PROGRAM", multiple=True, help="Such as a game's file name.")
+def lend(server: str, key: str, hours: list[str], pause_while: list[str], **engine: Any) -> None:
     """Lend your engine to a community. It only connects outward, so it works behind NAT."""
     monkey.patch_all()  # before anything has imported ssl
     from pydantic import ValidationError
@@ -45,6 +49,7 @@ def lend(server: str, key: str, **engine: Any) -> None:
     from llm_server.config.schema import BackendSettings
     from llm_server.lending.lender import Lender
     from llm_server.lending.own_engine import OwnEngine
+    from llm_server.lending.pausing import Schedule
 
     if not (key := key.strip()).isascii() or not key.isprintable():
         raise SetupError("--key: should hold only ASCII letters, digits and punctuation.")
@@ -54,7 +59,7 @@ def lend(server: str, key: str, **engine: Any) -> None:
         problem = error.errors()[0]
         flag = _FLAGS.get(name := str(problem["loc"][0]), name)
         raise SetupError(f"{flag}: {problem['msg'].removeprefix('Value error, ')}.") from None
-    lender = Lender(_address(server), key, OwnEngine(settings), _say)
+    lender = Lender(_address(server), key, OwnEngine(settings), Schedule(hours, pause_while), _say)
 
     def leave(*_: object) -> None:
         if lender.is_leaving:

@@ -24,7 +24,7 @@ from llm_server.errors import SetupError
 
 _COLUMNS = (
     *("id", "name", "state", "tier", "keys", "origin", "joined_at", "last_used", "priority"),
-    *("uses", "max_uses", "tokens_today", "daily_tokens", "models", "expires_at", "lent"),
+    *("uses", "max_uses", "tokens_today", "daily_tokens", "models", "expires_at", "lent", "credit"),
 )
 
 
@@ -42,7 +42,12 @@ def list_members(config: Path | None, output: str) -> None:
     for found, facts in database_of(config).run(member_report):
         limits = in_force(found, settings)
         times = {"joined_at": iso(found.created_at), "expires_at": iso(found.expires_at)}
-        row = limits.describe() | facts | times | {"models": ",".join(limits.models)}
+        row = (
+            limits.describe()
+            | facts
+            | times
+            | {"models": ",".join(limits.models), "credit": facts["credit"]["balance"]}
+        )
         rows.append({column: row[column] for column in _COLUMNS})
     show(_COLUMNS, rows, output)
 

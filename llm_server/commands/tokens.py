@@ -48,7 +48,7 @@ Changes = TypeVar("Changes", bound=MemberChanges)
 _COLUMNS = (
     *("id", "name", "state", "priority", "uses", "max_uses", "tokens_today", "daily_tokens"),
     *("requests_per_minute", "simultaneous", "models", "expires_at", "moderated", "admin"),
-    *("tier", "no_log", "user_header", "lender", "lent", "member", "label"),
+    *("tier", "no_log", "user_header", "lender", "lent", "member", "label", "trusted"),
 )
 _MEMBER_OPTIONS = (
     click.option("--name", help="The member's name, or a further key's label."),
@@ -68,6 +68,7 @@ _KEY_OPTIONS = (
     click.option("--label", help="What the key is for."),
     click.option("--user-header", metavar="H", help="Names the user behind a shared key."),
     click.option("--lender/--no-lender", default=None, help="May lend a GPU."),
+    click.option("--trusted/--no-trusted", default=None, help="Its GPUs count as our own."),
     click.option("--admin/--no-admin", default=None, help="May sign in at /admin."),
 )
 

@@ -462,6 +462,9 @@ class Settings(Section):
     preempt_after: Annotated[float, Field(ge=0, le=1e7)] = setting(
         15, "Seconds of waiting after which a request may have a hog's reply paused. 0: never."
     )
+    lender_credit: Annotated[float, Field(ge=0, le=1000)] = setting(
+        1, "The tokens that a lender earns for each one that their GPU serves. 0: none."
+    )
     max_queue_length: Annotated[int, Field(ge=0), BeforeValidator(ungrouped)] = setting(
         10000, "Waiting requests per model, counting those of equal or better priority."
     )
@@ -528,7 +531,7 @@ class Settings(Section):
     title: str = setting("llm-server", "The status page's title.", group="Status page")
     notice: str = setting("", "Plain text shown under it.", "Be kind. Prompts are logged.")
 
-    thank_lenders: bool = setting(True, "Name the keys whose GPUs are connected.")
+    thank_lenders: bool = setting(True, "Name the members whose GPUs are connected.")
 
     @property
     def sqlite_path(self) -> Path:

@@ -32,7 +32,17 @@ UNISSUED = _HASHED + "none-"  # in the row of a member who has no key yet; no ke
 MAX_KEYS = 10  # that one member may have in use
 
 _MAX_ROWS = 100  # of one member, revoked keys included
-_OF_KEY = ("id", "label", "admin", "lender", "user_header", "created_at", "rotated_at", "is_issued")
+_OF_KEY = (
+    "id",
+    "label",
+    "admin",
+    "lender",
+    "trusted",
+    "user_header",
+    "created_at",
+    "rotated_at",
+    "is_issued",
+)
 _OF_MEMBER = ("tier", "moderated", "no_log", "lent", "suspended")  # no key has its own
 _YEAR_10000 = 253_402_300_800
 
@@ -94,6 +104,7 @@ class Key:
     suspended: bool = False  # by an admin
     has_left: bool = False  # as the sign-in provider says
     is_issued: bool = True
+    trusted: bool = False  # whether the GPUs that it lends count as our own
 
     @property
     def is_first(self) -> bool:
@@ -116,6 +127,7 @@ class Key:
     @property
     def rights(self) -> list[str]:
         flags = {"admin": self.admin, "lender": self.lender, "no log": self.no_log}
+        flags["trusted"] = self.lender and self.trusted
         return [name for name, is_set in flags.items() if is_set]
 
     @property
@@ -208,6 +220,14 @@ class KeyChanges(MemberChanges):
     revoked: bool = False
     lender: bool = False
     user_header: Annotated[str, AfterValidator(_users_header)] | None = None
+    trusted: bool = False
+
+    def columns(self) -> Json:
+        """Trust includes the right to lend, and ends with it."""
+        values = super().columns()
+        if self.trusted:
+            return values | {"lender": True}
+        return values | {"trusted": False} if values.get("lender") is False else values
 
 
 def model_names(text: str | None) -> list[str]:
@@ -476,6 +496,7 @@ def _key(hashed: str, row: Any) -> Key:
         user_header=str(row.user_header) if row.user_header else None,
         rotated_at=_moment(row.rotated_at),
         lender=_flag(row.lender),
+        trusted=_flag(row.trusted),
         lent=None if row.lent is None else _flag(row.lent),
         member=str(row.member or _id_of(hashed, row)),
         label=str(row.label or ""),

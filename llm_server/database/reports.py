@@ -18,6 +18,7 @@ from pydantic import (
     field_validator,
 )
 
+from llm_server.database.credits import Credit, credits_of
 from llm_server.database.keys import Key, find_key, load_keys
 from llm_server.database.members import NO_KEY, NO_KEY_NAME, find_member
 from llm_server.database.usage import (
@@ -138,7 +139,7 @@ def member_report(connection: sa.Connection, only: str | None = None) -> list[tu
         if only in (None, key.member):
             by_member[key.member].append(key)
     totals, used_on = key_totals(connection, only and [only]), last_days(connection)
-    report = []
+    credits, report = credits_of(connection), []
     for member_id, its in by_member.items():
         if member := next((key for key in its if key.is_first), None):
             in_use = [key for key in its if key.is_issued and not key.revoked]
@@ -147,6 +148,7 @@ def member_report(connection: sa.Connection, only: str | None = None) -> list[tu
             facts = {
                 "state": state,
                 "keys": len(in_use),
+                "credit": credits.get(member_id, Credit()).describe(),
                 "key_ids": [key.id for key in its],
                 "rights": sorted({right for key in in_use for right in key.rights}),
                 "last_used": max(used_on.get(key.id, "") for key in its) or None,

@@ -1,9 +1,11 @@
 """Writes and prunes the `prompts` table."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from llm_server.database.credits import Credit, add_credit, credits_of, lenders_in
 from llm_server.database.erasure import erase_latecomers
 from llm_server.database.tables import prompts, usage_detail
 from llm_server.database.usage import Totals, add_usage, blur_usage, day_of, key_totals
@@ -16,7 +18,16 @@ _PRUNE_BATCH = 500
 _WIDTHS = {"ip": 64, "model": 255, "backend_url": 2000, "request_url": 2000, "error": 2000}
 
 
-def insert_rows(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, Totals]:
+class Account(NamedTuple):
+    """All that the limits need to know of a member, a key or an address."""
+
+    uses: int = 0
+    tokens_today: int = 0
+    earned: int = 0
+    spent: int = 0
+
+
+def insert_rows(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, Account]:
     """Adds the rows that are not there yet, and their usage. Returns their keys' new totals."""
     fresh = {row["request_id"]: row for row in rows}
     stored = sa.select(prompts.c.request_id).where(prompts.c.request_id.in_(list(fresh)))
@@ -28,21 +39,30 @@ def insert_rows(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, To
     return _totals(connection, rows)
 
 
-def insert_usage(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, Totals]:
+def insert_usage(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, Account]:
     """Adds the usage of requests whose rows are lost."""
     erase_latecomers(connection, rows)
+    add_credit(connection, rows)
     add_usage(connection, rows)
     return _totals(connection, rows)
 
 
 def accounts_of(row: Json) -> list[str]:
-    """Returns the member's or address's account, and that of a key that is not the first."""
-    return list(filter(None, (row.get("account") or row["token"], row.get("key_account"))))
+    """Returns the member's or address's account, that of a further key, and its lenders'."""
+    own = (row.get("account") or row["token"], row.get("key_account"))
+    return [*filter(None, own), *lenders_in(row)]
 
 
-def _totals(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, Totals]:
+def load_accounts(connection: sa.Connection, ids: Collection[str]) -> dict[str, Account]:
+    totals, credits = key_totals(connection, ids), credits_of(connection, ids)
+    return {
+        name: Account(*totals.get(name, Totals()), *credits.get(name, Credit())) for name in ids
+    }
+
+
+def _totals(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, Account]:
     key_ids = {account for row in rows for account in accounts_of(row)}
-    return key_totals(connection, key_ids) if key_ids else {}
+    return load_accounts(connection, key_ids) if key_ids else {}
 
 
 def _insert(connection: sa.Connection, rows: list[Json]) -> None:
@@ -57,6 +77,7 @@ def _insert(connection: sa.Connection, rows: list[Json]) -> None:
     marks = ", ".join(["%s" if connection.dialect.name == "mysql" else "?"] * len(_COLUMNS))
     statement = f"INSERT INTO prompts ({', '.join(_COLUMNS)}) VALUES ({marks})"
     connection.exec_driver_sql(statement, [tuple(map(row.get, _COLUMNS)) for row in rows])
+    add_credit(connection, rows)
     add_usage(connection, rows)
 
 

@@ -43,6 +43,7 @@ prompts = sa.Table(
     sa.Column("end_user", sa.String(64)),
     # What quotas did not count of `prompt_tokens`, since it repeated an earlier prompt.
     sa.Column("waived_tokens", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("timeline", sa.Text),  # JSON; see workers/timeline.py
     *(sa.Index(f"ix_prompts_{by}", by, "timestamp") for by in ("token", "ip", "model", "outcome")),
     **MYSQL_OPTIONS,
 )
@@ -77,6 +78,7 @@ token_auth = sa.Table(
     sa.Column("origin", sa.String(32)),
     sa.Column("suspended", sa.Boolean),
     sa.Column("has_left", sa.Boolean),
+    sa.Column("trusted", sa.Boolean),
     **MYSQL_OPTIONS,
 )
 
@@ -91,6 +93,20 @@ daily_usage = sa.Table(
     sa.Column("prompt_tokens", sa.BigInteger, nullable=False),
     sa.Column("response_tokens", sa.BigInteger, nullable=False),
     sa.Column("waived_tokens", sa.BigInteger, nullable=False, server_default="0"),
+    # Those that ran on their member's own GPU, and so count as no use.
+    sa.Column("free_requests", sa.BigInteger, nullable=False, server_default="0"),
+    **MYSQL_OPTIONS,
+)
+
+# credits.py explains the columns.
+credits = sa.Table(
+    "credits",
+    metadata,
+    sa.Column("member", sa.String(16), primary_key=True),
+    sa.Column("backend", sa.String(64), primary_key=True),
+    sa.Column("earned", sa.BigInteger, nullable=False),
+    sa.Column("confirmed", sa.BigInteger, nullable=False),
+    sa.Column("spent", sa.BigInteger, nullable=False),
     **MYSQL_OPTIONS,
 )
 

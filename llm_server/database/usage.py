@@ -27,6 +27,7 @@ USAGE_COLUMNS = (
     *("request_id", "timestamp", "ip", "token", "model"),
     *("charged", "prompt_tokens", "response_tokens", "waived_tokens"),
     *("account", "key_account", "network", "backend", "tier", "end_user"),
+    *("shares", "credit_rate", "daily_tokens", "is_free"),
 )
 LENT_MARK = "lent:"  # before the key's id, in the id of a lent backend
 ADDRESS_MARK = "@"  # before the address, in the account of a caller without a key
@@ -41,8 +42,6 @@ _STORED_COUNTS = (*COUNTS[:-1], "waived_tokens")
 
 _KEY_ID_LENGTH = 12
 _LENDER = sa.func.substr(usage_detail.c.backend, len(LENT_MARK) + 1, _KEY_ID_LENGTH)
-_IS_LENT = usage_detail.c.backend.startswith(LENT_MARK)
-_SERVED_FOR_OTHERS = _IS_LENT & (usage_detail.c.token != _LENDER)
 
 
 class Totals(NamedTuple):
@@ -64,14 +63,12 @@ def add_usage(connection: sa.Connection, rows: Iterable[Json]) -> None:
             continue
         at, token = row["timestamp"], row["token"] or ""
         day = day_of(at)
-        for sums in (
-            days.setdefault((token, day, row["model"]), [0, 0, 0, 0]),
-            details.setdefault((day, token, *_detail_of(row)), [0, 0, 0, 0]),
-        ):
-            sums[0] += 1
-            sums[1] += row["prompt_tokens"]
-            sums[2] += row["response_tokens"]
-            sums[3] += row.get("waived_tokens", 0)
+        _add_up(days, (token, day, row["model"]), 1, *_tokens_of(row), bool(row.get("is_free")))
+        # Each backend is credited with its own tokens, and the last with the request.
+        shares = row.get("shares") or [row]
+        for share in shares:
+            detail = (day, token, *_detail_of(row, share.get("backend")))
+            _add_up(details, detail, share is shares[-1], *_tokens_of(share))
         hour = hours.setdefault(int(at // HOUR * HOUR), [0, 0])
         hour[0] += 1
         hour[1] += row["response_tokens"]
@@ -84,9 +81,17 @@ def add_usage(connection: sa.Connection, rows: Iterable[Json]) -> None:
     _add(connection, visitors, visits, lambda old, new: sa.case((new > old, new), else_=old))
 
 
-def _detail_of(row: Json) -> tuple[str, ...]:
+def _add_up(sums: dict[tuple[str, ...], list[int]], key: tuple[str, ...], *counts: int) -> None:
+    sums[key] = list(map(operator.add, sums.get(key) or [0] * len(counts), counts))
+
+
+def _tokens_of(counts: Json) -> tuple[int, int, int]:
+    return counts["prompt_tokens"], counts["response_tokens"], counts.get("waived_tokens", 0)
+
+
+def _detail_of(row: Json, backend: str | None) -> tuple[str, ...]:
     """A row from the first release's journal lacks some of these fields."""
-    backend = row.get("backend") or row.get("backend_url") or ""
+    backend = backend or row.get("backend_url") or ""
     tier = row.get("tier") or ("" if row["token"] else "anonymous")
     address = str(row.get("network", row["ip"]))
     return address, row["model"][:255], backend[:255], tier, row.get("end_user") or ""
@@ -129,7 +134,9 @@ def key_totals(
     further = _further_keys(connection, None if key_ids is None else accounts) if of_members else {}
     is_today = usage.day == day_of(time.time())
     today = sa.case((is_today, _count(daily_usage, "charged_tokens")), else_=0)
-    query = sa.select(usage.token, sa.func.sum(usage.requests), sa.func.sum(today))
+    query = sa.select(
+        usage.token, sa.func.sum(usage.requests - usage.free_requests), sa.func.sum(today)
+    )
     if key_ids is not None:
         query = query.where(usage.token.in_([*accounts, *further]))
     totals: dict[str, Totals] = {}
@@ -150,6 +157,12 @@ def _further_keys(connection: sa.Connection, members: list[str] | None) -> dict[
 
 def ids_of_member(connection: sa.Connection, member: str) -> list[str]:
     return [member, *_further_keys(connection, [member])]
+
+
+def charged_on(connection: sa.Connection, member: str, day: str) -> int:
+    theirs = daily_usage.c.token.in_(ids_of_member(connection, member)) & (daily_usage.c.day == day)
+    charged = sa.select(sa.func.sum(_count(daily_usage, "charged_tokens"))).where(theirs)
+    return int(connection.scalar(charged) or 0)
 
 
 def last_days(connection: sa.Connection) -> dict[str, str]:
@@ -197,37 +210,40 @@ def usage_report(
     """Returns totals of the days from `since` to `until`, grouped by any of GROUPS, and in that
     order."""
     table = daily_usage if set(by) <= {"member", "key", "model", "day"} else usage_detail
-    further = (
-        sa.select(token_auth.c.key_id, token_auth.c.member)
-        .where(token_auth.c.member.is_not(None))
-        .subquery()
+    further = sa.select(token_auth.c.key_id, token_auth.c.member).where(
+        token_auth.c.member.is_not(None)
     )
-    special = {"lender": _LENDER, "member": sa.func.coalesce(further.c.member, table.c.token)}
+    of_caller, of_lender = further.subquery(), further.subquery()
+    special = {
+        "member": sa.func.coalesce(of_caller.c.member, table.c.token),
+        "lender": sa.func.coalesce(of_lender.c.member, _LENDER),
+    }
     groups = [
         (special[name] if name in special else table.c[GROUPS[name]]).label(name) for name in by
     ]
     sums = [sa.cast(sa.func.sum(_count(table, n)), sa.BigInteger).label(n) for n in COUNTS]
     query = sa.select(*groups, *sums).where(table.c.day.between(since, until))
-    if "member" in by:
-        query = query.select_from(table.outerjoin(further, further.c.key_id == table.c.token))
+    if "member" in by or "lender" in by:
+        query = query.outerjoin_from(table, of_caller, of_caller.c.key_id == table.c.token)
     if member is not None:
         query = query.where(table.c.token.in_(ids_of_member(connection, member)))
     if key_id is not None:
         query = query.where(table.c.token == key_id)
     if "lender" in by:
-        query = query.where(_SERVED_FOR_OTHERS)
+        query = query.outerjoin_from(table, of_lender, of_lender.c.key_id == _LENDER)
+        query = query.where(
+            table.c.backend.startswith(LENT_MARK), special["member"] != special["lender"]
+        )
     rows = connection.execute(
         query.group_by(*(group.element for group in groups)).order_by(*groups)
     )
     return [{f"{name}": value for name, value in row.items()} for row in rows.mappings()]
 
 
-def lent_by(connection: sa.Connection, key_id: str, since: str) -> dict[str, int]:
-    sums = (sa.func.coalesce(sa.func.sum(_count(usage_detail, name)), 0) for name in COUNTS)
-    its = (_LENDER.in_([key_id]), _SERVED_FOR_OTHERS, usage_detail.c.day >= since)
-    return dict(
-        zip(COUNTS, map(int, connection.execute(sa.select(*sums).where(*its)).one()), strict=True)
-    )
+def lent_by(connection: sa.Connection, member: str, since: str) -> dict[str, int]:
+    """Returns what this member's GPUs have served for others."""
+    rows = [row for row in usage_report(connection, ["lender"], since) if row["lender"] == member]
+    return {name: sum(row[name] for row in rows) for name in COUNTS}
 
 
 def active_users(connection: sa.Connection) -> dict[str, int]:

@@ -10,10 +10,12 @@ from websockets.exceptions import ConnectionClosed
 
 from llm_server.errors import MALFORMED, BackendError, InvalidRequest
 from llm_server.features import Unsupported
-from llm_server.generation import Json
+from llm_server.generation import Generation, Json
 from llm_server.lending.own_engine import OwnEngine
 from llm_server.lending.protocol import MAX_REQUEST_BYTES, MAX_SLOTS, SILENCE_SECONDS, CallError
-from llm_server.lending.validation import validated_generation
+from llm_server.lending.validation import validated_task
+from llm_server.llm.base import LLMBackend
+from llm_server.tasks import Embedding
 from llm_server.util.deadlines import wait_until, yield_to_loop
 from llm_server.wire.connect import drop, open_websocket
 
@@ -88,7 +90,7 @@ class CallRunner:
         self._running += 1
         ending = None
         try:
-            self._generate(link, name, asked)
+            self._run(link, name, asked)
         except (BackendError, InvalidRequest) as error:
             ending = CallError.of(error)
         except MALFORMED:
@@ -97,10 +99,19 @@ class CallRunner:
             self._running -= 1
         return _end(link, name, ending)
 
-    def _generate(self, link: Link, name: str, asked: object) -> None:
+    def _run(self, link: Link, name: str, asked: object) -> None:
         if not (engine := self._own.engine):
             raise BackendError("has not been found yet")
-        generation, chunks, reported = validated_generation(asked, self._own.names), 0, 0
+        if isinstance(task := validated_task(asked, self._own.names), Generation):
+            return self._generate(link, name, engine, task)
+        outputs = engine.embed(task) if isinstance(task, Embedding) else engine.rerank(task)
+        for row in outputs.rows:
+            link.send({"call": name, "delta": {"row": row.tolist(), "tokens": outputs.tokens}})
+        self.requests += 1
+        return None
+
+    def _generate(self, link: Link, name: str, engine: LLMBackend, generation: Generation) -> None:
+        chunks = reported = 0
         if missing := generation.features() & engine.unsupported:
             raise Unsupported(missing)
         try:

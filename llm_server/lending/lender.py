@@ -16,14 +16,15 @@ from llm_server.errors import MALFORMED, BackendError, SetupError
 from llm_server.generation import Json
 from llm_server.lending.calls import CallRunner, Link
 from llm_server.lending.own_engine import OwnEngine
-from llm_server.lending.protocol import OFFER_SECONDS, ROUTE
+from llm_server.lending.pausing import Schedule
+from llm_server.lending.protocol import OFFER_SECONDS, ROUTE, Pause
 from llm_server.util.deadlines import wait_until
 from llm_server.wire.connect import HandshakeRefused
 
 _MIN_PAUSE_SECONDS = 0.1
 _MAX_PAUSE_SECONDS = 15
 _LAST_CALLS_SECONDS = 1  # for those that were on their way when the server heard that we leave
-_REPORT_SECONDS = 10
+_REPORT_SECONDS = 5
 _MAX_TUNNELS = 4  # each reload leaves one behind, until its last reply
 
 
@@ -36,12 +37,21 @@ class _Tunnel:
 
 class Lender:
     def __init__(
-        self, server: SplitResult, key: str, own: OwnEngine, say: Callable[[str], None]
+        self,
+        server: SplitResult,
+        key: str,
+        own: OwnEngine,
+        schedule: Schedule,
+        say: Callable[[str], None],
     ) -> None:
         self.is_leaving = False
         self._url = server._replace(path=quote(server.path.rstrip("/"), "/%") + ROUTE)
         self._key = key
         self._own = own
+        self._schedule = schedule
+        self._paused: Pause | None = None
+        self._must_unload = False
+        self._credit = ""
         self._calls = CallRunner(own)
         self._say = say
         self._said: dict[str, str] = {}
@@ -52,6 +62,7 @@ class Lender:
     def run(self) -> None:
         """Lends until `is_leaving` is set. Raises SetupError if the server refuses the loan."""
         self._probe()
+        self._follow_schedule()
         tasks: list[Any] = [gevent.spawn(self._watch_engine), gevent.spawn(self._report)]
         try:
             pause = 0.0
@@ -63,7 +74,7 @@ class Lender:
         finally:
             gevent.killall(tasks)
             if self._has_connected:
-                self._say(self._totals())
+                self._say(f"{self._totals()} {self._credit}".strip())
 
     def _lend_through_one_tunnel(self, tasks: list[Any]) -> bool:
         if tunnel := self._connect():
@@ -129,9 +140,14 @@ class Lender:
                 self._calls.cancel(tunnel.link, call)
             case {"accepted": list(names)}:
                 tunnel.has_been_accepted = True
-                if names and not (self.is_leaving or tunnel.is_over):
+                if credit := frame.get("credit"):
+                    self._credit = (
+                        "Credit: {balance:,} tokens left, of {earned:,} earned.".format_map(credit)
+                    )
+                if names and not (self.is_leaving or tunnel.is_over or self._paused):
                     idle = f" Your GPU {frame['notice']}." if frame.get("notice") else ""
-                    self._tell("server", f"Lending {', '.join(map(str, names))[:500]}.{idle}")
+                    lent = f"Lending {', '.join(map(str, names))[:500]}."
+                    self._tell("server", idle.strip() if frame.get("is_set_aside") else lent + idle)
             case {"move": _}:
                 tunnel.is_over = True
             case {"goodbye": reason} if not tunnel.is_over:
@@ -143,8 +159,9 @@ class Lender:
             gevent.sleep(OFFER_SECONDS)
 
     def _offer(self, tunnel: _Tunnel) -> None:
+        paused = {"state": "down", "paused": self._paused} if self._paused else {}
         leaving = {"state": "leaving"} if self.is_leaving else {}
-        tunnel.link.send({"offer": self._own.loan.model_dump() | leaving})
+        tunnel.link.send({"offer": self._own.loan.model_dump() | paused | leaving})
 
     def _watch_engine(self) -> SetupError:
         while True:
@@ -153,6 +170,23 @@ class Lender:
                 self._probe()
             except SetupError as error:
                 return error
+            self._follow_schedule()
+
+    def _follow_schedule(self) -> None:
+        pause, reason = self._schedule.pause() or (None, "")
+        if pause:
+            self._tell("pause", f"Paused, since {reason}. Lending will resume by itself.")
+        if pause != self._paused:
+            self._paused, self._must_unload = pause, bool(pause)
+            for subject in () if pause else ("pause", "server"):
+                self._said.pop(subject, None)
+            for tunnel in list(self._tunnels):
+                self._offer(tunnel)
+        elif self._must_unload and not self._calls:  # By now no call is on its way any more.
+            self._must_unload, is_free = False, self._own.unload()
+            self._say(
+                "The GPU's memory is free." if is_free else "The engine cannot unload its model."
+            )
 
     def _probe(self) -> None:
         own, before = self._own, self._own.loan
@@ -184,6 +218,8 @@ class Lender:
             gevent.sleep(_REPORT_SECONDS if "totals" in self._said else 1)
             if self._calls.requests:
                 self._tell("totals", self._totals())
+            if self._credit:
+                self._tell("credit", self._credit)
 
     def _totals(self) -> str:
         return f"Requests served: {self._calls.requests}. Tokens written: {self._calls.tokens}."

@@ -6,12 +6,10 @@ from typing import Protocol
 
 from llm_server.generation import Json
 from llm_server.lending.backend import LoanEntry
-from llm_server.lending.protocol import OFFER_SECONDS, Loan
+from llm_server.lending.protocol import LASTING_SECONDS, Loan
 from llm_server.lending.registry import LenderRegistry
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.shared_store import MAX_LOANS_PER_KEY
-
-_LASTING_SECONDS = 3 * OFFER_SECONDS  # for which an entry outlives a process that has died
 
 
 class Host(Protocol):
@@ -44,11 +42,14 @@ class Listing:
     @property
     def answer(self) -> Json:
         backend = self._entered and self._lenders.backends.get(self._entered.backend_id)
-        notice = {"notice": backend.notice} if backend and backend.notice else {}
-        return {"accepted": self.accepted, **notice}
+        credit = self._lenders.credit_of(self._key_id)
+        news: Json = {"credit": credit and credit.describe()}
+        if backend:
+            news |= {"notice": backend.notice, "is_set_aside": bool(backend.fault)}
+        return {"accepted": self.accepted} | {name: value for name, value in news.items() if value}
 
     def keep(self, loan: Loan, renewal_seconds: float) -> None:
-        """Raises Over if the key may not lend this."""
+        """Raises LoanEnded if the key may not lend this."""
         now, is_new = time.monotonic(), not self._entered or self._entered.loan != loan
         if not self.ended_at and (is_new or now >= self._renewed_at + renewal_seconds):
             self._renewed_at = now
@@ -70,7 +71,7 @@ class Listing:
         )
         accepted, text, is_first = self._judged(loan), entry.model_dump_json(), not self._entered
         store = self._lenders.store
-        if not store.lend(entry.backend_id, self._tunnel, text, _LASTING_SECONDS, is_first):
+        if not store.lend(entry.backend_id, self._tunnel, text, LASTING_SECONDS, is_first):
             if is_first:
                 raise LoanEnded(f"One key may lend {MAX_LOANS_PER_KEY} engines at once.")
             self.ended_at = time.monotonic()
@@ -85,6 +86,8 @@ class Listing:
             raise LoanEnded("This key may no longer lend.")
         accepted = list(self._lenders.allowed(key, loan))
         if loan.models and not accepted and (key.models or self._host.knows_every_model()):
+            if all(its.kind != "chat" for its in loan.models.values()) and not key.trusted:
+                raise LoanEnded("Only a trusted key may lend a model that does not chat.")
             if not (may := ", ".join(self._lenders.lendable(key))):
                 advice = "Ask the admin to give it --models."
                 raise LoanEnded(f"This key names no model to lend. {advice}")

@@ -1,5 +1,6 @@
 """The engine on a lender's own machine, found out as the server finds out any."""
 
+import contextlib
 import hashlib
 import platform
 from itertools import islice
@@ -9,15 +10,17 @@ import gevent
 from llm_server.cluster.capabilities import capabilities_by_name, spellings
 from llm_server.config.schema import BackendSettings
 from llm_server.errors import MALFORMED, BackendError, InvalidRequest, SetupError
-from llm_server.lending.protocol import MAX_MODELS, MAX_SLOTS, LentModel, Loan
+from llm_server.lending.protocol import MAX_MODELS, MAX_SLOTS, VERSION, LentModel, Loan
 from llm_server.llm.base import EngineInfo, LLMBackend
 from llm_server.llm.detection import connect
 from llm_server.llm.listing import kind_by_name
+from llm_server.util.deadlines import give_up_after
 from llm_server.wire.failures import ConnectError
 from llm_server.wire.transport import Transport
 
 _CONNECT_SECONDS = 5
 _PROBE_SECONDS = 5
+_UNLOAD_SECONDS = 30
 _TOLD_FEATURES = frozenset({"tools", "images"})  # which a server of any release knows
 
 
@@ -49,6 +52,16 @@ class OwnEngine:
         else:
             self.engine, self.problem, self._has_missed_one = engine, None, False
 
+    def unload(self) -> bool:
+        """Frees the GPU's memory of the lent models, and returns whether the engine could."""
+        with (
+            contextlib.suppress(BackendError, InvalidRequest, *MALFORMED),
+            give_up_after(_UNLOAD_SECONDS),
+        ):
+            loaded = self.names if self.loan.loaded is None else self.loan.loaded
+            return bool(self.engine and self.engine.unload([self.names[name] for name in loaded]))
+        return False
+
     def _offer(self, engine: LLMBackend, info: EngineInfo) -> None:
         settings = self._settings
         self._check_choice(info)
@@ -56,19 +69,21 @@ class OwnEngine:
         capabilities = {
             name: offer
             for name, offer in islice(served.items(), MAX_MODELS)
-            if (offer.kind or kind_by_name(offer.engine_model)) == "chat"
-            and (settings.model or offer.engine_model not in info.remote)  # the lender would pay
+            if settings.model or offer.engine_model not in info.remote  # the lender would pay
         }
         if not capabilities:
-            raise BackendError("has no model of its own that chats")
+            raise BackendError("has no model of its own")
         slots = settings.concurrent_gens or info.slots
         self.names = {name: offer.engine_model for name, offer in capabilities.items()}
         self.loan = Loan(
             instance=self.loan.instance,
+            version=VERSION,
             mode=engine.mode,
             models={
                 k: LentModel(
-                    context=offer.context, lacks=sorted(offer.unsupported & _TOLD_FEATURES)
+                    context=offer.context,
+                    lacks=sorted(offer.unsupported & _TOLD_FEATURES),
+                    kind=offer.kind or kind_by_name(offer.engine_model),
                 )
                 for k, offer in capabilities.items()
             },

@@ -2,10 +2,12 @@
 
 import contextlib
 import logging
+import math
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import gevent
@@ -22,6 +24,8 @@ from llm_server.lending.relay import ALIVE, GONE
 log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 0.1
+_KEPT_BYTES = 256 << 10  # of each call's answers, in case they must be sent again
+_KEPT_SECONDS = 30
 _LAST_CALLS_SECONDS = 1  # for those that were on their way to a tunnel that has been replaced
 
 
@@ -34,7 +38,16 @@ class Websocket(Protocol):
 @dataclass(slots=True)
 class _Call:
     caller: str
-    answers: int = 0
+    count: int = 0  # of its answers so far
+    kept: deque[tuple[Json, int]] = field(default_factory=deque)  # the latest, with their sizes
+    kept_bytes: int = 0
+    ended_at: float = math.inf
+
+    def keep(self, answer: Json, size: int) -> None:
+        self.kept.append((answer, size))
+        self.count, self.kept_bytes = self.count + 1, self.kept_bytes + size
+        while self.kept_bytes > _KEPT_BYTES:
+            self.kept_bytes -= self.kept.popleft()[1]
 
 
 class Tunnel:
@@ -80,14 +93,19 @@ class Tunnel:
             self._calls[message["call"]] = _Call(message["from"])
             self._outbox.put({"call": message["call"], "generation": message["generation"]})
         elif "ask" in message:
-            word = ALIVE if message["call"] in self._calls else GONE
-            answer = word | {"call": message["call"]}
-            gevent.spawn(self._lenders.relay.send, message["from"], answer)
+            gevent.spawn(self._send_again, message["call"], message["from"], message["ask"])
         else:
             self._cancel(message["call"])
 
+    def _send_again(self, name: str, caller: str, number: int) -> None:
+        call, relay = self._calls.get(name), self._lenders.relay
+        while call and 0 < call.count - number <= len(call.kept):
+            relay.send(caller, call.kept[number - call.count][0])
+            number += 1
+        relay.send(caller, (ALIVE if call and number == call.count else GONE) | {"call": name})
+
     def _cancel(self, name: str) -> None:
-        if self._calls.pop(name, None):
+        if (call := self._calls.pop(name, None)) and call.ended_at == math.inf:
             self._outbox.put({"call": name, "cancel": True})
 
     def _write(self) -> None:
@@ -99,8 +117,8 @@ class Tunnel:
             frame = orjson.loads(received)
             if "offer" in frame or not self._loan:  # which must come first
                 self._take_offer(Loan.model_validate(frame["offer"]))
-            elif call := self._calls.get(name := frame["call"]):
-                self._pass_on(name, call, frame)
+            elif (call := self._calls.get(name := frame["call"])) and call.ended_at == math.inf:
+                self._pass_on(name, call, frame, len(received))
 
     def _take_offer(self, loan: Loan) -> None:
         if self._loan and self._loan.instance != loan.instance:
@@ -109,14 +127,14 @@ class Tunnel:
         if self._outbox.empty():  # else it hears from us anyway
             self._outbox.put(self._listing.answer)
 
-    def _pass_on(self, name: str, call: _Call, frame: Json) -> None:
+    def _pass_on(self, name: str, call: _Call, frame: Json, size: int) -> None:
         kind = "delta" if "delta" in frame else "end"
-        answer = {"call": name, "number": call.answers, kind: frame[kind]}
-        call.answers += 1
+        answer = {"call": name, "number": call.count, kind: frame[kind]}
+        call.keep(answer, size)
+        if kind == "end":
+            call.ended_at = time.monotonic()
         if not self._lenders.relay.send(call.caller, answer):
             self._cancel(name)
-        elif kind == "end":
-            self._calls.pop(name, None)
 
     def _quietly(self, work: Callable[[], None]) -> None:
         with contextlib.suppress(OSError, RuntimeError, *MALFORMED):  # it closed, or talks nonsense
@@ -128,6 +146,8 @@ class Tunnel:
             if reason := self._dismissal or self._host.why_barred():
                 raise LoanEnded(reason)
             self._move_if_leaving()
+            before = time.monotonic() - _KEPT_SECONDS  # Its caller's last word may have been lost.
+            self._calls = {name: it for name, it in self._calls.items() if it.ended_at > before}
             ended_for = time.monotonic() - listing.ended_at if listing.ended_at else 0
             if ended_for > _LAST_CALLS_SECONDS and not self._calls:
                 raise LoanEnded(

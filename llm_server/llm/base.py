@@ -102,6 +102,10 @@ class LLMBackend(ABC):
         """Returns None if the engine does not report its load."""
         return None
 
+    def unload(self, models: list[str]) -> bool:
+        """Frees their memory until the next request. Returns False if the engine cannot."""
+        return False
+
     def tokenize(self, model: str, text: str) -> list[int] | None:
         """Returns None if the engine does not share its tokenizer."""
         return None

@@ -121,6 +121,11 @@ class LlamaCppBackend(OpenAIBackend):
             thinkers=frozenset(name for name, properties in known.items() if _thinks(properties)),
         )
 
+    def unload(self, models: list[str]) -> bool:
+        for model in models if self._is_router else ():
+            self.transport.call("/models/unload", {"model": model})
+        return self._is_router
+
     def gives_logits(self, model: str) -> bool:
         """llama.cpp turns only the scores of Qwen3's rerankers into probabilities."""
         path = self._properties.get(model, {}).get("model_path", "")

@@ -139,6 +139,11 @@ class OllamaBackend(LLMBackend):
         wanted = model.loaded_context or model.own_context or self._default_context
         return int(min(wanted, model.trained_context or wanted))
 
+    def unload(self, models: list[str]) -> bool:
+        for model in models:
+            self.transport.call("/api/generate", {"model": model, "keep_alive": 0, "stream": False})
+        return True
+
     def stops_itself(self, generation: Generation) -> bool:
         return generation.messages is None and not generation.names_stop
 

@@ -8,7 +8,8 @@ from llm_server.cluster.backend import Backend, BackendStats, Changes, MemoryUse
 from llm_server.generation import Json
 
 # "answering" is of one that had hung. "blameless" takes back a failure that the request caused.
-HealthEvent = Literal["failed", "hung", "answering", "blameless"]
+# "suspect" asks for a check of a lent backend.
+HealthEvent = Literal["failed", "hung", "answering", "blameless", "suspect"]
 
 
 @dataclass(slots=True)
@@ -26,6 +27,7 @@ class Registration:
     is_own: bool = False  # Only then is its memory managed.
     memory: int | None = None  # 0 if the engine does not tell; None if this process cannot yet
     slot_memory: int = 0
+    is_proven: bool = True
 
     @classmethod
     def of(cls, backend: Backend, changes: Changes) -> "Registration":
@@ -33,10 +35,12 @@ class Registration:
         models = () if backend.problem else tuple(backend.models)
         flags = (changes.former_id, changes.has_returned, changes.tokenizer_stalled)
         registration = cls(backend.id, slots, not backend.known_slots, models, *flags)
+        registration.is_proven = backend.is_proven
         if not backend.problem:
             registration.swaps, registration.loaded = backend.swaps_models, backend.loaded
             registration.probed_ago = time.monotonic() - backend.probed_at
-            registration.is_own = backend.trust == "own" and not backend.info.is_hosted
+            is_elsewhere = backend.lender_member or backend.info.is_hosted
+            registration.is_own = backend.trust == "own" and not is_elsewhere
             registration.memory, registration.slot_memory = (
                 backend.info.memory,
                 backend.info.slot_memory,
@@ -63,6 +67,8 @@ def stats_of(record: Json, now: float) -> BackendStats:
         learned_slots=record.get("learned"),
         is_circuit_open=now < record.get("open_until", 0),
         failures=record.get("failures", 0),
+        served=record.get("served", 0),
+        suspected_at=record.get("suspected_at", 0),
         has_hung=bool(record.get("hung")),
         tokens_per_second=_rate(speed.get("step")),
         prompt_tokens_per_second=_rate(speed.get("prefill")),

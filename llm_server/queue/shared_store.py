@@ -2,12 +2,20 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import orjson
 
 from llm_server.queue.connection import RedisClient
 
 MAX_LOANS_PER_KEY = 16
+
+
+class StoredLoan(NamedTuple):
+    backend: str
+    entry: str  # empty if it was withdrawn
+    is_connected: bool
+    reputation: str
 
 
 class SharedStore:
@@ -37,5 +45,5 @@ class SharedStore:
         arguments = (backend, tunnel, entry, seconds, int(is_new), MAX_LOANS_PER_KEY)
         return bool(self._redis.run("shared/lend", *arguments))
 
-    def loans(self) -> list[tuple[str, bool]]:
-        return [(entry, bool(connected)) for entry, connected in self._redis.run("shared/loans")]
+    def loans(self) -> list[StoredLoan]:
+        return [StoredLoan(*loan) for loan in self._redis.run("shared/loans")]

@@ -27,6 +27,7 @@ class Ticket:
     prefix_hashes: list[str] = field(default_factory=list)
     replaces: str = ""  # a ticket that got a slot it could not use; this one goes to the front
     backends: Capacity = field(default_factory=list)
+    own_backends: list[str] = field(default_factory=list)  # those that its own member lends
     lane: str = ""
     arrival: str = ""  # by Redis's clock; empty until admitted
     backend: str = ""  # empty until granted
@@ -49,7 +50,7 @@ class Ticket:
     def aim_at(self, backends: Capacity) -> None:
         self.backends = backends
         names = sorted(backend for backend, _ in backends)
-        kind = (self.model, names, self.is_overdue)
+        kind = (self.model, names, self.is_overdue, self.own_backends)
         self.lane = hashlib.blake2b(repr(kind).encode(), digest_size=8).hexdigest()
 
     def stop_waiting_for_memory(self) -> None:
@@ -67,6 +68,9 @@ class Limits:
     waived_share: float = 0  # of the tokens that repeat its last turn, which are not set aside
     holder: str = ""  # whose requests `held` limits
     of_key: "Limits | None" = None  # the tighter ones of the key that `holder` there names
+
+    def drop_quotas(self) -> None:
+        self.uses, self.daily_tokens, self.reserve = UNLIMITED, UNLIMITED, 0
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ from llm_server.events import Finished, Usage
 from llm_server.queue.ticket import AttemptStats, PauseCost
 from llm_server.workers.cancel_scope import CancelScope, Preemption
 from llm_server.workers.prompt_slices import PromptSlices
+from llm_server.workers.screening import Screen
 
 _LOADING_SECONDS = 600
 _READING_MARGIN = 4  # An engine may have to read other prompts first.
@@ -64,6 +65,8 @@ class Attempt(ABC):
         self.status: int | None = None  # of the engine's HTTP response
         self.result: AttemptResult | None = None  # It stays None if the request is cancelled.
         self.slices: PromptSlices | None = None  # It is set if the prompt is to be read in slices.
+        self.screen: Screen | None = None  # It is set on the GPU that another member lends.
+        self.tokens_before = 0  # of the reply, which earlier attempts have left
         self._loading_seconds = _LOADING_SECONDS * backend.may_have_to_load(model.pool)
 
     @property
@@ -73,6 +76,15 @@ class Attempt(ABC):
     @property
     def seconds(self) -> float:
         return (self.ended or time.monotonic()) - self.began
+
+    @property
+    def is_suspect(self) -> bool:
+        return bool(self.screen and self.screen.fault)
+
+    @property
+    def has_loaded_model(self) -> bool:
+        """Whether the engine probably had to load the model first."""
+        return self._loading_seconds > 0
 
     def pause_cost(self) -> PauseCost:
         return "refused"
@@ -106,7 +118,9 @@ class Attempt(ABC):
     def stats(self, result: Finished) -> AttemptStats | None:
         """Returns what the attempt shows of its backend's speed, also if the client has left."""
         was_abandoned = self.first_token and not self.result
-        if isinstance(self.result, Completed | OutOfContext) or was_abandoned:
+        if not self.is_suspect and (
+            isinstance(self.result, Completed | OutOfContext) or was_abandoned
+        ):
             first_token = self.first_token - self.began if self.first_token else self.seconds
             prompt, cached = self._prompt_and_cached(result.usage)
             calls = any(choice.reason == "tool_calls" for choice in result.choices)

@@ -22,7 +22,7 @@ from llm_server.queue.priority_queue import AdmitResult, ForeignLayout, Priority
 from llm_server.queue.snapshot import QueueSnapshot
 from llm_server.queue.ticket import Capacity, Limits, Release, Ticket
 from llm_server.workers.attempt import Attempt, Preempted
-from llm_server.workers.job import Job
+from llm_server.workers.job import Job, Wait, WaitReason
 
 log = logging.getLogger(__name__)
 
@@ -113,12 +113,16 @@ class Dispatcher:
                     claim.decided.wait(seconds and max(since + seconds - time.monotonic(), 0))
                 )
 
+        must_wait, needs_memory = not claim.decided.is_set(), job.place.needs_memory
         try:
             if ticket.prefix_hashes and not is_decided_within(ticket.max_memory_wait):
                 ticket.stop_waiting_for_memory()
                 self.retarget(claim)
             return is_decided_within(seconds)
         finally:
+            if must_wait:
+                reason: WaitReason = "memory" if needs_memory or job.place.needs_memory else "slot"
+                job.place.waits.append(Wait(claim.since, time.monotonic() - claim.since, reason))
             job.place.position, job.place.needs_memory = 0, False
             if not job.attempts:
                 job.place.waited = time.monotonic() - since

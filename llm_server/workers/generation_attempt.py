@@ -27,6 +27,7 @@ from llm_server.wire.failures import NoChatTemplate, ReadTimeout
 from llm_server.workers.attempt import Attempt, AttemptResult, Completed, OutOfContext, Rejected
 from llm_server.workers.cancel_scope import CancelScope
 from llm_server.workers.mailbox import Mailbox
+from llm_server.workers.screening import FailedCheck
 
 _USAGE_SECONDS = 1  # for the usage report that follows a reply's end
 _OF_ANY_FORM = (ContextTooLong, NoChatTemplate)  # These refusals say nothing against continuing.
@@ -49,7 +50,7 @@ class GenerationAttempt(Attempt):
         self._tokens_left = reply.begin_attempt(self.capabilities.context, starts_over=not resumed)
         self.is_continuation = resumed is not None and resumed is not reply.generation
         self._reply, self._resent_tokens = reply, reply.tokens * self.is_continuation
-        self._mailbox = mailbox
+        self._mailbox, self.tokens_before = mailbox, reply.tokens
         self._tokens: int | None = None  # They are kept once the attempt has ended.
         self.prompt_tokens += self._resent_tokens
         self.request = request = (resumed or reply.generation).copy()
@@ -125,6 +126,8 @@ class GenerationAttempt(Attempt):
                     if reply.must_disconnect:
                         break
         except TimeoutError:
+            if self.screen and self.screen.fault:
+                raise FailedCheck(self.screen.fault) from None
             waited = f"{silence_timeout if self.first_token else timeout:g} s"
             if is_beam_search and not self.first_token:  # Another engine would take as long.
                 reply.assume_written()
@@ -143,8 +146,8 @@ class GenerationAttempt(Attempt):
         messages = request.messages
         if messages and not (request.options.prefill and content_text(messages[-1])):
             deltas = with_think_tags_parsed(deltas, request.choices)
-        with blaming_the_engine():
-            yield from deltas
+        with blaming_the_engine(), closing(deltas):
+            yield from self.screen.passed(deltas) if self.screen else deltas
 
     def _rejected(self, reason: InvalidRequest) -> Rejected:
         workaround = self.engine.workaround_for(self.request, reason)

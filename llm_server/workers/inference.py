@@ -9,6 +9,7 @@ from llm_server.events import Failed, Usage
 from llm_server.queue.ticket import Release, cost_of
 from llm_server.workers import retry_policy
 from llm_server.workers.attempt import AttemptResult, BackendFailed, Completed
+from llm_server.workers.billing import bill_of
 from llm_server.workers.context import WorkerContext
 from llm_server.workers.dispatcher import Claim
 from llm_server.workers.job import Job, JobState, as_server_error
@@ -17,6 +18,7 @@ from llm_server.workers.prompt_slices import PromptSlices
 from llm_server.workers.queueing import Queueing
 from llm_server.workers.retry_policy import Finish, GiveUp, MakeWay, Move, RetryHere
 from llm_server.workers.runners import TaskRunner
+from llm_server.workers.screening import Screen
 from llm_server.workers.selector import BackendSelector
 
 
@@ -95,27 +97,33 @@ class InferenceWorker:
                 if claim.slices:
                     on_end = partial(context.dispatcher.end_reading, claim.ticket.id)
                     attempt.slices, claim.slices = PromptSlices(on_end, *claim.slices), ()
+                if backend.trust == "lent" and not job.caller.lends(backend):
+                    attempt.screen = Screen(partial(selector.has_other_than, backend))
                 claim.attempt = attempt
                 job.attempts.append(attempt)
                 return attempt.run(context.config.settings, job.scope)
         finally:
             context.descriptors.release()
+            if claim.attempt and claim.attempt.is_suspect:
+                dispatcher = context.dispatcher
+                dispatcher.call_if_connected(dispatcher.queue.report_health, backend.id, "suspect")
 
     def _finish(self, error: ServerError | None) -> None:
         job, context = self._job, self._context
         failure = None if isinstance(error, Aborted) else error
         result = self._runner.result(failure)
-        usage, release = result.usage, Release()
+        usage, release, bill = result.usage, Release(), None
         if _is_charged(job, error):
             stats = job.attempts[-1].stats(result)
-            tokens = usage.input - self._settle_repeated(usage) + usage.output
+            bill = bill_of(job, usage, self._settle_repeated(usage))
+            tokens = None if bill.is_free else bill.tokens
             release = Release(cost_of(usage.input, usage.output), tokens, stats)
             seconds = sum(attempt.seconds for attempt in job.attempts)
             context.dispatcher.note_throughput(self._model.pool, seconds, usage.output)
         if job.caller.account:
             context.quotas.charge(job.id, job.caller.accounts, release.tokens)
         self._release = release
-        context.recorder.record(job, error, result, release.tokens)
+        context.recorder.record(job, error, result, bill)
         # This comes before the last event, so that the client's next request finds its place free.
         self._queueing.release(release)
         last_pieces = job.reply.new_pieces if job.reply and job.keep_alive_seconds else ()

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Literal, NamedTuple
 
 from llm_server.accounts.caller import Caller
 from llm_server.accounts.routing import RoutingPolicy
@@ -34,6 +35,15 @@ class JobState(Enum):
     FINISHED = auto()
 
 
+WaitReason = Literal["slot", "memory"]
+
+
+class Wait(NamedTuple):
+    began: float
+    seconds: float
+    reason: WaitReason
+
+
 @dataclass(slots=True)
 class Place:
     """Where a job stands in the queue. Only the dispatcher writes it."""
@@ -43,6 +53,7 @@ class Place:
     expected_start: float = 0
     estimated_wait: float = 0  # at admission
     waited: float | None = None  # for its first slot
+    waits: list[Wait] = field(default_factory=list)
 
 
 @dataclass(slots=True, eq=False)
@@ -67,6 +78,7 @@ class Job:
     reply: Reply | None = None
     outputs: Outputs | None = None  # of a batch, so far
     attempts: list[Attempt] = field(default_factory=list)
+    is_out_of_quota: bool = False  # Then it runs only on the GPUs that its member lends.
 
     has_crash_row: bool = False  # The journal has a row for the case that this process dies.
     place: Place = field(default_factory=Place)
@@ -75,7 +87,7 @@ class Job:
 
     @property
     def policy(self) -> RoutingPolicy:
-        return RoutingPolicy(self.caller, self.task)
+        return RoutingPolicy(self.caller, self.task, self.is_out_of_quota)
 
     @property
     def reply_tokens(self) -> int:

@@ -79,6 +79,8 @@ class Jobs:
         if self.closed:
             raise shutting_down()
         limits = limits_of(caller, self._context.config.settings)
+        if any(map(caller.is_free_on, self._context.cluster.backends.values())):
+            limits.drop_quotas()
         if result := self._context.dispatcher.check(caller, limits):
             raise refusal(result, limits, _SOON_SECONDS, _SOON_SECONDS, caller)
 

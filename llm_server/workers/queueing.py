@@ -15,6 +15,7 @@ from llm_server.workers.job import Job, JobState
 from llm_server.workers.runners import TaskRunner
 from llm_server.workers.selector import BackendSelector
 
+_OUT_OF_QUOTA = ("daily_tokens", "set_aside", "uses")
 _MAX_PASS_SECONDS = 30
 _MEMORY_SHARE = 0.8  # of `queue_timeout`, so that no request times out while it is held for memory
 
@@ -84,10 +85,14 @@ class Queueing:
         limits = limits_of(job.caller, self._context.config.settings)
         ticket.holder = limits.holder
         limits.reserve, limits.waived_share = selector.plan.max_charge, WAIVED_SHARE
+        if job.is_out_of_quota:
+            limits.drop_quotas()
         claim = Claim(job, ticket, selector.candidates, selector.expects_recovery)
         claim.is_pausable = ticket.pause_cost != "refused"
         self._tickets.append(ticket)
         result = dispatcher.admit(claim, limits)
+        if result.name in _OUT_OF_QUOTA and selector.keep_to_free_gpus():
+            return self._admit(self._tickets.pop(), selector, selector.candidates())
         if not result.arrival:
             wait_for = partial(dispatcher.snapshot.wait_on, candidates, ticket.model)
             # A request of the caller's is on average halfway through the queue and its reply.
@@ -121,5 +126,7 @@ class Queueing:
             spent=max((self._cost_at_pause or 0) - self._cost_charged, 0),
         )
         self._cost_charged, self._cost_at_pause = self._cost_charged + ticket.spent, None
-        self._runner.describe(ticket, plan, selector.model)
+        model = selector.model
+        ticket.own_backends = [backend.id for backend in model.backends if caller.lends(backend)]
+        self._runner.describe(ticket, plan, model)
         return ticket

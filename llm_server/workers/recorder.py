@@ -13,8 +13,10 @@ from llm_server.events import Finished
 from llm_server.generation import Json, json_text
 from llm_server.metrics import Metrics
 from llm_server.text.log_text import parameters_of, start_of, texts_of
+from llm_server.workers.billing import Bill, earns_credit
 from llm_server.workers.job import Job
 from llm_server.workers.rejections import RejectionLimiter
+from llm_server.workers.timeline import timeline_of
 
 log = logging.getLogger(__name__)
 request_log = logging.getLogger("llm_server.requests")
@@ -42,14 +44,13 @@ class Recorder:
         job: Job,
         error: ServerError | None,
         result: Finished | None = None,
-        charge: int | None = None,
+        bill: Bill | None = None,
     ) -> None:
-        """`charge` is the tokens of a request that counts as use. This never raises, since the
+        """Only a request that has a `bill` counts in the usage. This never raises, since the
         request still has a slot to release and a client to answer."""
         try:
-            charged = None if charge is None else result
-            row = _facts(job, error, charged)
-            row["waived_tokens"] = row["prompt_tokens"] + row["response_tokens"] - (charge or 0)
+            charged = result if bill else None
+            row = _facts(job, error, charged) | (self._charges(job, bill) if bill else {})
             self._metrics.count_request(row)
             self._keep(job, row, self._texts(job, error, result if job.reply_tokens else charged))
         except Exception as problem:
@@ -57,6 +58,24 @@ class Recorder:
             self._drop(problem)
         with contextlib.suppress(OSError):
             self._journal.running.remove(job.id)
+
+    def _charges(self, job: Job, bill: Bill) -> Json:
+        """Returns what the totals and the lenders' credit need. Only `waived_tokens` is a
+        column."""
+        shares: list[Json] = [
+            {
+                "backend": attempt.backend.id,
+                "prompt_tokens": prompt,
+                "response_tokens": reply,
+                "waived_tokens": prompt + reply - charge,
+                "lender": earns_credit(job, attempt) and attempt.backend.lender_member,
+            }
+            for attempt, prompt, reply, charge in bill.shares
+        ]
+        charges: Json = {"waived_tokens": sum(share["waived_tokens"] for share in shares)}
+        if len(shares) > 1 or shares[0]["lender"]:
+            charges |= {"shares": shares, "credit_rate": self._config.settings.lender_credit}
+        return charges | {"is_free": True} if bill.is_free else charges
 
     def note_progress(self, job: Job) -> None:
         error, usage = Crashed(), job.usage_so_far()
@@ -100,7 +119,7 @@ class Recorder:
         except OSError as problem:
             self._drop(problem)
             if row["charged"]:
-                self._journal.dropped.append({name: row[name] for name in USAGE_COLUMNS})
+                self._journal.dropped.append({name: row.get(name) for name in USAGE_COLUMNS})
 
     def _drop(self, problem: Exception) -> None:
         self._dropped += 1
@@ -137,7 +156,10 @@ def _facts(job: Job, error: ServerError | None, result: Finished | None) -> Json
         "error": error and error.code,  # an engine's own words may quote the prompt
         **dict.fromkeys(TEXT_COLUMNS),
         "end_user": job.caller.user or None,
+        "waived_tokens": 0,
+        "timeline": json_text(timeline_of(job, result)),
         # The rest goes only into the totals.
+        "daily_tokens": job.caller.key and job.caller.key.daily_tokens,
         "account": job.caller.account,
         "key_account": job.caller.key_account,
         "network": job.caller.network,

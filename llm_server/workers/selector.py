@@ -76,6 +76,20 @@ class BackendSelector:
             and backend.budget_left >= least
         ]
 
+    def has_other_than(self, backend: Backend) -> bool:
+        return any(other.is_working and other is not backend for other in self._suited())
+
+    def keep_to_free_gpus(self) -> bool:
+        """Tells whether a caller who is out of quota has a GPU of their own, and keeps them to
+        it."""
+        job = self._job
+        if job.is_out_of_quota or not any(
+            it.is_working and job.caller.is_free_on(it) for it in self._suited()
+        ):
+            return False
+        job.is_out_of_quota = True
+        return True
+
     def overflow_times(self) -> set[float]:
         """Returns the seconds of waiting after which a paid API becomes a candidate."""
         backends = self._model.backends

@@ -1,7 +1,6 @@
 """A member's own page, signing in with a real OpenID provider, and the admin's list of members."""
 
 import re
-from operator import attrgetter
 
 import pytest
 import requests
@@ -21,10 +20,11 @@ FITS = "document.documentElement.scrollWidth <= innerWidth"
 @pytest.fixture
 def provider(monkeypatch):
     monkeypatch.setenv("AUTHLIB_INSECURE_TRANSPORT", "1")
-    # The mock's last release for Python 3.11 reads these where an older Authlib had them.
-    for name in ("redirect_uri", "scope", "data"):
-        moved = property(attrgetter(f"payload.{name}"))
-        monkeypatch.setattr(FlaskOAuth2Request, name, moved, raising=False)
+    # The mock's last release for Python 3.11 reads a request's fields where older Authlibs had
+    # them.
+    monkeypatch.setattr(
+        FlaskOAuth2Request, "__getattr__", lambda it, name: getattr(it.payload, name), raising=False
+    )
     with run_server_in_thread(port=free_port()) as running:
         yield f"http://localhost:{running.server_port}"
 

@@ -16,6 +16,7 @@ from websockets.sync.client import connect
 from websockets.sync.server import serve
 
 from tests.support import forking
+from tests.support.engine import words
 from tests.support.ports import HOST, free_port
 from tests.support.processes import ROOT, ProcessTree
 from tests.support.services import find_program, require
@@ -67,11 +68,15 @@ class _End:
         found = wait_until(lambda: self.having(field, **fields), 20, lambda: (field, self.frames))
         return found[-1]
 
+    def _takes(self, frame):
+        return False
+
     def listen(self, on_frame):
         with contextlib.suppress(ConnectionClosed):
             for text in self.websocket:
-                self.frames.append(frame := json.loads(text))
-                on_frame(frame)
+                if not self._takes(frame := json.loads(text)):
+                    self.frames.append(frame)
+                    on_frame(frame)
         self.is_closed = True
 
 
@@ -98,6 +103,15 @@ class MockLender(_End):
     def close(self):
         self._done.set()
         self._closing.close()
+
+    def _takes(self, frame):
+        """It passes the server's checks, which alone have no salt, and keeps no record of them."""
+        if is_check := frame.get("generation", {}).get("cache_salt") == "":
+            self.send(
+                {"call": frame["call"], "delta": {"text": words(8), "finish_reason": "length"}}
+            )
+            self.send({"call": frame["call"], "end": None})
+        return is_check
 
     def _answer(self, frame):
         for answer in self.script if "generation" in frame else ():

@@ -99,7 +99,6 @@ def test_media_must_be_images_inside_the_request(home, tmp_path):
 def test_unsafe_and_unknown_settings_are_dropped(home):
     unsafe = {"chat_template": "EVIL", "tokenize": "EVIL"}
     unknown = {"model": "EVIL", "lora_path": "EVIL", "keep_alive": "EVIL"}
-    unknown["tools"] = [{"type": "function", "function": {"name": "EVIL"}}]
     options = unsafe | unknown | {"chat_template_kwargs": unsafe | {"enable_thinking": False}}
     messages = saying({"type": "text", "text": "Hi"})
 

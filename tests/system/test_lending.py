@@ -113,8 +113,10 @@ def assert_whole(calls):
 
 def holder(cluster):
     """The process in which the one tunnel ends."""
-    (loan,) = cluster.redis.client.hvals("llm:loans")
-    return json.loads(json.loads(loan)["entry"])["holder"]
+    (entry,) = filter(
+        None, (json.loads(it)["entry"] for it in cluster.redis.client.hvals("llm:loans"))
+    )
+    return json.loads(entry)["holder"]
 
 
 def test_every_api_of_every_node_is_served_and_the_lender_gets_credit(cluster, lend, engine):
@@ -183,9 +185,10 @@ def test_replies_leave_a_lender_that_stalls_and_it_returns_by_itself(cluster, le
     lender.send(signal.SIGSTOP)
 
     assert_whole(calls)
+    wait_until(lambda: lent(cluster)[0]["state"] == "down", 20, interval=0.1)
     lender.send(signal.SIGCONT)
     lender.says("Lending", times=2)
-    wait_until(lambda: len(engine.cancelled) == 2)
+    wait_until(lambda: sum("Hello" in it.prompt for it in engine.cancelled) == 2)
     assert [it["state"] for it in lent(cluster)] == ["up"]
 
 
@@ -194,7 +197,7 @@ def test_replies_outlive_the_process_that_holds_the_tunnel(cluster, lend, engine
     pids = first.worker_pids()
     with first.only_worker(pids[0]):
         lender = lend()
-        wait_until(lambda: cluster.redis.client.hlen("llm:loans"), 30)
+        wait_until(lambda: "holder" in str(cluster.redis.client.hvals("llm:loans")), 30)
     lender.says("Lending")
     gate = engine.hold(after=3)
     calls = [begin(second, api, ip=address(n), max_tokens=9) for n, api in enumerate(APIS[:3])]

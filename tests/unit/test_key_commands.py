@@ -67,7 +67,7 @@ def test_every_option_is_kept_until_it_is_edited(run, keys):
     assert list(before.values())[1:] == [
         *("Zoë", "active", 0, 0, 5, 0, 6, 7, 8),
         *("a/b,c", "2100-01-31T00:00:00+00:00", False, True),
-        *(None, True, "X-User", False, None, before["id"], ""),
+        *(None, True, "X-User", False, None, before["id"], "", False),
     ]
     assert keys() == [before | {"requests_per_minute": None, "expires_at": None, "admin": False}]
 

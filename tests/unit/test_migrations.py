@@ -61,6 +61,7 @@ def test_a_migration_that_was_cut_short_is_finished(database, sql):
         "DELETE FROM alembic_version",
         "DROP TABLE visitors",
         "ALTER TABLE daily_usage DROP COLUMN waived_tokens",
+        "ALTER TABLE daily_usage DROP COLUMN free_requests",
         f"DROP INDEX ix_prompts_ip{on_table}",
     ):
         sql(statement)

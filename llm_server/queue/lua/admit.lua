@@ -42,8 +42,9 @@ end
 
 -- With nobody waiting, taking a slot passes nobody.
 local function start_at_once(pool)
-  local available = #lanes == 0 and available_to(ticket, pool) or {}
-  local choice = #available > 0 and choose(ticket, pool, available, {}, 0)
+  if #lanes > 0 then return end
+  local available = available_to(ticket, pool)
+  local choice = own_backend_for(ticket, pool) or #available > 0 and choose(ticket, pool, available, {}, 0)
   if not choice or choice.awaited then return end
   local share = read_share(ticket)
   catch_up(share)

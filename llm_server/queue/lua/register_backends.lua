@@ -51,9 +51,10 @@ for _, registration in ipairs(cjson.decode(ARGV[1])) do
   end
   if registration.has_returned then -- perhaps with other flags
     close_circuit(record)
-    record.shared_context, record.learned_memory, record.kept, record.doubts = nil
+    record.shared_context, record.learned_memory, record.kept, record.doubts, record.served = nil
     call('DEL', 'llm:conversations:' .. backend.id)
   end
+  record.is_proven = registration.is_proven or nil
   if registration.tokenizer_stalled then record.tokenizer_stalled_at = now end
   record.registered_at, record.renamed, record.renamed_until = now, nil, nil
   if not record.tried_at then record.tried, record.tried_at = tonumber(call('GET', 'llm:placements')), now end

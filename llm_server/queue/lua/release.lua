@@ -11,6 +11,7 @@ if stats then
   measure(backend, ticket, stats)
   -- A reply that began before the failure does not show that the backend takes new ones.
   if ticket.started_at > (backend.record.failed_at or now) then close_circuit(backend.record) end
+  if not is_lent_by_client(backend, ticket) then backend.record.served = (backend.record.served or 0) + 1 end
   if backend.record.swaps then backend.record.used_at = now end
   store(backend)
 end

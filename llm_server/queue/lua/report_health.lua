@@ -16,6 +16,8 @@ if event == 'failed' or event == 'hung' then
   record.open_until = max(record.open_until, now + min(retry_after, MAX_RETRY_AFTER))
   record.failures = (record.failures or 0) + 1
   record.failed_at, record.hung = now, record.hung or event == 'hung' or nil
+elseif event == 'suspect' then
+  record.suspected_at = now
 elseif event == 'answering' then
   record.hung = nil
 elseif event == 'blameless' and record.trips == 1 and not record.hung then

@@ -30,8 +30,8 @@ local function victim_for(pool, waiter, service)
     local is_of_use = has_loaded(backend, waiter.model) and takes_model(backend, waiter.model, pool)
     for _, running in ipairs(is_of_use and running_on(backend) or {}) do
       if running.pause_cost ~= 'refused' and (not found or is_better_victim(running, found))
-        and (running.is_session or not needs_memory)
-        and (running.priority > waiter.priority
+        and (running.is_session or not needs_memory) and not is_lent_by_client(backend, running)
+        and (is_lent_by_client(backend, waiter) or running.priority > waiter.priority
           or (running.priority == waiter.priority and not needs_memory and is_far_ahead(running, waiter, service))) then
         found = running
       end

@@ -83,6 +83,8 @@ def backends() -> list[Json]:
             "failing": backend.is_failing,
             "trust": backend.trust,
             "lender": backend.lender or None,
+            "is_lent": bool(backend.lender_member),
+            "on_probation": not backend.is_proven,
             "tokens_today": backend.taken_today if backend.trust == "paid" else None,
             "last_error": backend.last_error,
             "notice": backend.notice,

@@ -58,7 +58,7 @@ def _with_limits(member: Json) -> str:
     if member["tier"] and member["tier"] not in services().settings.tiers:
         return "tier gone"
     is_spent = (most is not None and member["uses"] >= most) or (
-        daily is not None and member["tokens_today"] >= daily
+        daily is not None and member["tokens_today"] >= daily and not member["credit"]["balance"]
     )
     return "spent" if is_spent else "active"
 

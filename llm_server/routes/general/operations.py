@@ -13,6 +13,7 @@ from typing_extensions import TypedDict
 from llm_server.cluster.backend import Backend
 from llm_server.database import keys
 from llm_server.database.connection import DatabaseError
+from llm_server.database.credits import credit_of
 from llm_server.database.usage import DAY, day_of, lent_by, usage_report
 from llm_server.generation import Json
 from llm_server.metrics import Gauge
@@ -48,12 +49,17 @@ def usage() -> Response:
     key = known_caller(request.environ, services(), required=True).key
     assert key, "it was required"
     since = day_of(time.time() - _USAGE_DAYS * DAY)
-    report, lent = [], None
+    report, lent, credit = [], None, None
     # A key that may be in other hands sees only its own use, and what is left for it.
     whose: Json = {"key_id": key.id} if key.is_restricted else {"member": key.member}
     with contextlib.suppress(DatabaseError):  # the limits hold meanwhile, so they are still told
         report = services().database.run(usage_report, ("day", "model"), since, **whose)
-        lent = services().database.run(lent_by, key.id, since) if key.lender else None
+        credit = services().database.run(credit_of, key.member)
+        lent = (
+            services().database.run(lent_by, key.member, since)
+            if key.lender or credit.earned
+            else None
+        )
     use = services().quotas.use_of(key.member)
     left = _left_of(key, use)
     if key.own:
@@ -68,6 +74,7 @@ def usage() -> Response:
             "renews_at": (time.time() // DAY + 1) * DAY,
             "usage": report,
             "lent": lent,
+            "credit": credit.describe() if credit and lent else None,
         }
     )
 
@@ -157,6 +164,7 @@ class ModelFigures(Queue):
     online: bool
     state: str
     lent: bool
+    trusted: bool
     paid: bool
     kind: str
     aliases: list[str]
@@ -219,6 +227,7 @@ class OwnUsage(TypedDict):
     renews_at: float
     usage: list[DailyUsage]
     lent: dict[str, int] | None
+    credit: dict[str, int] | None
 
 
 DIALECT = Dialect(

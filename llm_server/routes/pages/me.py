@@ -12,6 +12,7 @@ from llm_server.accounts.caller import Caller, assign
 from llm_server.accounts.limits import limits_of
 from llm_server.accounts.routing import has_consented
 from llm_server.database import keys, members
+from llm_server.database.credits import credit_of
 from llm_server.database.erasure import member_subject
 from llm_server.database.identities import identity_of
 from llm_server.database.keys import Key, KeyChanges, MemberChanges
@@ -102,6 +103,8 @@ def _limits() -> Json:
         "member": caller.key,
         "tier": caller.tier,
         "use": services().quotas.use_of(caller.account),
+        "credit": services().database.run(credit_of, caller.account),
+        "lends": any(key.member == caller.account for key in services().access.lender_keys),
         "at_once": limits_of(caller, settings).held,
         "longest_reply": caller.within_length(settings.max_new_tokens),
         "models": [model.name for model in allowed_models(caller, services().cluster)],

@@ -83,10 +83,12 @@ def _agent_configs(caller: Caller) -> Json:
 
 def what_is_logged() -> Json:
     settings = services().settings
+    lenders = [key for key in services().access.lender_keys if key.state == "active"]
     return {
         "logs_text": settings.log_prompts,
         "kept_days": settings.log_retention_days,
-        "has_lenders": any(key.state == "active" for key in services().access.lender_keys),
+        "has_lenders": any(not key.trusted for key in lenders),
+        "has_trusted": any(key.trusted for key in lenders),
         "lent_tiers": [name for name, tier in settings.tiers.items() if tier.lent],
         "has_overflow": any(entry.overflow_after is not None for entry in settings.cluster),
     }

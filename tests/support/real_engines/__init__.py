@@ -43,6 +43,8 @@ SETUPS = {
     ),
     "vllm-thinking": Setup("vllm", "start-vllm-thinking.sh", {"smollm2": 8192}),
     "llamacpp-long": Setup("llamacpp", "start-llama-long.sh", {"smollm2": 8192}),
+    "llamacpp-quantised": Setup("llamacpp", "start-llama-quantised.sh", {"smollm2": 2048}),
+    "llamacpp-other": Setup("llamacpp", "start-llama-other.sh", {"smollm2": 2048}),
     "vllm-small": Setup("vllm", "start-vllm-small.sh", {"smollm2": 8192}),
     "vllm": Setup("vllm", "start-vllm.sh", {"smollm2": 2048}),
 }

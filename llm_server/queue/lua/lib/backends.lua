@@ -14,6 +14,8 @@
 --   admitted_at, admission_gap when a session that had waited last got memory, and how often one does
 --   tried, tried_at, newcomer  when it last got a ticket, and last got a new conversation
 --   renamed, renamed_until     for a moment after a live edit, the id that it has now
+--   is_proven, served          whether a lent one has shown itself, and the replies that it has made for others
+--   suspected_at               when one of those last looked wrong
 --   busy_since, hit_rate, models, registered_at, tokenizer_stalled_at
 
 local loaded_backends = {}
@@ -43,6 +45,12 @@ local function running_on(backend)
     end
   end
   return backend.tickets
+end
+
+local function is_lent_by_client(backend, ticket)
+  for _, id in ipairs(ticket.own_backends) do
+    if id == backend.id then return true end
+  end
 end
 
 local function close_circuit(record)

@@ -86,8 +86,16 @@ local function pick(lane, pool)
   return nil, held_priority
 end
 
--- If a later lane bars the backend that was picked, the lanes pick again, knowing that.
+-- Lenders go first on their own GPUs. If a later lane bars the backend that was picked, the lanes pick again, knowing that.
 local function next_entry(lanes)
+  for _, lane in ipairs(lanes) do
+    local entry = lane.has_own_backends and turns_of(lane, 1)[1]
+    if entry then
+      entry.ticket = load(entry.id)
+      entry.choice = own_backend_for(entry.ticket, pool_of(lane.backends))
+      if entry.choice then return entry end
+    end
+  end
   local reserved_for, best = {}, nil
   repeat
     best = nil

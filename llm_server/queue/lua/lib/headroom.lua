@@ -20,6 +20,7 @@ end
 
 local function note_active(ticket, seconds)
   local key = 'llm:active:' .. ticket.model
+  if ticket.client == 'check' then return end -- No slot is kept free for the checks of lenders.
   if call('ZADD', key, now + seconds, client_prefix(ticket)) == 1 then
     call('ZREMRANGEBYRANK', key, 0, -MAX_RESERVED * MAX_RESERVED - 2)
   end

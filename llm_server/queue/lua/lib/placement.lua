@@ -4,6 +4,7 @@
 
 local NOISE_SECONDS, NOISE_SHARE = 0.025, 0.2 -- costs this close count as equal
 local EVICTION_READS = 10 -- A chat that is evicted evicts the next when it returns, and so on.
+local PROBATION_GAP = 5 -- placements elsewhere between two on a backend that is on probation
 local FUTURE_TURNS = 3 -- over which a chat's move to a faster backend may pay for itself
 
 -- A ticket that does not fit blocks those behind it, or small ones would pass it for ever.
@@ -17,6 +18,39 @@ local function fits_beside_others(ticket, backend, pool)
   pool.closed = pool.closed or {}
   pool.closed[backend] = pool.closed[backend] or held > context
   return not pool.closed[backend]
+end
+
+-- A lent backend is on probation from the start, before any process has registered it.
+local function is_on_probation(backend)
+  return string.sub(backend.id, 1, 5) == 'lent:' and not backend.record.is_proven
+end
+
+local function has_proven(backends)
+  for _, backend in ipairs(backends) do
+    if not is_on_probation(backend) then return true end
+  end
+end
+
+-- Beside proven backends it runs one reply at a time, and while they have room it gets only a few.
+local function limit_probation(available, pool)
+  for at = #available, 1, -1 do
+    local backend = available[at]
+    if is_on_probation(backend) and has_proven(pool.all) then
+      local passed = (tonumber(call('GET', 'llm:placements')) or 0) - (backend.record.tried or 0)
+      if backend.running > 0 or (passed < PROBATION_GAP and has_proven(available)) then table.remove(available, at) end
+    end
+  end
+  return available
+end
+
+-- A member's own GPU takes their ticket whenever it has a slot, whoever else waits.
+local function own_backend_for(ticket, pool)
+  for _, backend in ipairs(#ticket.own_backends > 0 and pool.available or {}) do
+    if is_lent_by_client(backend, ticket) and takes_model(backend, ticket.model, pool)
+      and fits_beside_others(ticket, backend, pool) then
+      return { backend = backend }
+    end
+  end
 end
 
 -- Returns the backends with room that this ticket may take, and whether headroom keeps it from any.
@@ -39,7 +73,7 @@ local function available_to(ticket, pool)
       available[#available + 1] = backend
     end
   end
-  return available, held_back
+  return limit_probation(available, pool), held_back
 end
 
 local function is_near(cost, best, slack)

@@ -1,7 +1,7 @@
 -- A key's use is what SQL had when last told, plus the requests that have not reached
 -- SQL yet.
 --
---   quota:<key>        hash    uses, day, tokens; seeded_until: when SQL must be asked again
+--   quota:<key>        hash    uses, day, tokens; credit earned and spent; seeded_until: when SQL must be asked again
 --   unwritten:<key>    hash    request id -> "tokens day", and " held" while that is only set aside
 --   owes:<owner>       set     "key request" for each of its unwritten requests
 --   minute:<key>       zset    request id, scored by arrival
@@ -26,11 +26,13 @@ local function discharge(owner, key, request)
   call('SREM', 'llm:owes:' .. owner, key .. ' ' .. request)
 end
 
--- Returns { uses, tokens today, running, held: tokens set aside }, or nil if SQL must be asked.
+-- Returns { uses, tokens today, running, held: tokens set aside, written: the tokens that SQL has, credit },
+-- or nil if SQL must be asked.
 local function use_of(key, today)
-  local stored = call('HMGET', 'llm:quota:' .. key, 'seeded_until', 'uses', 'day', 'tokens')
+  local stored = call('HMGET', 'llm:quota:' .. key, 'seeded_until', 'uses', 'day', 'tokens', 'earned', 'spent')
   if (tonumber(stored[1]) or 0) < now then return end
   local use = { uses = tonumber(stored[2]), tokens = stored[3] == today and tonumber(stored[4]) or 0, running = 0, held = 0 }
+  use.written, use.credit = use.tokens, max(stored[5] - stored[6], 0)
   for _, entry in ipairs(call('HVALS', 'llm:unwritten:' .. key)) do
     local tokens, day, held = string.match(entry, '(%d+) (%d+)(.*)')
     tokens = tonumber(day) == math.floor(now / DAY) and tokens or 0 -- a request counts on the day it came
@@ -49,8 +51,10 @@ local function over_quota(key, limits, today)
   local use = use_of(key, today)
   if not use then return { 'unseeded' } end
   if limits.uses >= 0 and use.uses + use.running >= limits.uses then return { 'uses' } end
-  if limits.daily_tokens >= 0 and use.tokens + use.held >= limits.daily_tokens then
-    return { use.tokens >= limits.daily_tokens and 'daily_tokens' or 'set_aside' }
+  -- SQL has already taken from the credit whatever it has written beyond the daily tokens.
+  local allowed = max(limits.daily_tokens, use.written) + use.credit
+  if limits.daily_tokens >= 0 and use.tokens + use.held >= allowed then
+    return { use.tokens >= allowed and 'daily_tokens' or 'set_aside' }
   end
   if limits.per_minute >= 0 then
     -- One more fits once the request that many from the end is a minute old.

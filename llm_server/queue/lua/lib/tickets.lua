@@ -25,7 +25,8 @@ local function enqueue(ticket)
   rank_among_users(ticket)
   register(ticket)
   call('ZADD', 'llm:line:' .. ticket.lane, 0, entry_of(ticket))
-  call('HSETNX', 'llm:lanes', ticket.lane, cjson.encode({ model = ticket.model, backends = ticket.backends }))
+  local lane = { model = ticket.model, backends = ticket.backends, has_own_backends = #ticket.own_backends > 0 or nil }
+  call('HSETNX', 'llm:lanes', ticket.lane, cjson.encode(lane))
   take_turn(ticket, share)
 end
 
@@ -61,6 +62,7 @@ local function forget(ticket, spent, stats)
     backend.tickets, backend.turns = nil, nil
     if ticket.conversation and backend.record.is_own then vacate(ticket, backend, stats) end
     running = count_running(ticket, -1)
+    if is_lent_by_client(backend, ticket) then spent = 0 end
     share.used, share.pending = share.used + spent, max(share.pending - ticket.cost, 0)
     -- Service that kept nobody waiting is not held against a client.
     if share.pending + waiting_clients == 0 and not is_awaited(ticket.model) then call('DEL', share.key) else write_share(share) end

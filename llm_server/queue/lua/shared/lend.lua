@@ -1,5 +1,5 @@
 -- Enter, renew or withdraw a loan.
--- ARGV     backend, tunnel, its LoanEntry (see lending/backend.py) or "" to forget it, seconds for which
+-- ARGV     backend, tunnel, its LoanEntry (see lending/backend.py) or "" to withdraw it, seconds for which
 --          it counts as connected, "1" if the tunnel is new and takes over from any other,
 --          the most loans for one key
 -- Returns  1, or 0 if another tunnel has taken over or the key has no room for the loan
@@ -21,11 +21,8 @@ end
 
 local known = read_json('llm:loans', backend)
 if known and known.tunnel ~= tunnel and ARGV[5] ~= '1' and now < known.lasts_until then return 0 end
-if not known and (tonumber(ARGV[4]) == 0 or not make_room()) then return 0 end
+if (not known or known.entry == '') and tonumber(ARGV[4]) == 0 then return 0 end
+if not known and not make_room() then return 0 end
 
-if entry == '' then
-  call('HDEL', 'llm:loans', backend)
-else
-  call('HSET', 'llm:loans', backend, cjson.encode({ tunnel = tunnel, entry = entry, lasts_until = now + ARGV[4] }))
-end
+call('HSET', 'llm:loans', backend, cjson.encode({ tunnel = tunnel, entry = entry, lasts_until = now + ARGV[4] }))
 return 1

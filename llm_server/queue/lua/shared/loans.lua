@@ -1,5 +1,5 @@
 -- List the loans, and forget those that have long been disconnected.
--- Returns  { entry, 1 if it is connected } for each
+-- Returns  a StoredLoan (see shared_store.py) for each
 local KNOWN_SECONDS = 600
 
 local found = {}
@@ -8,7 +8,8 @@ for _, backend in ipairs(call('HKEYS', 'llm:loans')) do
   if now - loan.lasts_until > KNOWN_SECONDS then
     call('HDEL', 'llm:loans', backend)
   else
-    found[#found + 1] = { loan.entry, now < loan.lasts_until and 1 or 0 }
+    local reputation = call('GET', 'llm:shared:reputation:' .. backend) or ''
+    found[#found + 1] = { backend, loan.entry, now < loan.lasts_until and 1 or 0, reputation }
   end
 end
 return found

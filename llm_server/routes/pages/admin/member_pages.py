@@ -43,7 +43,7 @@ LABELS = MappingProxyType(
 )
 
 _OPTIONAL = (*LABELS, "priority", "tier", "lent")
-_TICKED = ("moderated", "admin", "no_log", "lender")
+_TICKED = ("moderated", "admin", "no_log", "lender", "trusted")
 _OF_MEMBER = ("tier", "lent", "moderated", "no_log")  # A further key's form lacks these.
 _MAX_LISTED = 200
 

@@ -9,7 +9,7 @@ const SETTLING_MS = 2000;
 const count = (value) => value.toLocaleString("en");
 const when = (seconds) => new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 
-function facts({ key, used, remaining }) {
+function facts({ key, used, remaining, credit }) {
   const share = (spent, left, limit) =>
     limit === null ? `${count(spent)} used, no limit` : `${count(left)} left of ${count(limit)}`;
   return {
@@ -17,6 +17,7 @@ function facts({ key, used, remaining }) {
     Priority: key.priority,
     Requests: share(used.uses, remaining.uses, key.max_uses),
     "Tokens today": share(used.tokens_today, remaining.tokens_today, key.daily_tokens),
+    ...(credit && { "Credit from lending": `${count(credit.balance)} tokens left, of ${count(credit.earned)} earned` }),
     "Requests a minute": key.requests_per_minute ?? "no limit",
     "Requests at once": key.simultaneous ?? "the server's limit",
     Models: key.models.join(", ") || "all",
@@ -26,10 +27,11 @@ function facts({ key, used, remaining }) {
   };
 }
 
-function hindrance({ key, used, remaining, renews_at }) {
+function hindrance({ key, used, remaining, renews_at, credit }) {
   if (used.uses >= (key.max_uses ?? Infinity)) {
     return "This key is spent: it has made all its requests, and they do not renew. Ask the admin for more.";
   }
+  if (credit?.balance) return null;
   if (used.tokens_today >= (key.daily_tokens ?? Infinity)) {
     return `This key is spent for today. Its tokens renew on ${when(renews_at)}.`;
   }
