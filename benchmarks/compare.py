@@ -1,4 +1,4 @@
-"""Run llm-server, LiteLLM, vllm-router and nginx before one engine, and print their costs.
+"""Run llm-server, LiteLLM, SMG, vllm-router and nginx before one engine, and print their costs.
 
 Each has one worker on one core; the engine and the load share another. Only ratios from one run on
 otherwise idle cores mean anything. A missed target is reported; a wrong reply fails the run.
@@ -22,7 +22,7 @@ from benchmarks.measures import comparison
 from benchmarks.measures.comparison import MEASURES, Samples, Trial
 from benchmarks.measures.costs import warm_up
 
-GATEWAYS = (OURS, "litellm", "vllm-router", "nginx")
+GATEWAYS = (OURS, "litellm", "smg", "vllm-router", "nginx")
 
 
 def parse_options() -> argparse.Namespace:
@@ -54,6 +54,7 @@ def launchers(
         BASELINE: lambda: gateways.launch_ours(bench, cluster, checkout=baseline),
         "litellm": lambda: gateways.launch_litellm(bench, engine, venv),
         "vllm-router": lambda: gateways.launch_router(bench, [engine.url], venv, "vllm-router"),
+        "smg": lambda: gateways.launch_router(bench, [engine.url], venv, "smg"),
         "nginx": lambda: gateways.launch_nginx(bench, [engine.url]),
     }
 
@@ -65,6 +66,8 @@ async def take_measures(
     for name, measure in ((name, MEASURES[name]) for name in options.measures):
         for _ in range(options.turns if measure.is_timed else 1):
             for gateway, trial in trials.items():
+                if measure.only_ours and gateway not in (OURS, BASELINE):
+                    continue
                 async with contextlib.AsyncExitStack() as stack:
                     if options.py_spy and gateway == OURS and measure.is_timed:
                         output = options.profiles / f"{name}.folded"

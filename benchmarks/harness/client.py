@@ -27,6 +27,7 @@ class Reply:
     request_id: str | None = None
     pieces: list[str] = field(default_factory=list)
     times: list[float] = field(default_factory=list)  # of each piece
+    arguments: str = ""  # of the calls in the reply to a job that `calls`
     promised_starts: list[tuple[float, float]] = field(default_factory=list)  # when told, the wait
     answered: bool = False  # the response ended in good order, whatever it said
     finished: bool = False  # it carried its dialect's sign of success
@@ -42,7 +43,9 @@ class Reply:
 
     @property
     def is_right(self) -> bool:
-        return self.looks_complete and self.text == self.job.expected_text
+        job = self.job
+        has_its_call = not job.calls or self.arguments == job.script.arguments
+        return self.looks_complete and self.text == job.expected_text and has_its_call
 
     def add(self, text: str | None) -> None:
         if text:
@@ -147,6 +150,8 @@ def _take(reply: Reply, message: dict[str, Any]) -> None:
     """Reads a whole body or one event, of any HTTP dialect."""
     if message.get("error"):
         reply.error = str(message["error"])[:300]
+    if reply.job.calls:
+        return _take_agents(reply, message)
     match message:
         case {"token": text} | {"delta": str(text) | {"text": text}}:
             reply.add(text)
@@ -159,3 +164,22 @@ def _take(reply: Reply, message: dict[str, Any]) -> None:
         for call in said.get("tool_calls") or ():
             reply.add(call["function"].get("arguments"))
         reply.finished |= choice.get("finish_reason") in ("length", "stop", "tool_calls")
+    return None
+
+
+def _take_agents(reply: Reply, message: dict[str, Any]) -> None:
+    """Leaves out the reasoning, which another engine may begin afresh."""
+    match message:
+        case {"type": "response.output_text.delta", "delta": text} | {"delta": {"text": text}}:
+            reply.add(text)
+        case {"type": "response.function_call_arguments.delta", "delta": text} | {
+            "delta": {"partial_json": text}
+        }:
+            reply.arguments += text
+        case {"choices": [choice]}:
+            said = choice.get("delta") or choice.get("message") or {}
+            reply.add(said.get("content"))
+            reply.arguments += "".join(
+                it["function"].get("arguments", "") for it in said.get("tool_calls", ())
+            )
+            reply.finished |= choice["finish_reason"] == "tool_calls"

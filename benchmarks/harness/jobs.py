@@ -7,7 +7,8 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchmarks.standin.script import MODEL, Script
+from benchmarks.harness import sessions
+from benchmarks.standin.script import AGENT_TOKENS, MODEL, Script
 
 _PROSE = 'She set the lamp down — "It\'s later than you think," she said — and shut the door.\n'
 
@@ -30,6 +31,12 @@ class Api(enum.Enum):
         self.openai = path.endswith("/completions")
 
 
+_TURNS = {
+    Api.MESSAGES_STREAM: sessions.anthropic_turn,
+    Api.RESPONSES_STREAM: sessions.responses_turn,
+}
+
+
 @dataclass(frozen=True)
 class Job:
     api: Api = Api.CHAT
@@ -39,6 +46,8 @@ class Job:
     prompt_chars: int = 80
     messages: int = 1
     stop_strings: int = 0
+    rounds: range = range(0)  # of tool calls before this turn; with any, it is an agent's
+    calls: bool = False  # whether the reply reasons first, and ends in a tool call
     genkey: bool = False
     model: str = MODEL
     user: int | None = None  # by default each job is a new user, so no per-address limit refuses it
@@ -46,11 +55,11 @@ class Job:
 
     @property
     def script(self) -> Script:
-        return Script(self.id, self.pace_ms, self.hold)
+        return Script(self.id, self.pace_ms, self.hold, self.calls)
 
     @property
     def expected_text(self) -> str:
-        return self.script.text(self.tokens)
+        return self.script.text(AGENT_TOKENS if self.calls else self.tokens)
 
     @property
     def address(self) -> str:
@@ -60,6 +69,14 @@ class Job:
 
     def body(self) -> dict[str, Any]:
         streamed = {"model": self.model, "stream": True}
+        if self.rounds:
+            length = "max_output_tokens" if self.api is Api.RESPONSES_STREAM else "max_tokens"
+            turn = _TURNS.get(self.api, sessions.chat_turn)(self.rounds, self.script.tag())
+            return (
+                streamed
+                | turn
+                | {length: 1000 if self.calls else self.tokens, "stream": self.api.streamed}
+            )
         match self.api:
             case Api.MESSAGES_STREAM:
                 return streamed | {"messages": self._chat(), "max_tokens": self.tokens}

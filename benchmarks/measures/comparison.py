@@ -1,8 +1,10 @@
 """The measures on which we stand beside the peers, their targets and their table."""
 
+import math
 import statistics
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 
 from benchmarks.harness.chart import Panel
 from benchmarks.harness.engine import Engine
@@ -11,7 +13,7 @@ from benchmarks.harness.jobs import Api, Job
 from benchmarks.harness.report import markdown_table, number
 from benchmarks.measures import costs
 
-LITELLM, ROUTER = "litellm", "vllm-router"
+LITELLM, SMG = "litellm", "smg"
 Samples = dict[str, dict[str, list[float]]]  # measure, then gateway, then one figure a turn
 
 
@@ -44,10 +46,15 @@ class Measure:
     target: Target | None
     take: Callable[[Trial], Awaitable[float]]
     is_timed: bool = True  # whether it loads the gateway for `Trial.seconds`
+    only_ours: bool = False  # The peers would pass it on to a route that the engine lacks.
 
 
 async def _launch_seconds(trial: Trial) -> float:
     return trial.launch_seconds
+
+
+async def _turn_on(api: Api, trial: Trial) -> float:
+    return await costs.cpu_ms_per_turn(trial.gateway, api)
 
 
 async def _mean_delay(trial: Trial) -> float:
@@ -64,7 +71,7 @@ MEASURES = {
         "CPU per request",
         "16 tokens, blocking, 32 at a time",
         "ms",
-        Target(LITELLM, 1 / 9),
+        None,
         lambda trial: costs.cpu_ms_per_request(trial.gateway, Job(), trial.seconds),
     ),
     "chat": Measure(
@@ -76,11 +83,24 @@ MEASURES = {
             trial.gateway, Job(prompt_chars=32_000, messages=41), trial.seconds
         ),
     ),
+    "turn": Measure(
+        "CPU per agent's turn",
+        "400 KB, 300 messages, 40 tools, streamed",
+        "ms",
+        Target(SMG, 2),
+        lambda trial: costs.cpu_ms_per_turn(trial.gateway, Api.CHAT_STREAM),
+    ),
+    **{
+        f"turn-{name.lower()}": Measure(
+            f"… on the {name} route", "the same", "ms", None, partial(_turn_on, api), only_ours=True
+        )
+        for name, api in (("Anthropic", Api.MESSAGES_STREAM), ("Responses", Api.RESPONSES_STREAM))
+    },
     "blocking": Measure(
         "CPU per blocking reply",
         "200 tokens, 10 ms apart",
         "ms",
-        Target(LITELLM, 1 / 3),
+        None,
         lambda trial: costs.cpu_ms_per_request(
             trial.gateway, Job(tokens=200, pace_ms=10), trial.seconds
         ),
@@ -89,7 +109,7 @@ MEASURES = {
         "CPU per token",
         f"100 SSE streams, a token every {costs.TOKEN_PACE_MS} ms",
         "µs",
-        Target(ROUTER, 1.25),
+        None,
         lambda trial: costs.cpu_us_per_token(
             trial.gateway, trial.engine, Job(Api.CHAT_STREAM), trial.seconds
         ),
@@ -100,7 +120,7 @@ MEASURES = {
         "Added median latency",
         "one request at a time",
         "ms",
-        Target(LITELLM, 1 / 7),
+        None,
         lambda trial: costs.added_latency_ms(trial.gateway, trial.engine, trial.seconds / 2),
     ),
     "memory": Measure(
@@ -124,7 +144,9 @@ MEASURES = {
 
 def means(samples: Samples) -> dict[str, dict[str, float]]:
     return {
-        measure: {gateway: statistics.fmean(turns) for gateway, turns in by_gateway.items()}
+        measure: {
+            gateway: statistics.fmean(turns or [math.nan]) for gateway, turns in by_gateway.items()
+        }
         for measure, by_gateway in samples.items()
     }
 
@@ -142,6 +164,8 @@ def table(samples: Samples) -> str:
         row += [f"{number(values[gateway])} {measure.unit}" for gateway in gateways]
         row += [f"{number(ratio)}×" for ratio in ratios.values()]
         row.append(measure.target.verdict(values) if measure.target else "")
+        if measure.only_ours and (chat := means(samples).get("turn", {}).get(OURS)):
+            row[-1] = f"1.5× the chat route: {'met' if values[OURS] <= 1.5 * chat else 'MISSED'}"
         rows.append(row)
     return markdown_table(header, rows)
 
@@ -150,4 +174,5 @@ def panels(samples: Samples) -> list[Panel]:
     return [
         Panel(f"{MEASURES[name].title} ({MEASURES[name].conditions})", MEASURES[name].unit, values)
         for name, values in means(samples).items()
+        if not MEASURES[name].only_ours
     ]

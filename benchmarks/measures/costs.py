@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import itertools
 import statistics
 import time
 
@@ -13,6 +14,9 @@ from benchmarks.harness.load import another, closed_loop, held_streams
 from benchmarks.standin.script import TOKEN_CHARS, TOKENS_BEFORE_HOLD
 
 TOKEN_PACE_MS = 20
+
+_TURNS = 100
+_session_starts = itertools.count()
 
 
 async def warm_up(gateway: Gateway) -> None:
@@ -33,6 +37,20 @@ async def cpu_ms_per_request(
     before = await settled_cpu_seconds(gateway)
     replies = await closed_loop(gateway.client, like, at_once, seconds)
     return (await settled_cpu_seconds(gateway) - before) / len(replies) * 1e3
+
+
+async def cpu_ms_per_turn(gateway: Gateway, api: Api, rounds: int = 150) -> float:
+    """One agent's streamed turns. They have `rounds` tool calls on average. The first, which is all new, is left out."""
+    start = next(_session_starts)
+
+    async def turn(more: int) -> None:
+        await gateway.client.ask(Job(api, rounds=range(start, start + rounds + more), user=start))
+
+    await turn(-_TURNS // 2)
+    before = await settled_cpu_seconds(gateway)
+    for number in range(1, _TURNS + 1):
+        await turn(number - _TURNS // 2)
+    return (await settled_cpu_seconds(gateway) - before) / _TURNS * 1e3
 
 
 async def cpu_us_per_token(gateway: Gateway, engine: Engine, like: Job, seconds: float) -> float:

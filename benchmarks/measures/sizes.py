@@ -2,10 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 
 from benchmarks.harness.bench import Bench
+from benchmarks.harness.client import Reply
+from benchmarks.harness.engine import start_engine
+from benchmarks.harness.gateways import backend, launch_ours
 from benchmarks.harness.jobs import Api, Job
-from benchmarks.measures.costs import cpu_ms_per_request, cpu_us_per_token
+from benchmarks.harness.load import Crowd, open_streams
+from benchmarks.measures.costs import cpu_ms_per_request, cpu_ms_per_turn, cpu_us_per_token
 from benchmarks.measures.findings import Finding, ratio
 from benchmarks.measures.setup import start_ours
 
@@ -39,6 +44,27 @@ async def reply(bench: Bench, seconds: float) -> list[Finding]:
         findings.append(Finding(what, per_request * 1000 / tokens, "µs"))
     short, long = findings
     return [short, long, ratio("… against 400 tokens", long.value, short.value, FLAT)]
+
+
+async def turn(bench: Bench, seconds: float) -> list[Finding]:
+    """An agent's turn beside one of ten times the size, and how long that holds up another stream."""
+    engine = await start_engine(bench)
+    gateway = launch_ours(bench, [backend(engine.url) | {"context_size": 2_000_000}])
+    await gateway.first_answer()
+    usual = await cpu_ms_per_turn(gateway, Api.CHAT_STREAM)
+    large = await cpu_ms_per_turn(gateway, Api.CHAT_STREAM, rounds=1700)
+    neighbour = Reply(Job(Api.CHAT_STREAM, 100_000, pace_ms=20))
+    async with Crowd() as crowd:
+        await open_streams(crowd, gateway.client, [neighbour])
+        for more in range(10):  # The first of these is all new.
+            await gateway.client.ask(Job(Api.CHAT_STREAM, rounds=range(1700 + more), user=999))
+    gap = max(later - earlier for earlier, later in pairwise(neighbour.times))
+    return [
+        Finding("CPU per turn of 400 KB", usual, "ms"),
+        Finding("CPU per turn of 4 MB", large, "ms"),
+        ratio("… against the usual", large, usual, at_most=10),
+        Finding("The longest gap in a stream beside those, a token every 20 ms", gap * 1000, "ms"),
+    ]
 
 
 async def linear(bench: Bench, seconds: float) -> list[Finding]:

@@ -53,6 +53,7 @@ async def audit(cluster: Cluster, traffic: Traffic, windows: Sequence[Window]) -
     return [
         _texts(answered, rows),
         _rows(answered, rows),
+        _prompts(cluster),
         _capacity(cluster, windows),
         _unharmed(traffic.replies, windows),
         nothing_left,
@@ -78,6 +79,19 @@ def _read_rows(cluster: Cluster) -> Rows:
             ):
                 rows[request_id].append(bool(is_error))
     return dict(rows)
+
+
+def _prompts(cluster: Cluster) -> Check:
+    listed = "manifests, json_each(pieces, '$.prompt') AS piece"
+    lacking = "(scope, piece.value) NOT IN (SELECT scope, id FROM pieces)"
+    count, broken = 0, []
+    for node in cluster.nodes:
+        with contextlib.closing(sqlite3.connect(database_of(node), timeout=30)) as database:
+            count += database.execute("SELECT COUNT(*) FROM manifests").fetchone()[0]
+            broken += database.execute(f"SELECT DISTINCT request_id FROM {listed} WHERE {lacking}")
+    return Check(
+        "Every long prompt has all its pieces", f"{count:,} prompts", [row[0] for row in broken]
+    )
 
 
 def _texts(answered: Sequence[Reply], rows: Rows) -> Check:

@@ -1,4 +1,4 @@
-"""Users who mix every API on either node, and sometimes hang up."""
+"""Users and agents who mix every API on either node, and sometimes hang up."""
 
 import asyncio
 import random
@@ -51,6 +51,10 @@ class Traffic:
 
 
 def _random_job(dice: random.Random, user: int) -> Job:
+    if user % 4 == 0:  # An agent, whose replies reason and call a tool.
+        api = dice.choice((Api.CHAT, Api.CHAT_STREAM, Api.MESSAGES_STREAM, Api.RESPONSES_STREAM))
+        rounds = range(dice.randrange(2, 30))
+        return Job(api, pace_ms=dice.choice((5, 20)), rounds=rounds, calls=True, user=user // 2)
     return Job(
         dice.choice(list(Api)),
         tokens=dice.choice((1, 16, 60, 150)),

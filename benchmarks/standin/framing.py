@@ -52,9 +52,12 @@ class Framing:
         choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": None}
         return head + self._event(choice, 0)
 
-    def token(self, text: str, count: int, last: bool) -> bytes:
-        said = {"delta": {"content": text}} if self._chat else {"text": text}
-        choice = {"index": 0, **said, "logprobs": None, "finish_reason": "length" if last else None}
+    def token(self, piece: str | dict[str, Any], count: int, last: bool) -> bytes:
+        delta, reason = (
+            ({"content": piece}, "length") if isinstance(piece, str) else (piece, "tool_calls")
+        )
+        said = {"delta": delta} if self._chat else {"text": piece}
+        choice = {"index": 0, **said, "logprobs": None, "finish_reason": reason if last else None}
         if last or not self._chat:
             choice["stop_reason"] = None
         if not self._chat:

@@ -5,13 +5,19 @@ from typing import Any
 
 from benchmarks.standin.framing import Framing
 from benchmarks.standin.records import Recorder
-from benchmarks.standin.script import TOKEN_CHARS, TOKENS_BEFORE_HOLD, find_script
+from benchmarks.standin.script import (
+    AGENT_TOKENS,
+    TOKEN_CHARS,
+    TOKENS_BEFORE_HOLD,
+    WORDS,
+    find_script,
+)
 
 
 def prompt_of(body: dict[str, Any]) -> str:
     if "messages" not in body:
         return str(body["prompt"])
-    contents = (message["content"] for message in body["messages"])
+    contents = (message["content"] or "" for message in body["messages"])
     return "".join(
         content if isinstance(content, str) else "".join(part["text"] for part in content)
         for content in contents
@@ -20,6 +26,14 @@ def prompt_of(body: dict[str, Any]) -> str:
 
 def count_tokens(prompt: str) -> int:
     return len(prompt) // TOKEN_CHARS + 1
+
+
+def _call(arguments: str) -> list[dict[str, Any]]:
+    opening = {"id": "call_new", "type": "function", "function": {"name": "tool_0"}}
+    rest = (
+        {"function": {"arguments": arguments[at : at + 4]}} for at in range(0, len(arguments), 4)
+    )
+    return [{"tool_calls": [{"index": 0, **piece}]} for piece in (opening, *rest)]
 
 
 class Generation:
@@ -37,7 +51,15 @@ class Generation:
         if chat and not body.get("continue_final_message"):
             said = ""  # a new turn starts afresh, so a gateway that forgets the flag is caught
         self._tokens = int(body.get("max_completion_tokens") or body.get("max_tokens") or 16)
-        self._text = script.text(self._tokens, len(said))
+        self._tokens = AGENT_TOKENS - len(said) // TOKEN_CHARS if script.calls else self._tokens
+        self._text = text = script.text(self._tokens, len(said))
+        self._pieces: list[str | dict[str, Any]] = [
+            text[at : at + TOKEN_CHARS] for at in range(0, len(text), TOKEN_CHARS)
+        ]
+        if script.calls:
+            thoughts = [] if said else [{"reasoning": word} for word in WORDS[:8]]
+            self._pieces = [*thoughts, *self._pieces, *_call(script.arguments)]
+            self._tokens = len(self._pieces)
         self._pace = script.pace_ms / 1000
         self._hold_after = TOKENS_BEFORE_HOLD if script.hold else None
         self._streamed = bool(body.get("stream"))
@@ -79,7 +101,7 @@ class Generation:
 
     def _send_tokens(self) -> None:
         while not self._over and not self._transport.is_closing():
-            token = self._text[self._sent * TOKEN_CHARS : (self._sent + 1) * TOKEN_CHARS]
+            token = self._pieces[self._sent]
             self._sent += 1
             last = self._sent >= self._tokens
             if last:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 MODEL = "org/model"
 TOKEN_CHARS = 5  # a fixed width turns a length of text into a count of tokens
 TOKENS_BEFORE_HOLD = 4
+AGENT_TOKENS = 20  # of the text in a reply that calls a tool
 # "\nThen" begins the benchmarks' stop strings, so a stop filter has to hold text back at times.
 WORDS = (
     " amid", " barn", " café", " dusk", " echo", " fern", " glow", " hush", " iris", " jade",
@@ -20,7 +21,7 @@ WORDS = (
 
 _CYCLE_TOKENS = 8191
 _CYCLE = "".join(random.Random(0).choices(WORDS, k=_CYCLE_TOKENS))
-_TAG = re.compile(r"\[\[job (\d+) pace (\d+) hold ([01])\]\]")
+_TAG = re.compile(r"\[\[job (\d+) pace (\d+) hold ([01])( calls)?\]\]")
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,14 @@ class Script:
     job: int
     pace_ms: int = 0
     hold: bool = False  # pause after the first tokens, until POST /release
+    calls: bool = False
 
     def tag(self) -> str:
-        return f"[[job {self.job} pace {self.pace_ms} hold {self.hold:d}]]"
+        return f"[[job {self.job} pace {self.pace_ms} hold {self.hold:d}{' calls' * self.calls}]]"
+
+    @property
+    def arguments(self) -> str:
+        return f'{{"path":"job-{self.job}"}}'
 
     def text(self, tokens: int, already_said: int = 0) -> str:
         """The next `tokens` tokens after `already_said` characters."""
@@ -47,4 +53,6 @@ def find_script(prompt: str) -> tuple[Script, str]:
     match = _TAG.match(prompt, max(prompt.rfind("[[job "), 0))
     if match is None:
         return Script(0), ""
-    return Script(int(match[1]), int(match[2]), match[3] == "1"), prompt[match.end() :]
+    return Script(int(match[1]), int(match[2]), match[3] == "1", bool(match[4])), prompt[
+        match.end() :
+    ]

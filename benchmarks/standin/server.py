@@ -11,7 +11,7 @@ from benchmarks.standin.generation import Generation, count_tokens, prompt_of
 from benchmarks.standin.records import Recorder
 from benchmarks.standin.script import MODEL
 
-CONTEXT_TOKENS = 1_048_576
+CONTEXT_TOKENS = 262_144
 _CONTENT_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 _MODEL_CARD = {"id": MODEL, "object": "model", "owned_by": "vllm", "max_model_len": CONTEXT_TOKENS}
 _FIXED_REPLIES = {

@@ -68,7 +68,7 @@ class Provider(ABC):
     def refresh(self, tokens: Json) -> Json:
         with _translated():
             metadata = self._client.load_server_metadata()
-            with self._client._get_oauth_client(**metadata) as session:
+            with self._client._get_oauth_client() as session:
                 session.update_token = None  # Our caller stores the new one.
                 url = self._client.access_token_url or metadata["token_endpoint"]
                 token = session.refresh_token(url, refresh_token=tokens["refresh_token"])

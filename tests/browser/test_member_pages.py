@@ -1,16 +1,18 @@
 """A member's own page, signing in with a real OpenID provider, and the admin's list of members."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 import requests
-from authlib.integrations.flask_oauth2.requests import FlaskOAuth2Request
-from oidc_provider_mock import run_server_in_thread
 from playwright.sync_api import expect
 
 from tests.browser.steps import follow, press
 from tests.support.clients import generate, wait_until
-from tests.support.ports import free_port
+from tests.support.ports import free_port, is_listening
+from tests.support.processes import ProcessTree
+from tests.support.real_engines import CACHE
 from tests.support.sharing import serving
 
 PHONE = {"width": 360, "height": 740}
@@ -18,15 +20,17 @@ FITS = "document.documentElement.scrollWidth <= innerWidth"
 
 
 @pytest.fixture
-def provider(monkeypatch):
-    monkeypatch.setenv("AUTHLIB_INSECURE_TRANSPORT", "1")
-    # The mock's last release for Python 3.11 reads a request's fields where older Authlibs had
-    # them.
-    monkeypatch.setattr(
-        FlaskOAuth2Request, "__getattr__", lambda it, name: getattr(it.payload, name), raising=False
-    )
-    with run_server_in_thread(port=free_port()) as running:
-        yield f"http://localhost:{running.server_port}"
+def provider(cleanup, tmp_path):
+    """The mock needs an older Authlib than ours, so it gets an environment of its own."""
+    venv, port = CACHE / "oidc-provider-mock-0.3.4", free_port()
+    if not (program := venv / "bin/oidc-provider-mock").exists():
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+        install = [venv / "bin/pip", "install", "-q", "oidc-provider-mock==0.3.4", "authlib==1.6.*"]
+        subprocess.run(install, check=True)
+    mock = ProcessTree([program, "--port", port], tmp_path / "provider.log")
+    cleanup.callback(mock.kill)
+    mock.wait_ready(lambda: is_listening(port), 30)
+    return f"http://localhost:{port}"
 
 
 def test_a_newcomer_has_a_working_config_in_three_clicks_until_they_lose_their_group(
