@@ -17,13 +17,14 @@ from benchmarks.measures.findings import Finding, table
 from benchmarks.measures.handover import handover
 from benchmarks.measures.long_queue import queue_cost, waiting
 from benchmarks.measures.real_engine import llama
-from benchmarks.measures.sizes import linear, prompt, reply
+from benchmarks.measures.sizes import linear, prompt, reply, turn
 from benchmarks.measures.wait_estimate import estimate
 
 MEASURES = {
     "apis": apis,
     "prompt": prompt,
     "reply": reply,
+    "turn": turn,
     "linear": linear,
     "handover": handover,
     "waiting": waiting,

@@ -16,5 +16,5 @@ WORKDIR /data
 VOLUME /data
 ENV LLM_SERVER_HOST=0.0.0.0 LLM_SERVER_DATA_DIR=/data
 EXPOSE 5000
-HEALTHCHECK CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:5000/health')"]
+HEALTHCHECK CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:5000/health/live')"]
 CMD ["llm-server", "serve"]

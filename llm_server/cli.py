@@ -9,6 +9,7 @@ from llm_server.errors import ServerError, SetupError
 
 # Each is imported only when it is called: `lend` must run where the server's modules cannot.
 COMMANDS = {
+    "backup": "backup:backup",
     "block": "blocks:block",
     "config": "serving:config_group",
     "erase": "tokens:erase",

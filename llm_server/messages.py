@@ -81,7 +81,7 @@ class Message(TypedDict):
 
 def normalised(message: Message, media_hosts: Iterable[str] = ()) -> Message:
     """Returns a validated message without its empty fields. Refuses links to other hosts."""
-    kept = cast(Message, {k: value for k, value in message.items() if value not in (None, [])})
+    kept = cast(Message, {k: value for k, value in message.items() if value or value == ""})
     if kept["role"] == "developer":  # OpenAI's newer name, which open models' templates lack
         kept["role"] = "system"
     if thought := kept.pop("reasoning", None):
@@ -161,7 +161,15 @@ def content_text(message: Message) -> str:
 def message_text(message: Message) -> str:
     """Returns the text of the content, followed by any tool calls."""
     calls = message.get("tool_calls")
-    return f"{content_text(message)}{calls}" if calls else content_text(message)
+    text = content if type(content := message.get("content")) is str else content_text(message)
+    return "\n".join(filter(None, [text, *map(_call_text, calls)])) if calls else text
+
+
+def _call_text(call: dict[str, Any]) -> str:
+    function = call.get("function")
+    if type(function) is not dict:
+        return orjson.dumps(call).decode()
+    return f"{function.get('name')}({function.get('arguments')})"
 
 
 def media_in(messages: Iterable[Message]) -> list[ContentPart]:

@@ -18,8 +18,10 @@ from llm_server.accounts.quotas import Quotas
 from llm_server.background.alerts import Alerts
 from llm_server.background.health import HealthChecker
 from llm_server.background.heartbeat import Heartbeat, report_pause_costs, report_progress
+from llm_server.background.lender_checks import LenderChecks
 from llm_server.background.load_watch import LEARNING_SECONDS, LoadWatch
 from llm_server.background.log_writer import LogWriter
+from llm_server.background.pruning import Pruner
 from llm_server.background.stats import Stats
 from llm_server.cluster.cluster import Cluster
 from llm_server.cluster.model_cache import ModelCache
@@ -29,7 +31,6 @@ from llm_server.config.schema import Settings
 from llm_server.database.connection import DatabaseThread
 from llm_server.database.journal import Journal
 from llm_server.generation import Json
-from llm_server.lending.checks import LenderChecks
 from llm_server.lending.registry import LenderRegistry
 from llm_server.logs import configure_logging
 from llm_server.metrics import Metrics
@@ -48,6 +49,7 @@ from llm_server.util.redaction import digest
 from llm_server.workers.context import WorkerContext
 from llm_server.workers.dispatcher import Dispatcher
 from llm_server.workers.jobs import Jobs
+from llm_server.workers.long_texts import LongTexts
 from llm_server.workers.moderator import Moderator
 from llm_server.workers.overflow import Overflow
 from llm_server.workers.preparation import Preparer
@@ -93,10 +95,11 @@ class Services:
         self.tokenizer = Tokenizer()
         self.metrics = Metrics(scratch_folder(settings.data_dir))
         self.journal = Journal(settings.data_dir / "journal")
-        self.recorder = Recorder(config, self.journal, self.metrics)
         # Pages get a thread of their own, so that a slow report delays no change to a key.
         self.database, lookups = DatabaseThread(settings), DatabaseThread(settings)
         self.access = AccessCache(lookups, self.cluster)
+        long_texts = LongTexts(config, self.store, self.access)
+        self.recorder = Recorder(config, self.journal, self.metrics, long_texts)
         self.lenders = LenderRegistry(self.store, self._messaging, self.cluster, self.access)
         self.users = Users()
         self.membership = Membership(config, self.database, self.rpc.announce_change)
@@ -104,16 +107,19 @@ class Services:
         self.connections = ClientConnections(config)
         self.quotas = Quotas(self.queue, lookups)
         self._dispatcher = dispatcher = Dispatcher(self.queue, self.quotas)
+        prompt_cache, self._overflow = PromptCache(self.store, self.access), Overflow(lookups)
         context = WorkerContext(
             config=config,
             cluster=self.cluster,
-            preparer=Preparer(self.tokenizer, Moderator(self.metrics.count_unchecked)),
+            preparer=Preparer(
+                self.tokenizer, Moderator(self.metrics.count_unchecked), prompt_cache
+            ),
             dispatcher=dispatcher,
             quotas=self.quotas,
             recorder=self.recorder,
             metrics=self.metrics,
-            overflow=Overflow(lookups),
-            prompt_cache=PromptCache(self.store, self.access),
+            overflow=self._overflow,
+            prompt_cache=prompt_cache,
             descriptors=Semaphore(fd_limits.for_attempts()),
         )
         self.jobs = Jobs(context)
@@ -121,7 +127,9 @@ class Services:
         self._alerts = Alerts(context, self.store, self.access)
         self._checks = LenderChecks(context, self.lenders, lookups, partial(self.rpc.ask, LOANS))
         self._heartbeat = Heartbeat(dispatcher, self.quotas, self.cluster)
-        self._log_writer = LogWriter(config, self.journal, self.quotas)
+        self._log_writer = LogWriter(config, self.journal, self.quotas, self.recorder)
+        empty_journals = partial(self.rpc.announce_change, FLUSH)
+        self._pruner = Pruner(config, self._log_writer.database, self.recorder.disk, empty_journals)
         self._health = HealthChecker(self.cluster, self.store)
         self._greenlets: list[gevent.Greenlet[..., None]] = []
         self.cluster.on_change = dispatcher.beat_wanted.set
@@ -129,6 +137,7 @@ class Services:
 
     def _background_tasks(self) -> list[PeriodicTask]:
         dispatcher, log_writer, task = self._dispatcher, self._log_writer, PeriodicTask
+        pruner = self._pruner
         node = digest(f"{platform.node()} {self.settings.data_dir}")
         return [
             task("heartbeat", self._heartbeat.wait_and_beat, 0),
@@ -148,12 +157,13 @@ class Services:
             task("refusals", self.recorder.sum_up_refusals, WINDOW_SECONDS),
             task("progress", lambda: report_progress(dispatcher), 0.5),
             task("pauses", lambda: report_pause_costs(dispatcher), 0.5),
-            task("alerts", lambda: self._alerts.watch(log_writer.is_stuck), 1),
+            task("alerts", lambda: self._alerts.watch(log_writer.is_stuck, pruner.problem), 1),
+            task("budgets", self._overflow.settle, 1),
             task("webhook", self._alerts.send, 1),
             task("members", self._check_members, CHECK_SECONDS),
-            task("addresses", log_writer.forget_old_addresses, 3600, "cluster"),
+            task("addresses", pruner.forget_old_addresses, 3600, "cluster"),
             task("recovery", log_writer.recover, 5, node),
-            task("pruning", log_writer.prune, 10, node),
+            task("pruning", pruner.prune, 10, node),
         ]
 
     def _is_our_turn(self, task: PeriodicTask) -> bool:
@@ -185,7 +195,8 @@ class Services:
             self.lenders.follow()
             return [{}]
         if question == FLUSH:
-            return [{}] if self._log_writer.empty_journal() else []
+            # Reading the erasure first ends the scopes of pieces that it concerns.
+            return [{}] if self.access.refresh() & self._log_writer.empty_journal() else []
         return self.jobs.answer(question)
 
     def start(self) -> None:
@@ -213,6 +224,7 @@ class Services:
         """What cannot be written or told in time is recovered from the journal and the lease."""
         self.recorder.sum_up_refusals()
         with give_up_after(_CLEANUP_SECONDS):
+            self._overflow.settle()
             self._log_writer.flush()
             self._log_writer.flush()  # the first may only have finished an older file
         gevent.killall(self._greenlets)

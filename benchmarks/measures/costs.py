@@ -40,7 +40,7 @@ async def cpu_ms_per_request(
 
 
 async def cpu_ms_per_turn(gateway: Gateway, api: Api, rounds: int = 150) -> float:
-    """One agent's streamed turns. They have `rounds` tool calls on average. The first, which is all new, is left out."""
+    """Of one agent's turns with about `rounds` tool calls, without the first, which is all new."""
     start = next(_session_starts)
 
     async def turn(more: int) -> None:

@@ -47,7 +47,7 @@ async def reply(bench: Bench, seconds: float) -> list[Finding]:
 
 
 async def turn(bench: Bench, seconds: float) -> list[Finding]:
-    """An agent's turn beside one of ten times the size, and how long that holds up another stream."""
+    """An agent's turn, one of ten times the size, and how long that holds up another stream."""
     engine = await start_engine(bench)
     gateway = launch_ours(bench, [backend(engine.url) | {"context_size": 2_000_000}])
     await gateway.first_answer()

@@ -14,6 +14,7 @@ from llm_server.database.blocks import Block, load_blocks
 from llm_server.database.budgets import taken_on
 from llm_server.database.connection import DatabaseError, DatabaseThread
 from llm_server.database.credits import Credit, credits_of
+from llm_server.database.erasure import recent_erasures
 from llm_server.database.keys import Key, KeyReader
 from llm_server.database.switches import cluster_secret, load_drained, load_maintenance
 from llm_server.database.usage import active_users, day_of
@@ -37,6 +38,7 @@ class AccessCache:
         self._database = database
         self._cluster = cluster
         self._reader = KeyReader()
+        self._erasures: dict[str, float] = {}
         self._keys: dict[str, Key] | None = None
         self._by_id: dict[str, Key] = {}
         self.is_cut_off = False
@@ -65,6 +67,7 @@ class AccessCache:
             self.consenting = [key for key in self._by_id.values() if key.lent]
             self.secret = cluster_secret(sql)
         self.maintenance, self.blocks = load_maintenance(sql), load_blocks(sql)
+        self._erasures = recent_erasures(sql)
         self.credits = credits_of(sql) if self.lender_keys else {}
         if any(backend.trust == "paid" for backend in self._cluster.backends.values()):
             taken = taken_on(sql, day_of(time.time()))
@@ -83,6 +86,10 @@ class AccessCache:
         if block := self.block_of(caller.address):
             return CutOff(blocked(block.ends_at))
         return None
+
+    def erased_at(self, owner: str) -> float:
+        """Returns the time of the latest erasure that may have touched this member or address."""
+        return max(self._erasures.get(owner, 0), self._erasures.get("#", 0))
 
     def block_of(self, address: str) -> Block | None:
         if not (self.blocks and (found := parse_address(address))):

@@ -2,7 +2,8 @@
 
 That part costs a tenth in quotas, and a caller is shown no more cached tokens than that, so an
 engine's prefix cache tells nobody about another's prompts. An engine that takes a salt also keeps
-callers apart itself. Redis holds only keyed hashes of the prompts' starts, with their tokens.
+callers apart itself. Counts that are remembered also spare the engine from tokenizing an agent's
+every turn. Redis holds only keyed hashes of the prompts' starts, with their tokens.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
+import gevent
 import orjson
 
 from llm_server.accounts.access_cache import AccessCache
@@ -22,7 +24,7 @@ from llm_server.queue.shared_store import SharedStore
 
 WAIVED_SHARE = 0.9  # of the repeated tokens
 
-_MIN_TOKENS = 32  # A shorter prompt is not worth a call to Redis.
+MIN_TOKENS = 32  # A shorter prompt is not worth a call to Redis.
 _CLOSING_TOKENS = 16  # that a chat template may add after the last message
 _MIN_STEP = 32  # bytes
 _MAX_BYTES_PER_TOKEN = 8
@@ -35,6 +37,33 @@ class Repeated(NamedTuple):
     surely: int = 0
 
 
+class Recalled(NamedTuple):
+    """The tokens of a prompt that goes on from an earlier one."""
+
+    least: int
+    likely: int
+    most: int
+
+
+class Fingerprint(NamedTuple):
+    caller: str
+    size: int  # in bytes
+    hashes: dict[int, str]  # of the prompt up to each offset, shortest first
+    stored: set[int]  # the offsets that are to be remembered
+    is_text: bool
+    messages: object  # from which it was made
+
+
+class _Start(NamedTuple):
+    """What is remembered of a prompt's start, which ends at `offset`."""
+
+    likely: int
+    surely: int
+    offset: int
+    counted: int  # the whole prompt's tokens, or 0 if no engine has counted them
+    size: int
+
+
 class PromptCache:
     def __init__(self, store: SharedStore, access: AccessCache) -> None:
         self._store = store
@@ -45,32 +74,47 @@ class PromptCache:
         whose = f"{caller.client} {caller.user}".encode()
         return hashlib.blake2b(whose, key=self._access.secret, digest_size=16).hexdigest()
 
-    def repeated(
-        self, caller: Caller, generation: Generation, tokens: int, is_counted: bool
-    ) -> Repeated:
-        """Remembers a prompt that has been charged for, and returns its repeated tokens."""
-        if tokens <= _MIN_TOKENS:
-            return Repeated()
+    def fingerprint(self, caller: Caller, generation: Generation) -> Fingerprint:
         text, ends = _serialised(generation)
         size, salt = len(text), self.salt_of(caller)
         stored = {ends[0], *_round_offsets(size), size}
         hashes = _hashes(text, stored.union(ends[-_MAX_ENDS:]), salt)
+        name = hashlib.blake2b(salt.encode(), digest_size=8).hexdigest()
         is_text = not media_in(generation.messages or ())
+        return Fingerprint(name, size, hashes, stored, is_text, generation.messages)
+
+    def recall(self, prompt: Fingerprint) -> Recalled | None:
+        """Returns what an engine's count of an earlier prompt says about this one."""
+        # Not in the caller's greenlet, which may be interrupted in the middle of a word with Redis.
+        found = gevent.spawn(self._exchange, prompt, {}).get() if prompt.is_text else None
+        if not (found and found.counted):
+            return None
+        new_bytes = prompt.size - found.offset
+        likely = found.likely + new_bytes * found.counted // found.size
+        return Recalled(found.surely, likely, found.counted + new_bytes + _CLOSING_TOKENS)
+
+    def repeated(self, prompt: Fingerprint, tokens: int, is_counted: bool) -> Repeated:
+        """Remembers a prompt that has been charged for, and returns its repeated tokens."""
+        size = prompt.size
 
         def known_at(offset: int) -> str:
             tail = size - offset
             likely = tokens - max(tail * tokens // size, tail // _MAX_BYTES_PER_TOKEN)
-            surely = tokens - tail - _CLOSING_TOKENS * bool(tail)
-            return (
-                f"{max(likely, 0)} {max(surely, 0) if is_counted and (is_text or not tail) else 0}"
-            )
+            is_sure = is_counted and (prompt.is_text or not tail)
+            surely = is_sure * (tokens - tail - _CLOSING_TOKENS * bool(tail))
+            return f"{max(likely, 0)} {max(surely, 0)} {offset} {tokens * is_counted} {size}"
 
-        entries = {hashes[offset]: known_at(offset) for offset in stored}
-        name = hashlib.blake2b(salt.encode(), digest_size=8).hexdigest()
+        found = self._exchange(prompt, {prompt.hashes[at]: known_at(at) for at in prompt.stored})
+        return (
+            Repeated(min(found.likely, tokens), min(found.surely, tokens)) if found else Repeated()
+        )
+
+    def _exchange(self, prompt: Fingerprint, entries: dict[str, str]) -> _Start | None:
         with contextlib.suppress(QueueUnavailable):
-            if found := self._store.remember_prompt(name, [*reversed(hashes.values())], entries):
-                return Repeated(*(min(int(count), tokens) for count in found.split()))
-        return Repeated()
+            wanted = [*reversed(prompt.hashes.values())]
+            if found := self._store.remember_prompt(prompt.caller, wanted, entries):
+                return _Start(*map(int, found.split()))
+        return None
 
 
 def _serialised(generation: Generation) -> tuple[bytes, list[int]]:

@@ -69,6 +69,28 @@ class Quotas:
                     entry.update(_entry(account, totals[account], day))
                     entry["written"].append(row["request_id"])
 
+    def replace(self, rows: list[Json], sums: list[Json]) -> None:
+        """Lets each of `sums` stand for several unwritten rows. Until SQL has it, it is one use."""
+        with self._telling_redis:
+            charges = {
+                row["request_id"]: self._unwritten.pop(row["request_id"], None) for row in rows
+            }
+            for row in sums:
+                if charge := charges.pop(row["request_id"]):
+                    charge.tokens = (
+                        row["prompt_tokens"] + row["response_tokens"] - row["waived_tokens"]
+                    )
+                    self._unwritten[row["request_id"]] = charge
+            gone = [
+                _entry(account, Account(), "") | {"written": [request_id]}
+                for request_id, charge in charges.items()
+                for account in (charge.accounts if charge else ())
+            ]
+        with contextlib.suppress(QueueUnavailable), self.restoring() as unwritten:
+            kept = {row["request_id"] for row in sums}
+            self._queue.restore(charges=[charge for charge in unwritten if charge[1] in kept])
+            self._queue.settle(day_of(time.time()), gone)
+
     def settle(self) -> None:
         """Tells Redis which rows SQL now has. After QueueUnavailable it can be called again."""
         with self._telling_redis:

@@ -10,16 +10,19 @@ import re
 import time
 from collections import deque
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import requests
 
 from llm_server.accounts.access_cache import AccessCache
 from llm_server.cluster.backend import Backend
+from llm_server.database.usage import DAY
+from llm_server.errors import BackendError
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.shared_store import SharedStore
-from llm_server.util.deadlines import give_up_after
+from llm_server.util.redaction import digest
+from llm_server.wire.failures import read_timeout
 from llm_server.workers.context import WorkerContext
 
 log = logging.getLogger(__name__)
@@ -30,6 +33,7 @@ _OVERFLOWING_SECONDS = 15
 _SENDING_SECONDS = 5
 _MAX_PAUSE_SECONDS = 60
 _LATE_SECONDS = 8  # the least time between a trouble and its end
+_GONE = (401, 403, 404, 410)  # Discord bans an address that goes on posting after these.
 _MAX_UNSENT = 100
 _MAX_MESSAGE = 1900  # Discord takes 2,000
 _MAX_NAME = 80
@@ -53,10 +57,12 @@ class Alerts:
         self._pause = 0.0
         self._next_try = 0.0
 
-    def watch(self, is_logging_stuck: bool) -> None:
+    def watch(self, is_logging_stuck: bool, pruning_problem: str | None) -> None:
         if self._cluster.settings.alert_webhook_url and self._dispatcher.connected.is_set():
             with contextlib.suppress(QueueUnavailable):
-                lines = self._store.alerts(dict(self._alerts(is_logging_stuck)))
+                lines = self._store.alerts(
+                    dict(chain(self._alerts(is_logging_stuck), self._of_the_log(pruning_problem)))
+                )
                 self._unsent += ((time.time(), line) for line in lines)
 
     def _alerts(self, is_logging_stuck: bool) -> Iterator[tuple[str, Alert]]:
@@ -90,9 +96,25 @@ class Alerts:
                 yield f"model {model.name}", Alert(f"{who} is down.", f"{who} is back up.")
         if is_logging_stuck or self._access.is_cut_off:
             yield "database", Alert("The database is away.", "The database is back.")
-        if time.monotonic() - self._recorder.dropped_at < _DROPPING_SECONDS:
-            yield "rows", Alert("Rows of the log are being dropped.", "Rows are logged again.", 0)
         yield from self._long_waits()
+
+    def _of_the_log(self, pruning_problem: str | None) -> Iterator[tuple[str, Alert]]:
+        recorder, lately = self._recorder, time.monotonic() - _DROPPING_SECONDS
+        if recorder.disk.is_low:
+            left = f"The log's disk is filling up: {recorder.disk.free >> 20:,} MiB are left."
+            yield (
+                "disk",
+                Alert(f"{left} Lower log_retention_days.", "The log's disk has room again.", 0),
+            )
+        if recorder.disk.is_almost_full or recorder.stripped_at > lately:
+            yield (
+                "text",
+                Alert("Rows of the log are losing their text.", "Rows keep their text again.", 0),
+            )
+        if recorder.dropped_at > lately:
+            yield "rows", Alert("Rows of the log are being dropped.", "Rows are logged again.", 0)
+        if pruning_problem and recorder.disk.is_low:
+            yield "pruning", Alert("Old rows cannot be pruned.", "Old rows are pruned again.", 0)
 
     def _overflow(self, backend: Backend) -> Iterator[tuple[str, Alert]]:
         who, taken = f"The overflow backend {_harmless(backend.label)}", backend.taken_today
@@ -118,22 +140,36 @@ class Alerts:
             )
 
     def send(self) -> None:
-        """Sends all waiting alerts as one message, and retries until the webhook accepts it."""
+        """Sends all waiting alerts as one message, and retries for as long as that may help."""
         settings = self._cluster.settings
-        if not (self._unsent and settings.alert_webhook_url) or time.monotonic() < self._next_try:
+        if (
+            not (self._unsent and (url := settings.alert_webhook_url))
+            or time.monotonic() < self._next_try
+        ):
             return
+        held = f"webhook:{digest(url)}"  # What the webhook has asked of one process holds for all.
+        with contextlib.suppress(QueueUnavailable):
+            if self._store.get(held):
+                return
         lines = [_dated(*unsent) for unsent in self._unsent]
-        sizes = accumulate(len(line) + 1 for line in lines)
-        count = sum(size <= _MAX_MESSAGE for size in sizes)
-        text = "\n".join([f"{_harmless(settings.title)}:", *lines[:count]])
-        if problem := _post(settings.alert_webhook_url, text):
-            log.warning("The alert webhook %s. Trying again.", problem)
-            self._pause = min(2 * self._pause + 1, _MAX_PAUSE_SECONDS)
-            self._next_try = time.monotonic() + self._pause
-        else:
+        count = sum(size <= _MAX_MESSAGE for size in accumulate(len(line) + 1 for line in lines))
+        try:
+            _post(url, "\n".join([f"{_harmless(settings.title)}:", *lines[:count]]))
             self._pause = 0
-            for _ in range(count):
-                self._unsent.popleft()
+        except BackendError as error:
+            is_final = 400 <= (error.status or 0) < 500 and error.status not in (408, 429)
+            log.warning(
+                "The alert webhook %s. %s.", error, "Check its URL" if is_final else "Trying again"
+            )
+            self._pause = min(2 * self._pause + 1, _MAX_PAUSE_SECONDS)
+            self._next_try = time.monotonic() + max(self._pause, error.retry_after or 0)
+            with contextlib.suppress(QueueUnavailable):
+                if seconds := DAY if error.status in _GONE else error.retry_after:
+                    self._store.put(held, b"1", seconds)
+            if not is_final:
+                return
+        for _ in range(count):
+            self._unsent.popleft()
 
 
 def _dated(at: float, line: str) -> str:
@@ -142,17 +178,22 @@ def _dated(at: float, line: str) -> str:
     return time.strftime("At %H:%M:%S UTC: ", time.gmtime(at)) + line if is_late else line
 
 
-def _post(url: str, text: str) -> str | None:
-    """Returns what went wrong, without the URL, which is a secret."""
+def _post(url: str, text: str) -> None:
+    """Raises what went wrong, without the URL, which is a secret."""
     body = {"content": text, "text": text, "allowed_mentions": {"parse": []}}
-    with give_up_after(_SENDING_SECONDS):
-        try:
-            with requests.post(url, json=body, allow_redirects=False, stream=True) as response:
-                status = response.status_code
-        except OSError as error:
-            return f"failed with {type(error).__name__}"
-        return None if 200 <= status < 300 else f"answered with status {status}"
-    return "is too slow"
+    try:
+        with (
+            read_timeout(_SENDING_SECONDS),
+            requests.post(url, json=body, allow_redirects=False, stream=True) as response,
+        ):
+            status, wait = response.status_code, response.headers.get("Retry-After", "")
+    except OSError as error:
+        raise BackendError(f"failed with {type(error).__name__}") from None
+    if not 200 <= status < 300:
+        refusal = BackendError(f"answered with status {status}", status=status)
+        seconds = wait.partition(".")[0]
+        refusal.retry_after = min(int(seconds) + 1, DAY) if seconds.isdecimal() else None
+        raise refusal
 
 
 def _harmless(name: str) -> str:

@@ -8,7 +8,8 @@ A client that drops old turns changes every prefix. So there are suffix hashes t
 the text just before some point. That point is chosen by the text, not by its offset.
 """
 
-from itertools import islice
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from zlib import crc32
 
 import orjson
@@ -23,77 +24,67 @@ _ANCHOR = bytes([0, 1, 1, 0, 1, 0, 0])  # falls about every 128 bytes, in any la
 _TAIL_BYTES = 8192
 
 
-def prefix_hashes(client: str, generation: Generation) -> list[str]:
-    """Returns the hashes of the prompt's prefixes, longest first."""
-    if generation.messages is not None:
-        pieces = _messages(generation)
-    else:
-        text = "".join(generation.texts()).encode()
-        cuts = _cut_points(text)
-        pieces = [text[start:end] for start, end in zip([0, *cuts], cuts, strict=False)]
-    checksum = _seed(client, generation)
-    checksums = [checksum := crc32(piece, checksum) for piece in pieces]
-    return [f"{digest:x}" for digest in reversed(checksums[-2 * _MAX_HASHES :])]
+class PromptHashes:
+    def __init__(self, client: str, generation: Generation) -> None:
+        self._generation = generation
+        self._seed = crc32(f"{client} {generation.model}".encode())
+        self._texts = list(map(str.encode, generation.texts()))
+        self._text = b"".join(self._texts)
+        # Closing instructions are left out, since they will stand elsewhere in the next turn.
+        count, messages = len(self._texts), generation.messages or ()
+        while messages and count > 1 and messages[count - 1]["role"] == "system":
+            count -= 1
+        self._messages = self._texts[:count] if messages else None
 
+    def prefixes(self) -> list[str]:
+        """Returns the hashes of the prompt's prefixes, longest first."""
+        ends = (
+            list(accumulate(map(len, self._messages)))
+            if self._messages
+            else _cut_points(self._text)
+        )
+        checksums = self._checksums(ends[-2 * _MAX_HASHES :], self._seed)
+        return [f"{checksum:x}" for checksum in reversed(checksums)]
 
-def suffix_hashes(client: str, generation: Generation) -> list[str]:
-    """Returns hashes of the prompt's last passages. The queue remembers only the first."""
-    if generation.messages is not None:
-        messages = [text[-_BLOCK_BYTES:] for text in _messages(generation)[-_MAX_HASHES:]]
-        pairs = zip([b"", *messages], messages, strict=False)
-        endings = [text if len(text) >= _TELLING_BYTES else before + text for before, text in pairs]
-        endings.reverse()
-    else:
-        tail = "".join(generation.texts())[-_TAIL_BYTES:].encode()
-        lines, anchors = _last(tail, b"\n"), _last(tail.translate(_ODD_OR_EVEN), _ANCHOR)
-        has_lines = lines and len(tail) - lines[0] < 4 * _BLOCK_BYTES
-        cuts = lines + anchors if has_lines else anchors + lines
-        endings = [tail[cut - _BLOCK_BYTES : cut] for cut in cuts if cut >= _BLOCK_BYTES]
-    seed = _seed(client, generation)
-    return [f"{crc32(ending, seed):x}" for ending in endings]
+    def suffixes(self) -> list[str]:
+        """Returns hashes of the prompt's last passages. The queue remembers only the first."""
+        if self._messages:
+            messages = [text[-_BLOCK_BYTES:] for text in self._messages[-_MAX_HASHES:]]
+            pairs = zip([b"", *messages], messages, strict=False)
+            endings = [
+                text if len(text) >= _TELLING_BYTES else before + text for before, text in pairs
+            ]
+            endings.reverse()
+        else:
+            tail = self._text[-_TAIL_BYTES:]
+            lines, anchors = _last(tail, b"\n"), _last(tail.translate(_ODD_OR_EVEN), _ANCHOR)
+            has_lines = lines and len(tail) - lines[0] < 4 * _BLOCK_BYTES
+            cuts = lines + anchors if has_lines else anchors + lines
+            endings = [tail[cut - _BLOCK_BYTES : cut] for cut in cuts if cut >= _BLOCK_BYTES]
+        return [f"{crc32(ending, self._seed):x}" for ending in endings]
 
+    def profile(self) -> str:
+        """Returns checksums of 8 to 16 evenly spaced prefixes, three digits each, after two digits
+        for the spacing. As far as two prompts' profiles agree, they share a cached prefix."""
+        step = 1 << (scale := (len(self._text) // 16).bit_length())
+        checksums = self._checksums(range(step, len(self._text) + step, step), 0)
+        return f"{scale:02x}" + "".join([f"{value & 0xFFF:03x}" for value in checksums])
 
-def prefix_profile(generation: Generation) -> str:
-    """Returns checksums of 8 to 16 evenly spaced prefixes, three digits each, after two digits for
-    the spacing. As far as two prompts' profiles agree, they share a cached prefix."""
-    text = memoryview("".join(generation.texts()).encode())
-    scale = (len(text) // 16).bit_length()
-    step, checksum = 1 << scale, 0
-    checksums = [
-        checksum := crc32(text[at : at + step], checksum) for at in range(0, len(text), step)
-    ]
-    return f"{scale:02x}" + "".join([f"{value & 0xFFF:03x}" for value in checksums])
+    def session(self, session_id: str) -> str:
+        return session_id and f"s{crc32(session_id.encode(errors='replace'), self._seed):x}"
 
+    def opening(self) -> tuple[str, float]:
+        """Returns a hash of a chat's tools and system message, and their share of its prompt."""
+        messages = self._generation.messages
+        if not messages or messages[0]["role"] != "system":
+            return "", 0
+        opening = orjson.dumps([self._generation.options.offered_tools, messages[0]])
+        size = len(opening) + len(self._text) - len(self._texts[0])
+        return f"{crc32(opening, self._seed):x}", len(opening) / size
 
-def session_hash(client: str, generation: Generation, session_id: str) -> str:
-    return (
-        f"s{crc32(session_id.encode(errors='replace'), _seed(client, generation)):x}"
-        if session_id
-        else ""
-    )
-
-
-def opening_of(client: str, generation: Generation) -> tuple[str, float]:
-    """Returns a hash of a chat's tools and system message, and their share of its prompt."""
-    messages, tools = generation.messages, generation.options.offered_tools
-    if not messages or messages[0]["role"] != "system":
-        return "", 0
-    opening = orjson.dumps([tools, messages[0]])
-    size = len(opening) + sum(map(len, islice(generation.texts(), 1, None)))
-    return f"{crc32(opening, _seed(client, generation)):x}", len(opening) / size
-
-
-def _seed(client: str, generation: Generation) -> int:
-    return crc32(f"{client} {generation.model}".encode())
-
-
-def _messages(generation: Generation) -> list[bytes]:
-    """Leaves out closing instructions, which will stand elsewhere in the next turn."""
-    texts = [text.encode() for text in generation.texts()]
-    roles = [message["role"] for message in generation.messages or ()]
-    while len(texts) > 1 and roles[len(texts) - 1] == "system":
-        texts.pop()
-    return texts
+    def _checksums(self, ends: Sequence[int], checksum: int) -> list[int]:
+        text = memoryview(self._text)
+        return [checksum := crc32(text[start:end], checksum) for start, end in pairwise([0, *ends])]
 
 
 def _cut_points(text: bytes) -> list[int]:

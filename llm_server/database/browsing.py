@@ -16,6 +16,7 @@ from llm_server.database import transcripts
 from llm_server.database.blocks import network_of
 from llm_server.database.keys import load_keys, seconds_of
 from llm_server.database.members import find_member
+from llm_server.database.pieces import whole_texts
 from llm_server.database.tables import hourly_load, prompts
 from llm_server.database.usage import HOUR, ids_of_member
 from llm_server.errors import NotFound
@@ -176,12 +177,12 @@ def _batches(
 
 def _with_words(connection: sa.Connection, rows: list[_Row], words: list[str]) -> list[_Row]:
     """Searches in Python, since in SQL letter case and JSON's escapes would hide words."""
-    query = sa.select(_row.id, _row.api, _row.prompt, _row.response)
-    found = connection.execute(query.where(_row.id.in_([row.id for row in rows])))
-    texts = {
-        row.id: f"{transcripts.readable(row.api, row.prompt)}\n{row.response or ''}".casefold()
-        for row in found
-    }
+    query = sa.select(_row.id, _row.request_id, _row.api, _row.prompt, _row.response)
+    found = connection.execute(query.where(_row.id.in_([row.id for row in rows]))).all()
+    wholes, texts = whole_texts(connection, [row.request_id for row in found]), {}
+    for row in found:
+        prompt = wholes.get(row.request_id, {}).get("prompt", row.prompt)
+        texts[row.id] = f"{transcripts.readable(row.api, prompt)}\n{row.response or ''}".casefold()
     return [row for row in rows if all(word in texts.get(row.id, "") for word in words)]
 
 
@@ -219,7 +220,7 @@ def load_request(connection: sa.Connection, request_id: str) -> Json:
     found = connection.execute(prompts.select().where(_row.request_id == request_id))
     if not (row := found.mappings().first()):
         raise NotFound("The log has no request with that id.")
-    return _plain(row)
+    return _plain(row) | whole_texts(connection, [request_id]).get(request_id, {})
 
 
 def timings(connection: sa.Connection, since: float, until: float = 1e12) -> Json:

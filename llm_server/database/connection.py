@@ -32,6 +32,7 @@ class DatabaseError(Unavailable):
         super().__init__("The database is not available. Try again shortly.", retry_after=5)
         self.reason = str(getattr(cause, "orig", None) or cause)[:300]
         self.blames_data = isinstance(cause, sa.exc.DataError | sa.exc.IntegrityError)
+        self.is_full = "is full" in self.reason  # SQLite says so of its disk, and MySQL of a table.
 
 
 class Database:
@@ -121,6 +122,7 @@ def _sqlite_engine(path: Path) -> sa.Engine:
     @sa.event.listens_for(engine, "connect")
     def overwrite_what_is_deleted(connection: Any, _: object) -> None:
         connection.execute("PRAGMA secure_delete = ON")
+        connection.execute("PRAGMA journal_size_limit = 4194304")  # A burst leaves no large WAL.
 
     return engine
 

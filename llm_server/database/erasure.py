@@ -13,8 +13,9 @@ import sqlalchemy as sa
 
 from llm_server.database.connection import LOCK_WAIT_SECONDS, upsert
 from llm_server.database.keys import find_key
+from llm_server.database.pieces import drop_manifests
 from llm_server.database.tables import erasures, prompts, usage_detail, visitors
-from llm_server.database.usage import blur_usage, ids_of_member
+from llm_server.database.usage import DAY, blur_usage, ids_of_member
 from llm_server.generation import Json
 from llm_server.util.redaction import digest
 
@@ -57,19 +58,27 @@ def begin_erasure(connection: sa.Connection, subject: Subject) -> float:
     return now
 
 
+def recent_erasures(connection: sa.Connection) -> dict[str, float]:
+    """Returns each member's latest, and under `#` the latest of any address or request."""
+    recent = erasures.select().where(erasures.c.erased_at > (time.time() // DAY - 1) * DAY)
+    found = connection.execute(recent.order_by(erasures.c.erased_at))
+    return {"#" if mark.startswith("#") else mark: erased_at for mark, erased_at in found}
+
+
 def erase_rows(connection: sa.Connection, subject: Subject, until: float) -> list[float]:
     """Erases the latest few rows, and returns their times."""
     row, deadline = prompts.c, time.monotonic() + _STEP_SECONDS
     unerased = subject.rows & (row.timestamp <= until) & (row.ip != "")
-    left = sa.select(row.id, row.timestamp).where(unerased)
+    left = sa.select(row.id, row.request_id, row.timestamp).where(unerased)
     erase = prompts.update().where(row.id == sa.bindparam("row_id")).values(dict(_ERASED))
-    times = []
+    erased = []
     for found in connection.execute(left.order_by(row.timestamp.desc()).limit(_STEP_ROWS)).all():
         connection.execute(erase, {"row_id": found.id})
-        times.append(found.timestamp)
+        erased.append(found)
         if time.monotonic() > deadline:
             break
-    return times
+    drop_manifests(connection, [found.request_id for found in erased])
+    return [found.timestamp for found in erased]
 
 
 def has_rows(connection: sa.Connection, subject: Subject) -> bool:

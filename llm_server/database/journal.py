@@ -126,7 +126,7 @@ class Journal:
         self._open: Segment | None = None
         self._sealed: list[Segment] = []
 
-    def append(self, row: Json, max_bytes: int) -> None:
+    def append(self, row: Json, max_bytes: float) -> None:
         """Raises OSError if the row cannot be kept."""
         line = _line_of(row)
         self._open = self._open or _create(self._folder, _ENDED)

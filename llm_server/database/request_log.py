@@ -1,12 +1,13 @@
 """Writes and prunes the `prompts` table."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from llm_server.database.credits import Credit, add_credit, credits_of, lenders_in
 from llm_server.database.erasure import erase_latecomers
+from llm_server.database.pieces import add_pieces, drop_manifests
 from llm_server.database.tables import prompts, usage_detail
 from llm_server.database.usage import Totals, add_usage, blur_usage, day_of, key_totals
 from llm_server.generation import Json
@@ -14,7 +15,8 @@ from llm_server.generation import Json
 TEXT_COLUMNS = ("prompt", "response", "parameters", "headers")
 
 _COLUMNS = tuple(column.name for column in prompts.c if not column.primary_key)
-_PRUNE_BATCH = 500
+_PRUNE_ROWS = 200
+_PRUNE_CHARACTERS = 500_000  # What is deleted is overwritten, and so passes through the WAL.
 _WIDTHS = {"ip": 64, "model": 255, "backend_url": 2000, "request_url": 2000, "error": 2000}
 
 
@@ -25,6 +27,10 @@ class Account(NamedTuple):
     tokens_today: int = 0
     earned: int = 0
     spent: int = 0
+
+
+def without_text(row: Json) -> Json:
+    return row | dict.fromkeys((*TEXT_COLUMNS, "manifest"))
 
 
 def insert_rows(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, Account]:
@@ -77,6 +83,7 @@ def _insert(connection: sa.Connection, rows: list[Json]) -> None:
     marks = ", ".join(["%s" if connection.dialect.name == "mysql" else "?"] * len(_COLUMNS))
     statement = f"INSERT INTO prompts ({', '.join(_COLUMNS)}) VALUES ({marks})"
     connection.exec_driver_sql(statement, [tuple(map(row.get, _COLUMNS)) for row in rows])
+    add_pieces(connection, rows)
     add_credit(connection, rows)
     add_usage(connection, rows)
 
@@ -96,10 +103,19 @@ def _escaped_size(text: str | None) -> int:
 
 
 def prune(connection: sa.Connection, before: float) -> bool:
-    old = sa.select(prompts.c.id).where(prompts.c.timestamp < before).limit(_PRUNE_BATCH)
-    if ids := connection.scalars(old).all():
-        connection.execute(prompts.delete().where(prompts.c.id.in_(ids)))
-    return len(ids) == _PRUNE_BATCH
+    """Deletes a few old rows, and returns whether there were any."""
+    size: Any = sum(sa.func.coalesce(sa.func.length(prompts.c[name]), 0) for name in TEXT_COLUMNS)
+    old = sa.select(prompts.c.request_id, size).where(prompts.c.timestamp < before)
+    ids, room = [], _PRUNE_CHARACTERS
+    with connection.execute(old.order_by(prompts.c.timestamp).limit(_PRUNE_ROWS)) as rows:
+        for request_id, characters in rows:
+            ids.append(request_id)
+            if (room := room - characters) <= 0:
+                break
+    if ids:
+        connection.execute(prompts.delete().where(prompts.c.request_id.in_(ids)))
+        drop_manifests(connection, ids)
+    return bool(ids)
 
 
 def forget_old_addresses(connection: sa.Connection, before: float) -> None:

@@ -48,6 +48,33 @@ prompts = sa.Table(
     **MYSQL_OPTIONS,
 )
 
+# pieces.py explains these three.
+pieces = sa.Table(
+    "pieces",
+    metadata,
+    sa.Column("scope", sa.String(32), primary_key=True),
+    sa.Column("id", sa.String(16), primary_key=True),
+    sa.Column("text", sa.Text, nullable=False),
+    **MYSQL_OPTIONS,
+)
+
+manifests = sa.Table(
+    "manifests",
+    metadata,
+    sa.Column("request_id", sa.String(32), primary_key=True),
+    sa.Column("scope", sa.String(32), nullable=False, index=True),
+    sa.Column("pieces", LongText, nullable=False),
+    **MYSQL_OPTIONS,
+)
+
+stale_scopes = sa.Table(
+    "stale_scopes",
+    metadata,
+    sa.Column("scope", sa.String(32), primary_key=True),
+    sa.Column("marked_at", sa.Double, nullable=False),
+    **MYSQL_OPTIONS,
+)
+
 # Only `token` is required, so that an admin can insert a plain key by hand.
 token_auth = sa.Table(
     "token_auth",

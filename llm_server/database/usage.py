@@ -62,15 +62,21 @@ def add_usage(connection: sa.Connection, rows: Iterable[Json]) -> None:
         if not row["charged"]:
             continue
         at, token = row["timestamp"], row["token"] or ""
-        day = day_of(at)
-        _add_up(days, (token, day, row["model"]), 1, *_tokens_of(row), bool(row.get("is_free")))
+        day, count = day_of(at), row.get("requests", 1)
+        _add_up(
+            days,
+            (token, day, row["model"]),
+            count,
+            *_tokens_of(row),
+            count * bool(row.get("is_free")),
+        )
         # Each backend is credited with its own tokens, and the last with the request.
         shares = row.get("shares") or [row]
         for share in shares:
             detail = (day, token, *_detail_of(row, share.get("backend")))
-            _add_up(details, detail, share is shares[-1], *_tokens_of(share))
+            _add_up(details, detail, count * (share is shares[-1]), *_tokens_of(share))
         hour = hours.setdefault(int(at // HOUR * HOUR), [0, 0])
-        hour[0] += 1
+        hour[0] += count
         hour[1] += row["response_tokens"]
         seen[(token and row.get("account")) or token or row["ip"]] = at
     # In order, so that two nodes take their row locks the same way round.
@@ -79,6 +85,22 @@ def add_usage(connection: sa.Connection, rows: Iterable[Json]) -> None:
     _add(connection, hourly_load, [(key, *sums) for key, sums in sorted(hours.items())])
     visits = sorted(seen.items())
     _add(connection, visitors, visits, lambda old, new: sa.case((new > old, new), else_=old))
+
+
+def added_up(rows: Iterable[Json]) -> list[Json]:
+    """Returns fewer rows with the same usage, each with its number of `requests`."""
+    sums: dict[object, Json] = {}
+    for row in rows:
+        shares = [dict(share) for share in row["shares"] or ()]
+        kind = [row[name] for name in ("token", "account", "model", "backend", "tier", "is_free")]
+        key = (day_of(row["timestamp"]), *kind, *((it["backend"], it["lender"]) for it in shares))
+        if key not in sums:
+            sums[key] = {"requests": 1} | row | {"shares": shares, "end_user": None}
+            continue
+        sums[key]["requests"] += row.get("requests", 1)
+        for total, part in zip((sums[key], *sums[key]["shares"]), (row, *shares), strict=True):
+            total.update({name: total[name] + part[name] for name in _STORED_COUNTS[1:]})
+    return list(sums.values())
 
 
 def _add_up(sums: dict[tuple[str, ...], list[int]], key: tuple[str, ...], *counts: int) -> None:

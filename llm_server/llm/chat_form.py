@@ -91,7 +91,9 @@ def with_reasoning_as(messages: list[Any], *names: str) -> list[Any]:
         rest = {name: value for name, value in message.items() if not name.startswith("reasoning")}
         return rest | dict.fromkeys(names, thought) if thought else message
 
-    return [renamed(message) if message["role"] == "assistant" else message for message in messages]
+    return [
+        renamed(it) if "reasoning_content" in it or "reasoning" in it else it for it in messages
+    ]
 
 
 def with_think_tags(message: Message) -> Message:

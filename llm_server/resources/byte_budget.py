@@ -1,13 +1,13 @@
 """The bytes that requests hold in this process, from their first byte to the end of their reply."""
 
 import contextlib
+import gc
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 import gevent
 from gevent.lock import Semaphore
@@ -20,10 +20,16 @@ from llm_server.util.deadlines import yield_to_loop
 
 _LARGE = 256 << 10
 _SHARE_FOR_LARGE = 7 / 8  # so that a flood of uploads leaves room for ordinary requests
+_COSTLY = 1 << 20  # Other streams move on between the steps of a larger request.
 _STANDSTILL_SECONDS = 1
 _MAX_WAIT_SECONDS = 20
 _POLL_SECONDS = 0.02
 _AT_ONCE = contextlib.nullcontext()
+
+
+# Of `max_process_bytes`. Callers who need a key and have shown none have room of their own.
+Standing = Literal["member", "keyless", "stranger"]
+_SHARES: dict[Standing, float] = {"member": 1, "keyless": 15 / 16, "stranger": 1 / 16}
 
 
 def add_to(counts: Counter[str], name: str, change: int) -> int:
@@ -36,19 +42,22 @@ def add_to(counts: Counter[str], name: str, change: int) -> int:
 class ByteBudget:
     def __init__(self, config: LiveConfig) -> None:
         self.config = config
-        self.total = 0  # of bytes that have come, so that a mere announcement takes none of it
+        # Only bytes that have come count, so that a mere announcement takes nothing.
+        self.totals = {"admitted": 0, "strangers": 0}
         self.by_network: Counter[str] = Counter()  # of those announced too
         self.moves: Counter[str] = Counter()  # by network: how often a request's size has changed
         self.unsettled: Counter[str] = Counter()  # by network: large ones that we may yet trim
         self.parsing = Semaphore()
         self.stepping = Semaphore()
+        self.counting_for_strangers = Semaphore()
 
 
 class Reservation:
-    __slots__ = ("_announced", "_budget", "_is_unsettled", "_network", "size")
+    __slots__ = ("_announced", "_budget", "_is_unsettled", "_network", "size", "standing")
 
-    def __init__(self, budget: ByteBudget, network: str) -> None:
+    def __init__(self, budget: ByteBudget, network: str, standing: Standing) -> None:
         self.size = 0
+        self.standing = standing
         self._announced = 0
         self._is_unsettled = False
         self._budget = budget
@@ -56,7 +65,17 @@ class Reservation:
 
     @property
     def is_large(self) -> bool:
-        return self.size > _LARGE
+        return self.size > _COSTLY
+
+    @property
+    def _pool(self) -> str:
+        return "strangers" if self.standing == "stranger" else "admitted"
+
+    def stand_as(self, standing: Standing) -> None:
+        """A key may come only with the body."""
+        self._budget.totals[self._pool] -= self.size
+        self.standing = standing
+        self._budget.totals[self._pool] += self.size
 
     def reserve(self, size: int, announced: int = 0) -> None:
         """Takes room for `size` bytes, or raises. Its address must have room for `announced`."""
@@ -65,9 +84,9 @@ class Reservation:
             self._wait_for_address(announced)
         announced = max(size, announced, self._announced)
         if size > self.size:
-            limit = budget.config.settings.max_process_bytes
-            room = limit * _SHARE_FOR_LARGE if announced > _LARGE else limit
-            if budget.total > self.size and budget.total - self.size + size > room:
+            room = budget.config.settings.max_process_bytes * _SHARES[self.standing]
+            room *= _SHARE_FOR_LARGE if announced > _LARGE else 1
+            if (others := budget.totals[self._pool] - self.size) and others + size > room:
                 message = "The server holds too many large requests. Try again shortly."
                 raise Unavailable(message, code="server_full", retry_after=5)
         self._set(size, announced)
@@ -98,7 +117,7 @@ class Reservation:
 
     def yield_to_loop(self) -> None:
         """Lets every stream move on between two costly steps of any large requests."""
-        if self.size > _LARGE:
+        if self.is_large:
             with self._budget.stepping:
                 yield_to_loop()
 
@@ -121,7 +140,7 @@ class Reservation:
     def _set(self, size: int, announced: int) -> None:
         if (size, announced) != (self.size, self._announced):
             budget = self._budget
-            budget.total += size - self.size
+            budget.totals[self._pool] += size - self.size
             if add_to(budget.by_network, self._network, announced - self._announced):
                 budget.moves[self._network] += 1
             else:
@@ -129,24 +148,29 @@ class Reservation:
             self.size, self._announced = size, announced
 
 
-_MANY = 50_000
+_MANY = 10_000
 
 
 def footprint(generation: Generation) -> int:
-    parts = [generation.prompt, generation.memory, generation.messages, generation.batch]
-    return size_of([*parts, option_fields(generation), generation.samplers, list(generation.stop)])
+    parts: list[object] = [
+        generation.prompt,
+        generation.memory,
+        generation.messages,
+        generation.batch,
+    ]
+    parts += [option_fields(generation), generation.samplers, list(generation.stop)]
+    return measure(parts)[0]
 
 
-def size_of(value: object, pause: Callable[[], None] = lambda: None) -> int:
-    """Measures parsed JSON, which can take forty times the memory of its text."""
-    size = 0
+def measure(value: object, pause: Callable[[], None] = lambda: None) -> tuple[int, int]:
+    """Returns the memory of parsed JSON, which can be forty times its text, and its depth."""
+    size = depth = 0
     level: list[Any] = [value]
-    while level:
-        objects = [item for item in level if type(item) is dict]
-        arrays = [item for item in level if type(item) is list]
-        names = set(chain.from_iterable(objects))  # the parsers share those that repeat
-        size += sum(map(sys.getsizeof, chain(level, names)))
-        level = list(chain.from_iterable(chain(arrays, map(dict.values, objects))))
+    while containers := [item for item in level if type(item) in (dict, list)]:
+        size, depth = size + sum(map(sys.getsizeof, level)), depth + 1
+        level = gc.get_referents(*containers)  # This lists their values far faster than a loop.
         if len(level) > _MANY:
             pause()
-    return size
+        names = set[str]().union(*[item for item in containers if type(item) is dict])
+        size += sum(map(sys.getsizeof, names))  # The parsers share those that repeat.
+    return size + sum(map(sys.getsizeof, level)), depth

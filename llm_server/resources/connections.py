@@ -14,12 +14,15 @@ from itertools import islice, takewhile
 from greenlet import getcurrent, greenlet
 
 from llm_server.accounts.addresses import is_within, parse_address
+from llm_server.accounts.caller import Caller
 from llm_server.config.live import LiveConfig
+from llm_server.errors import TooManyRequests, Unavailable
 from llm_server.resources.byte_budget import add_to
 from llm_server.util import fd_limits
 
 _YOUNG_SECONDS = 0.5  # for which a request may still be on its way
 _CROWDED = 0.95
+_MAX_WEBSOCKETS = 2000  # Each may keep a compressor, so it takes four times what another does.
 _ORDINARY_HEAD = 4 << 10
 _MAX_HEAD_BYTES = 32 << 20  # beyond the ordinary, of all connections
 
@@ -31,6 +34,7 @@ class _Connection:
     idle_since: float = 0
     has_been_answered: bool = False  # and has not begun another request
     is_closing: bool = False
+    is_websocket: bool = False
     head_bytes: int = 0  # beyond the ordinary
 
 
@@ -43,6 +47,7 @@ class ClientConnections:
         self._idle: dict[greenlet, _Connection] = {}  # the longest first
         self._by_network: Counter[str] = Counter()
         self._staying = 0  # of the open ones
+        self._websockets = 0
         self._head_bytes = 0
 
     def __len__(self) -> int:
@@ -58,17 +63,51 @@ class ClientConnections:
         self._staying += 1
         self.make_room()
         self.note_idle()
-        if not network or self._by_network[network] <= settings.max_connections_per_ip:
-            return True
-        own = next(self._quiet_for(_YOUNG_SECONDS, lambda idle: idle.network == network), None)
-        if own:
-            self._close(own)
-        return bool(own)
+        return self._has_room_for(network)
+
+    def admit_websocket(self, caller: Caller) -> None:
+        """A proxy opens one for each client, so it counts for the address that was forwarded."""
+        if not (connection := self._open.get(getcurrent())) or connection.is_closing:
+            return
+        found = parse_address(caller.address)
+        if (
+            not connection.network
+            and found
+            and not is_within(found[0], self._config.settings.trusted_proxies)
+        ):
+            add_to(self._by_network, "", -1)
+            add_to(self._by_network, caller.network, 1)
+            connection.network = caller.network
+        self._websockets += not connection.is_websocket
+        connection.is_websocket = True
+        if not self._has_room_for(connection.network):
+            limit = self._config.settings.max_connections_per_ip
+            raise TooManyRequests(
+                "Your address has too many connections.", limit=limit, retry_after=5
+            )
+        if self._websockets > _MAX_WEBSOCKETS and not self._close_one(
+            lambda idle: idle.is_websocket
+        ):
+            raise Unavailable(
+                "The server has too many websockets.", code="server_full", retry_after=5
+            )
+
+    def _has_room_for(self, network: str) -> bool:
+        is_within_limit = self._by_network[network] <= self._config.settings.max_connections_per_ip
+        return (
+            not network or is_within_limit or self._close_one(lambda idle: idle.network == network)
+        )
+
+    def _close_one(self, among: Callable[[_Connection], bool]) -> bool:
+        if idle := next(self._quiet_for(_YOUNG_SECONDS, among), None):
+            self._close(idle)
+        return bool(idle)
 
     def forget(self) -> None:
         self._idle.pop(getcurrent(), None)
         self._uncount(connection := self._open.pop(getcurrent()))
         self._head_bytes -= connection.head_bytes
+        self._websockets -= connection.is_websocket
 
     def has_room_for_head(self, size: int) -> bool:
         """A connection's largest head counts until it closes, since gunicorn keeps the last

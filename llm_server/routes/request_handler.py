@@ -13,8 +13,8 @@ from flask import Response, request
 from llm_server.cluster.model import Model
 from llm_server.errors import ClientLeft, InvalidRequest, ServerError, Unavailable
 from llm_server.events import Content, Event, Failed, Finished, KeepAlive, Queued, Working
-from llm_server.generation import Json
-from llm_server.resources.byte_budget import Reservation
+from llm_server.generation import Generation, Json
+from llm_server.resources.byte_budget import Reservation, footprint
 from llm_server.routes.http.body import read_object
 from llm_server.routes.http.callers import (
     addresses,
@@ -28,8 +28,9 @@ from llm_server.routes.http.callers import (
 from llm_server.routes.http.client_socket import ClientSocket
 from llm_server.routes.http.context import error_response, json_response, services
 from llm_server.routes.http.models import check_model, model_for
-from llm_server.routes.http.receiving import RESERVATION, follow_large_job, is_small
+from llm_server.routes.http.receiving import RESERVATION, follow_large_job, is_small, standing_of
 from llm_server.tasks import Task
+from llm_server.text.fitting import roughly_trimmed
 from llm_server.util.deadlines import give_up_after
 from llm_server.workers.job import Job, as_server_error
 
@@ -63,7 +64,9 @@ class RequestHandler(ABC):
             storable_url(self.environ, self.secrets),
             storable_headers(self.environ, self.secrets),
         )
-        self.reservation = Reservation(self.services.byte_budget, self.job.caller.network)
+        self.reservation = Reservation(
+            self.services.byte_budget, self.job.caller.network, "stranger"
+        )
 
     @abstractmethod
     def parse(self, body: Json) -> Task:
@@ -207,6 +210,7 @@ class RequestHandler(ABC):
         if self._identified_at != (state := (self.services.access.version, len(self.secrets))):
             identify(self.job.caller, self.secrets, self.services)
             self._identified_at = state
+            self.reservation.stand_as(standing_of(self.job.caller))
 
     def _check_caller(self) -> None:
         self._identify()
@@ -241,6 +245,10 @@ class RequestHandler(ABC):
                 )
             job.keep_alive_seconds = self.heartbeat
         if self.reservation.is_large:
+            if isinstance(job.task, Generation) and model.context_size:
+                # Otherwise every large story would stay whole while it waits for the tokenizer.
+                job.task = roughly_trimmed(job.task, model.context_size)
+                self.reservation.resize(footprint(job.task) + self.kept_bytes)
             job.on_state = partial(follow_large_job, self.reservation, self.kept_bytes)
         self.start(model)
 

@@ -20,7 +20,9 @@ _BYTES_PER_TOKEN = 3.5  # a little below English, so that estimates err on the s
 _MAX_CHARACTERS_PER_TOKEN = 32  # on average; longer text is not worth sending to a tokenizer
 _TEMPLATE_TOKENS = 256
 _TOKENS_PER_MESSAGE = 16
+_TOKENS_PER_CALL = 64
 _TOKENS_PER_IMAGE = 4096
+_OTHER_TEXTS = ("name", "tool_call_id", "reasoning_content")
 _CLOSE_ENOUGH = 0.98
 _MAX_MEASUREMENTS = 10
 
@@ -31,8 +33,8 @@ class Sized(NamedTuple):
 
 
 def estimate_tokens(generation: Generation) -> int:
-    tools = str(generation.options.offered_tools or "")
-    size = sum(map(_bytes_in, generation.texts())) + len(tools)
+    tools = generation.options.offered_tools
+    size = sum(map(_bytes_in, generation.texts())) + (len(orjson.dumps(tools)) if tools else 0)
     return int(size / _BYTES_PER_TOKEN) + 4 * len(generation.messages or ()) + 1
 
 
@@ -48,11 +50,13 @@ def max_prompt_tokens(generation: Generation, per_medium: int = _TOKENS_PER_IMAG
     else:
         most = _TEMPLATE_TOKENS + sum(map(_bytes_in, generation.texts()))
         most += per_medium * len(media_in(generation.messages))
-        for message in generation.messages:
-            most += _TOKENS_PER_MESSAGE
-            if len(message) > 2:
-                texts = (text for name, text in message.items() if name not in ("role", "content"))
-                most += sum(_bytes_in(text) for text in texts if isinstance(text, str))
+        most += _TOKENS_PER_MESSAGE * len(generation.messages)
+        others = [
+            text for it in generation.messages for name in _OTHER_TEXTS if (text := it.get(name))
+        ]
+        most += _bytes_in("".join(map(str, others))) + _TOKENS_PER_CALL * sum(
+            [len(message.get("tool_calls") or ()) for message in generation.messages]
+        )
     fields = option_fields(generation)
     return most + (len(orjson.dumps(fields)) if fields else 0)
 
@@ -61,26 +65,35 @@ def tokens_in(text: str) -> int:
     return int(_bytes_in(text) / _BYTES_PER_TOKEN) + 1
 
 
+def roughly_trimmed(generation: Generation, context: int) -> Generation:
+    """Drops what could not fit the context under any tokenizer."""
+    longest = context * _MAX_CHARACTERS_PER_TOKEN
+    if generation.trim and len(generation.prompt) + len(generation.memory) > longest:
+        prompt, memory = generation.prompt[-longest:], _memory_keeping(generation, longest)
+        return replace(generation, prompt=prompt, memory=memory)
+    return generation
+
+
 def fitted(
     generation: Generation, context: int, count: Counter, reserve: int, smallest: int = 0
 ) -> Sized:
     """Trims or refuses a prompt that is too long, and shortens the reply to the room that is left.
     A trimmed prompt leaves `reserve` tokens, or half the context if that is less. A prompt that
     might not fit the `smallest` context is counted, so that it can be kept from that backend."""
-    longest = context * _MAX_CHARACTERS_PER_TOKEN
-    if generation.trim and len(generation.prompt) + len(generation.memory) > longest:
-        prompt, memory = generation.prompt[-longest:], _memory_keeping(generation, longest)
-        generation = replace(generation, prompt=prompt, memory=memory)
+    longest, generation = context * _MAX_CHARACTERS_PER_TOKEN, roughly_trimmed(generation, context)
     likely = estimate_tokens(generation)
-    if max_prompt_tokens(generation) + generation.max_tokens <= (smallest or context):
+    spare = (smallest or context) - generation.max_tokens
+    if 2 * likely <= spare and max_prompt_tokens(generation) <= spare:
         return Sized(generation, likely)
     if generation.batch:  # each prompt has its own room, which the engine will judge
         return Sized(replace(generation, max_tokens=min(generation.max_tokens, context)), likely)
 
+    whole = generation
+
     def exact(candidate: Generation) -> int | None:
-        if sum(map(len, candidate.texts())) > longest:
-            return estimate_tokens(candidate)
-        return count(candidate)
+        estimate = likely if candidate is whole else estimate_tokens(candidate)
+        is_hopeless = estimate > context and sum(map(len, candidate.texts())) > longest
+        return estimate if is_hopeless else count(candidate)
 
     def measure(candidate: Generation) -> int:
         return exact(candidate) or estimate_tokens(candidate)

@@ -1,64 +1,83 @@
 """A task and its result, as the text columns of their row. Media and vectors are never kept."""
 
+import orjson
+
 from llm_server.events import Choice, Finished
 from llm_server.generation import Generation, Json, json_text
 from llm_server.messages import Message, message_text
 from llm_server.tasks import Embedding, Rerank, Task
 from llm_server.text.openai_options import option_fields
 from llm_server.text.openai_replies import beside_content
+from llm_server.util.redaction import without_issued_keys
 
-_REFUSED_CHARACTERS = 1000
-_CUT = {"role": "cut", "content": "The rest was not stored."}
+_ENDING_CHARACTERS = 1000
+_CUT = {"role": "cut", "content": "The start was not stored."}
 _MAX_TEXT = 2_000_000  # characters; a longer prompt keeps its end, which is what is answered
 
 
-def parameters_of(task: Task, with_text: bool) -> str:
-    """Without `with_text`, only the numbers are kept."""
+def numbers_of(task: Task) -> str:
+    """Returns the parameters that hold no text."""
     if not isinstance(task, Generation):
         return json_text({"inputs": len(task.inputs)})
-    sizes = {"max_tokens": task.max_tokens or None, "n": task.n}
-    if with_text:
-        text = json_text(sizes | task.samplers | option_fields(task) | {"stop": task.stop})
+    return json_text(
+        _sizes(task) | {k: v for k, v in task.samplers.items() if isinstance(v, int | float)}
+    )
+
+
+def parameters_of(task: Task) -> bytes:
+    if isinstance(task, Generation):
+        # The tools come first, since they stay the same from turn to turn.
+        text = orjson.dumps(
+            option_fields(task) | _sizes(task) | task.samplers | {"stop": task.stop}
+        )
         if len(text) <= _MAX_TEXT:
             return text
-    return json_text(sizes | {k: v for k, v in task.samplers.items() if isinstance(v, int | float)})
+    return numbers_of(task).encode()
 
 
-def texts_of(task: Task, result: Finished | None) -> Json:
-    response = None
-    if result and isinstance(task, Rerank):
-        response = json_text([score for (score,) in result.rows])
-    elif result and isinstance(task, Generation):
-        response = _response(result.choices)
-    return {"prompt": _prompt(task)[-_MAX_TEXT:], "response": response}
+def _sizes(generation: Generation) -> Json:
+    return {"max_tokens": generation.max_tokens or None, "n": generation.n}
 
 
-def start_of(task: Task) -> str:
-    """A chat stays readable as one, and ends with a message of the role `cut`."""
-    if not (isinstance(task, Generation) and task.messages):
-        return _prompt(task)[:_REFUSED_CHARACTERS]
-    is_short = len(task.messages) < _REFUSED_CHARACTERS
-    if is_short and len(whole := _prompt(task)) <= _REFUSED_CHARACTERS:
-        return whole
-    kept: list[Json] = []
-    for message in task.messages:
-        shown = {"role": message["role"], "content": message_text(message)[:_REFUSED_CHARACTERS]}
-        while len(json_text([*kept, shown, _CUT])) > _REFUSED_CHARACTERS:
-            if not shown["content"]:
-                return json_text([*kept, _CUT])
-            shown["content"] = shown["content"][:-50]
-        kept.append(shown)
-    return json_text([*kept, _CUT])
-
-
-def _prompt(task: Task) -> str:
+def prompt_of(task: Task) -> bytes:
     if isinstance(task, Rerank):
-        return json_text({"query": task.query, "documents": task.inputs})
-    if isinstance(task, Embedding):
-        return json_text(task.inputs)
-    if task.messages is not None:
-        return json_text([_without_media(message) for message in task.messages])
-    return json_text(task.batch) if task.batch else task.memory + task.prompt
+        text = orjson.dumps({"query": task.query, "documents": task.inputs})
+    elif isinstance(task, Embedding):
+        text = orjson.dumps(task.inputs)
+    elif task.messages is not None:
+        has_parts = (type(message.get("content")) is list for message in task.messages)
+        text = orjson.dumps(
+            list(map(_without_media, task.messages)) if any(has_parts) else task.messages
+        )
+    else:
+        text = orjson.dumps(task.batch) if task.batch else (task.memory + task.prompt).encode()
+    return text.decode()[-_MAX_TEXT:].encode() if len(text) > _MAX_TEXT else text
+
+
+def ending_of(task: Task) -> str:
+    """Returns what was last asked. A chat stays readable as one, after a message of the role
+    `cut`."""
+    if not (isinstance(task, Generation) and task.messages):
+        return _scrubbed_end(prompt_of(task)[-8 * _ENDING_CHARACTERS :].decode(errors="ignore"))
+    kept: list[Json] = []
+    room = _ENDING_CHARACTERS
+    for message in reversed(task.messages):
+        if (room := room - 30) <= 0 or (len(text := message_text(message)) > room and kept):
+            return json_text([_CUT, *kept])
+        kept.insert(0, {"role": message["role"], "content": text[:room] + "…" * (len(text) > room)})
+        room -= len(text)
+    return json_text(kept)
+
+
+def _scrubbed_end(text: str) -> str:
+    """A key that has lost its start would not be recognised later."""
+    return without_issued_keys(text)[-_ENDING_CHARACTERS:]
+
+
+def response_of(task: Task, result: Finished | None) -> str | None:
+    if result and isinstance(task, Rerank):
+        return json_text([score for (score,) in result.rows])
+    return _response(result.choices) if result and isinstance(task, Generation) else None
 
 
 def _without_media(message: Message) -> object:

@@ -5,14 +5,14 @@ import fcntl
 import resource
 import termios
 
-_MAX_CLIENTS = 30_000
+_MAX_CLIENTS = 16_000  # docs/limits.md works out the memory that they may take.
 _RESERVE = 64
 
 
 def raise_limit() -> None:
     """A stream takes two descriptors, and the usual limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 2 * _MAX_CLIENTS
+    wanted = 4 * _MAX_CLIENTS
     wanted = wanted if hard == resource.RLIM_INFINITY else min(hard, wanted)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -65,11 +65,12 @@ class Dispatcher:
         self._quotas = quotas
         self._throughput: dict[str, list[float]] = {}
 
-    def admit(self, claim: Claim, limits: Limits) -> AdmitResult:
-        """Whatever this returns or raises, `release` must follow."""
+    def admit(self, claim: Claim, limits: Limits, patience: float = 0) -> AdmitResult:
+        """Whatever this returns or raises, `release` must follow. `patience` is the seconds for
+        which it waits for Redis, if that is longer than usual."""
         ticket = claim.ticket
         self.claims[ticket.id] = claim
-        deadline = time.monotonic() + self.queue.grace
+        deadline = time.monotonic() + max(self.queue.grace, patience)
         while True:
             result = self._try_to_admit(claim, limits, deadline)
             if result and result.name != "recounting":

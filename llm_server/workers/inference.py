@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from llm_server.accounts.prompt_cache import WAIVED_SHARE
+from llm_server.accounts.prompt_cache import MIN_TOKENS, WAIVED_SHARE, Repeated
 from llm_server.cluster.model import Model
 from llm_server.errors import Aborted, Cancelled, GenerationFailed, ServerError
 from llm_server.events import Failed, Usage
@@ -134,8 +134,11 @@ class InferenceWorker:
         slices, had cached."""
         if not (reply := self._job.reply):
             return 0
-        cache, is_counted = self._context.prompt_cache, bool(reply.prompt_tokens)
-        repeated = cache.repeated(self._job.caller, reply.generation, usage.input, is_counted)
+        cache, prompt, repeated = self._context.prompt_cache, self._job.fingerprint, Repeated()
+        if usage.input > MIN_TOKENS:
+            if not (prompt and prompt.messages is reply.generation.messages):
+                prompt = cache.fingerprint(self._job.caller, reply.generation)
+            repeated = cache.repeated(prompt, usage.input, is_counted=bool(reply.prompt_tokens))
         is_private = reply.generation.cache_salt or self._job.attempts[-1].slices
         if is_private and "prompt_tokens_details" in usage.details:
             usage.cached = min(usage.cached, repeated.surely)

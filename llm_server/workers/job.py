@@ -9,6 +9,7 @@ from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from llm_server.accounts.caller import Caller
+from llm_server.accounts.prompt_cache import Fingerprint
 from llm_server.accounts.routing import RoutingPolicy
 from llm_server.errors import InternalError, ServerError
 from llm_server.events import Queued, Usage, Working
@@ -76,6 +77,7 @@ class Job:
     # The worker writes these.
     state: JobState = JobState.PREPARING
     reply: Reply | None = None
+    fingerprint: Fingerprint | None = None  # of its chat, if preparing it needed that
     outputs: Outputs | None = None  # of a batch, so far
     attempts: list[Attempt] = field(default_factory=list)
     is_out_of_quota: bool = False  # Then it runs only on the GPUs that its member lends.

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
+import gevent
+from gevent.lock import Semaphore
+
 from llm_server.cluster.backend import Backend
 from llm_server.database.budgets import add_tokens, set_aside
 from llm_server.database.connection import DatabaseError, DatabaseThread
@@ -16,6 +19,7 @@ from llm_server.workers.attempt import Attempt, BackendFailed
 from llm_server.workers.job import Job
 from llm_server.workers.preparation import Plan
 
+_SETTLING_SECONDS = 0.5
 _LEAST_REPLY = 256  # with less left than this, a reply would only be cut short
 
 
@@ -44,6 +48,15 @@ def _max_input(job: Job, plan: Plan) -> int:
 class Overflow:
     def __init__(self, database: DatabaseThread) -> None:
         self._database = database
+        self._corrections: list[tuple[str, str, int]] = []  # that SQL does not have yet
+        self._settling = Semaphore()
+
+    def settle(self) -> None:
+        """Gives back what was set aside and not used. No reply waits for that."""
+        with self._settling, contextlib.suppress(DatabaseError):
+            while self._corrections:
+                self._database.run(add_tokens, *self._corrections[0])
+                del self._corrections[0]
 
     def budget_for(
         self, job: Job, backend: Backend, plan: Plan
@@ -66,11 +79,13 @@ class Overflow:
             yield grant
         finally:
             taken = sum(_billed_tokens(attempt, max_input) for attempt in job.attempts[earlier:])
-            with contextlib.suppress(DatabaseError):  # Then all that was set aside stays spent.
-                self._database.run(add_tokens, backend.id, day, taken - grant.tokens)
+            self._corrections.append((backend.id, day, taken - grant.tokens))
+            if not self._settling.locked():
+                gevent.spawn(self.settle)
 
     def _set_aside(self, backend: str, day: str, budget: int, job: Job, plan: Plan) -> Grant | None:
         wanted = tokens_wanted(job, plan)
+        self._settling.wait(_SETTLING_SECONDS)
         with contextlib.suppress(DatabaseError):
             if tokens := self._database.run(set_aside, backend, day, budget, wanted):
                 return Grant(tokens, (tokens - _max_input(job, plan)) // plan.choices)

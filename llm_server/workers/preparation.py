@@ -8,6 +8,7 @@ from functools import partial
 
 from llm_server.accounts.caller import Caller
 from llm_server.accounts.limits import limits_of, too_many_at_once
+from llm_server.accounts.prompt_cache import PromptCache
 from llm_server.cluster.capabilities import Requirements
 from llm_server.cluster.model import Model
 from llm_server.cluster.tokenizer import Tokenizer
@@ -48,7 +49,8 @@ def _beyond_tier(what: str, tokens: int, caller: Caller) -> ContextTooLong:
 
 
 class Preparer:
-    def __init__(self, tokenizer: Tokenizer, moderator: Moderator) -> None:
+    def __init__(self, tokenizer: Tokenizer, moderator: Moderator, prompts: PromptCache) -> None:
+        self._prompts = prompts
         self._tokenizer = tokenizer
         self._moderator = moderator
         self._in_progress: Counter[str] = Counter()
@@ -129,11 +131,24 @@ class Preparer:
             generation = with_system_text(generation, preset.system_prompt)
         reserve = min(asked.max_tokens or DEFAULT_REPLY_TOKENS, generation.max_tokens)
         if allowed := job.caller.tier.max_context:
-            generation = self._within_tier(generation, model, reserve, allowed, job.caller)
-        return self._fit(generation, model, reserve)
+            generation = self._within_tier(generation, model, reserve, allowed, job)
+        return self._fit(generation, model, reserve, job)
+
+    def _count(
+        self, job: Job, model: Model, contexts: list[int], generation: Generation
+    ) -> int | None:
+        """An engine is asked only if the count of the last turn leaves it open which contexts
+        fit."""
+        if generation.messages:
+            job.fingerprint = self._prompts.fingerprint(job.caller, generation)
+            if known := self._prompts.recall(job.fingerprint):
+                possible = [size for size in contexts if size > known.least]
+                if possible and known.most + generation.max_tokens <= min(possible):
+                    return known.likely
+        return self._tokenizer.count_prompt(model, generation)
 
     def _within_tier(
-        self, generation: Generation, model: Model, reserve: int, allowed: int, caller: Caller
+        self, generation: Generation, model: Model, reserve: int, allowed: int, job: Job
     ) -> Generation:
         """No engine will hold it to this limit, so here an estimate has to do."""
         if generation.batch:
@@ -145,15 +160,15 @@ class Preparer:
             generation = replace(generation, max_tokens=room)
         else:
             try:
-                count = partial(self._tokenizer.count_prompt, model)
+                count = partial(self._count, job, model, [allowed])
                 generation, tokens = fitted(generation, allowed, count, reserve)
             except ContextTooLong as error:
                 tokens = error.tokens
         if tokens >= allowed:
-            raise _beyond_tier("The prompt", tokens, caller)
+            raise _beyond_tier("The prompt", tokens, job.caller)
         return generation
 
-    def _fit(self, generation: Generation, model: Model, reserve: int) -> Plan:
+    def _fit(self, generation: Generation, model: Model, reserve: int, job: Job) -> Plan:
         """Fits it to the largest context. A story is trimmed to the backends that are up, but a
         chat that fits only one that is down should hear that, and not that it is too long."""
         features = generation.features()
@@ -164,8 +179,10 @@ class Preparer:
             return _plan_of(generation, estimate_tokens(generation), Requirements(0, features))
         largest = min(max(contexts), generation.context_limit or max(contexts))
         # One that is down may return while this waits.
-        smallest = min(largest, *contexts, *model.contexts(features, even_down=True))
-        count = partial(self._tokenizer.count_prompt, model)
+        sizes = [
+            min(size, largest) for size in (*contexts, *model.contexts(features, even_down=True))
+        ]
+        count, smallest = partial(self._count, job, model, sizes), min(sizes)
         try:
             generation, tokens = fitted(generation, largest, count, reserve, smallest)
         except ContextTooLong:

@@ -90,7 +90,9 @@ class Queueing:
         claim = Claim(job, ticket, selector.candidates, selector.expects_recovery)
         claim.is_pausable = ticket.pause_cost != "refused"
         self._tickets.append(ticket)
-        result = dispatcher.admit(claim, limits)
+        # A request that has begun keeps its place through an outage of Redis, as waiting ones do.
+        patience = self._context.config.settings.queue_timeout if ticket.replaces else 0
+        result = dispatcher.admit(claim, limits, patience)
         if result.name in _OUT_OF_QUOTA and selector.keep_to_free_gpus():
             return self._admit(self._tickets.pop(), selector, selector.candidates())
         if not result.arrival:

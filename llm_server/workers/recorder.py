@@ -2,19 +2,28 @@
 
 import contextlib
 import logging
+import math
 import time
 
 from llm_server.config.live import LiveConfig
+from llm_server.database.disk import DiskSpace
 from llm_server.database.journal import Journal
-from llm_server.database.request_log import TEXT_COLUMNS
+from llm_server.database.request_log import TEXT_COLUMNS, without_text
 from llm_server.database.usage import USAGE_COLUMNS
 from llm_server.errors import Aborted, Crashed, ServerError
 from llm_server.events import Finished
 from llm_server.generation import Json, json_text
 from llm_server.metrics import Metrics
-from llm_server.text.log_text import parameters_of, start_of, texts_of
+from llm_server.text.log_text import (
+    ending_of,
+    numbers_of,
+    parameters_of,
+    prompt_of,
+    response_of,
+)
 from llm_server.workers.billing import Bill, earns_credit
 from llm_server.workers.job import Job
+from llm_server.workers.long_texts import MAX_SHORT_BYTES, LongTexts
 from llm_server.workers.rejections import RejectionLimiter
 from llm_server.workers.timeline import timeline_of
 
@@ -22,6 +31,7 @@ log = logging.getLogger(__name__)
 request_log = logging.getLogger("llm_server.requests")
 
 _WARNING_SECONDS = 10
+_SHARE_FOR_TEXT = 0.75  # of the journal; rows without text may fill the rest
 _IMPERSONAL_HEADERS = ("accept", "content-length", "content-type", "user-agent")
 _LINE_FIELDS = (
     *("request_id", "api", "model", "outcome", "status", "ip", "token"),
@@ -30,14 +40,18 @@ _LINE_FIELDS = (
 
 
 class Recorder:
-    def __init__(self, config: LiveConfig, journal: Journal, metrics: Metrics) -> None:
+    def __init__(
+        self, config: LiveConfig, journal: Journal, metrics: Metrics, long_texts: LongTexts
+    ) -> None:
+        self.long_texts = long_texts
+        self.disk = DiskSpace(config.settings)
         self._config = config
         self._journal = journal
         self._metrics = metrics
         self.rejections = RejectionLimiter(config)
-        self.dropped_at = float("-inf")
+        self.dropped_at = self.stripped_at = -math.inf
         self._dropped = 0
-        self._warned_at = float("-inf")
+        self._warned_at: dict[str, float] = {}
 
     def record(
         self,
@@ -80,7 +94,7 @@ class Recorder:
     def note_progress(self, job: Job) -> None:
         error, usage = Crashed(), job.usage_so_far()
         row = _facts(job, error, Finished([], usage) if usage else None)
-        row |= {"error": f"{error.code}: {error}", "parameters": parameters_of(job.task, False)}
+        row |= {"error": f"{error.code}: {error}", "parameters": numbers_of(job.task)}
         with contextlib.suppress(OSError):  # Rows that are dropped raise the alarm already.
             self._journal.running.put(row)
 
@@ -91,21 +105,33 @@ class Recorder:
     def _texts(self, job: Job, error: ServerError | None, result: Finished | None) -> Json:
         """Returns the columns that can hold users' text."""
         task, headers = job.task, job.headers
-        if not self._config.settings.log_prompts or job.caller.forbids_logging:
+        is_private = not self._config.settings.log_prompts or job.caller.forbids_logging
+        if is_private or self.disk.is_almost_full:
             headers = {name: headers[name] for name in _IMPERSONAL_HEADERS if name in headers}
-            return {
-                "headers": json_text(headers),
-                "parameters": parameters_of(task, with_text=False),
-            }
-        # Anyone could otherwise fill the disk with requests that cost them nothing.
-        is_whole = result is not None or not error or error.outcome == "failed"
+            return {"headers": json_text(headers), "parameters": numbers_of(task)}
         texts: Json = {"headers": json_text(headers), "error": error and f"{error.code}: {error}"}
         try:
-            texts["parameters"] = parameters_of(task, with_text=is_whole)
-            return texts | (texts_of(task, result) if is_whole else {"prompt": start_of(task)})
+            # Anyone could otherwise fill the disk with requests that cost them nothing.
+            if result is None and error and error.outcome != "failed":
+                return texts | {"prompt": ending_of(task), "parameters": numbers_of(task)}
+            return texts | self._whole_texts(job) | {"response": response_of(task, result)}
         except Exception:  # The charge must stand all the same.
             log.exception("The text of request %s could not be recorded.", job.id)
             return texts
+
+    def _whole_texts(self, job: Job) -> Json:
+        """A long text goes into pieces, and its column gets a short form of it."""
+        columns: Json = {}
+        long = {}
+        for column, whole, short in (
+            ("prompt", prompt_of, ending_of),
+            ("parameters", parameters_of, numbers_of),
+        ):
+            if len(text := whole(job.task)) > MAX_SHORT_BYTES:
+                long[column], columns[column] = text, short(job.task)
+            else:
+                columns[column] = text.decode()
+        return columns | {"manifest": self.long_texts.manifest_of(job, long)} if long else columns
 
     def _keep(self, job: Job, facts: Json, texts: Json) -> None:
         row = facts | texts
@@ -114,8 +140,17 @@ class Recorder:
             self._append(kept)
 
     def _append(self, row: Json) -> None:
+        """Rows lose their text before any row is lost."""
+        limit = self._config.settings.max_journal_bytes
+        with contextlib.suppress(OSError):
+            self._journal.append(row, limit * _SHARE_FOR_TEXT)
+            if manifest := row.get("manifest"):
+                self.long_texts.note_journaled(manifest)
+            return
         try:
-            self._journal.append(row, self._config.settings.max_journal_bytes)
+            self._journal.append(without_text(row), limit)
+            self.stripped_at = time.monotonic()
+            self._warn("Rows are losing their text: the journal or its disk is almost full.")
         except OSError as problem:
             self._drop(problem)
             if row["charged"]:
@@ -125,9 +160,12 @@ class Recorder:
         self._dropped += 1
         self.dropped_at = time.monotonic()
         self._metrics.count_dropped_row()
-        if time.monotonic() - self._warned_at > _WARNING_SECONDS:
-            self._warned_at = time.monotonic()
-            log.error("REQUESTS ARE NOT BEING LOGGED: %s. %d rows dropped.", problem, self._dropped)
+        self._warn("REQUESTS ARE NOT BEING LOGGED: %s. %d rows dropped.", problem, self._dropped)
+
+    def _warn(self, message: str, *values: object) -> None:
+        if time.monotonic() - self._warned_at.get(message, -math.inf) > _WARNING_SECONDS:
+            self._warned_at[message] = time.monotonic()
+            log.error(message, *values)
 
 
 def _facts(job: Job, error: ServerError | None, result: Finished | None) -> Json:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from llm_server.config.live import LiveConfig
-from llm_server.database.request_log import TEXT_COLUMNS
+from llm_server.database.request_log import TEXT_COLUMNS, without_text
 from llm_server.errors import ServerError, TooManyRequests
 from llm_server.generation import Json
 
@@ -59,6 +59,7 @@ class RejectionLimiter:
             row = _bare(row)
         else:
             size = sum(len(row[column] or "") for column in (*TEXT_COLUMNS, "request_url", "error"))
+            size += sum(map(len, row["manifest"]["new"].values())) if "manifest" in row else 0
             own.characters, everyone.characters = own.characters + size, everyone.characters + size
         own.rows, everyone.rows = own.rows + 1, everyone.rows + 1
         return row
@@ -77,4 +78,4 @@ class RejectionLimiter:
 
 def _bare(row: Json) -> Json:
     cut = {name: row[name] and row[name][:_BARE_CHARACTERS] for name in ("request_url", "error")}
-    return row | dict.fromkeys(TEXT_COLUMNS) | cut
+    return without_text(row) | cut

@@ -7,13 +7,7 @@ from dataclasses import replace
 from llm_server.cluster.backend import Backend
 from llm_server.cluster.capabilities import Requirements
 from llm_server.cluster.model import Model
-from llm_server.cluster.prefix_hashes import (
-    opening_of,
-    prefix_hashes,
-    prefix_profile,
-    session_hash,
-    suffix_hashes,
-)
+from llm_server.cluster.prefix_hashes import PromptHashes
 from llm_server.errors import Cancelled, ServerError
 from llm_server.events import Finished, Usage
 from llm_server.generation import Generation
@@ -135,11 +129,11 @@ class GenerationRunner(TaskRunner):
         is_exact = "seed" in generation.samplers or generation.uses_beams
         ticket.pause_cost = "refused" if is_exact else "nothing"
         if len(model.backends) > 1 or ticket.prompt >= _NOTABLE_TOKENS:
-            ticket.prefix_hashes = prefix_hashes(ticket.client, generation)
-            ticket.suffix_hashes = suffix_hashes(ticket.client, generation)
-            ticket.prefix_profile = prefix_profile(generation)
-            ticket.session_hash = session_hash(ticket.client, generation, self._job.session_id)
-            ticket.opening, share = opening_of(ticket.client, generation)
+            hashes = PromptHashes(ticket.client, generation)
+            ticket.prefix_hashes, ticket.suffix_hashes = hashes.prefixes(), hashes.suffixes()
+            ticket.prefix_profile = hashes.profile()
+            ticket.session_hash = hashes.session(self._job.session_id)
+            ticket.opening, share = hashes.opening()
             ticket.opening_tokens = int(share * ticket.prompt)
 
 

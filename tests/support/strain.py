@@ -29,6 +29,10 @@ class Memory:
     def growth(self):
         return self._read("VmRSS") - self._before
 
+    @property
+    def peak(self):
+        return self._read("VmHWM") - self._before
+
     def _read(self, name):
         return int(re.search(rf"{name}:\s*(\d+)", (self._folder / "status").read_text())[1]) * KIB
 

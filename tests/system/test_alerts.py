@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 
+import pytest
+
 from tests.support.clients import begin, generate, wait_until
 from tests.support.engine import faults
 from tests.support.engine.wire import Listener
@@ -20,14 +22,15 @@ TOLD = {
 
 
 class Webhook:
-    def __init__(self):
+    def __init__(self, status=200, headers=None):
+        self.status, self.headers = status, headers
         self.port = free_port()
         self.url = f"http://{HOST}:{self.port}/hook/a-secret"
         self.bodies = []
 
     def handle(self, connection):
         self.bodies.append(connection.read_request().body)
-        connection.respond(200, "ok")
+        connection.respond(self.status, "ok", self.headers)
 
     def heard(self):
         lines = (line for body in self.bodies for line in body["content"].splitlines()[1:])
@@ -53,7 +56,7 @@ def test_each_trouble_and_its_end_is_told_once_though_the_webhook_was_down(
         alert_webhook_url=webhook.url,
         queue_timeout=4,
         probe_interval=0.5,
-        max_journal_bytes=20_000,
+        max_journal_bytes=500,
     )
 
     gone.stop()
@@ -85,3 +88,18 @@ def test_each_trouble_and_its_end_is_told_once_though_the_webhook_was_down(
     for body in webhook.bodies:
         assert (body["text"], body["allowed_mentions"]) == (body["content"], {"parse": []})
     assert "a-secret" not in server.log()
+
+
+@pytest.mark.parametrize(("status", "least_seconds"), [(429, 590), (404, 80_000)])
+def test_a_webhook_that_refuses_is_left_alone(make_server, engine, cleanup, status, least_seconds):
+    webhook = Webhook(status, {"Retry-After": "600"} if status == 429 else None)
+    cleanup.callback(Listener(webhook.port, webhook.handle).stop)
+    server = make_server(engine, alert_webhook_url=webhook.url, probe_interval=0.5)
+
+    engine.stop()
+    (held,) = wait_until(lambda: server.redis().keys("llm:shared:webhook:*"), 30)
+    engine.start()
+    wait_until(lambda: not server.redis().hlen("llm:alerts"), 30)
+
+    assert server.redis().ttl(held) > least_seconds - 60
+    assert len(webhook.bodies) == 1

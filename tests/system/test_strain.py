@@ -240,3 +240,24 @@ def test_at_a_low_file_limit_idle_connections_go_first_and_streams_wait(
     assert {stream.finish().text for stream in streams} == {words(5)}
     assert {row["outcome"] for row in server.rows(752)} == {"served"}
     assert memory.growth < 200 * MIB
+
+
+def test_waiting_prompts_that_end_in_an_emoji_peak_under_twice_their_size(
+    make_server, make_engine, cleanup
+):
+    engine = make_engine(context=2048)
+    server, gate = make_server(engine), engine.hold()
+    content = json.dumps({"prompt": "word " * 1_600_000 + "🦙", "max_length": 2}).encode()
+    memory = Memory(server)
+
+    def send(number):
+        return cleanup.enter_context(Wire(server)).post(content, ip=f"10.4.0.{number}")
+
+    calls = in_parallel(send, range(30))
+    wait_until(
+        lambda: sum(server.stats()["queue"][it] for it in ("queued", "processing")) == 30, 30
+    )
+    gate.release()
+
+    assert {call.answer().status for call in calls} == {200}
+    assert memory.peak < 2 * 30 * len(content)

@@ -15,7 +15,7 @@ from llm_server.errors import BackendError, InvalidRequest, blaming_the_engine
 from llm_server.generation import Generation
 from llm_server.generation_options import Options, Tools
 from llm_server.llm.chunks import read_chunks
-from llm_server.resources.byte_budget import footprint, size_of
+from llm_server.resources.byte_budget import footprint, measure
 from llm_server.routes.anthropic.fields import MessageFields
 from llm_server.routes.http import body
 from llm_server.routes.http.paths import PATH_KEY, PREFIX, PrefixedRoutes, _readings
@@ -30,7 +30,7 @@ from llm_server.text.reply import Reply
 from llm_server.wire.framing import LULL, sse_stream
 from llm_server.wire.pacing import Pace, Pacer
 from llm_server.wire.response_parser import ResponseParser
-from tests.support.properties import cuts, seeded, split
+from tests.support.properties import cuts, parsed_body, seeded, split
 
 DEFAULTS = Settings()
 quick = settings(seeded, max_examples=100)
@@ -98,9 +98,9 @@ def check_text(content):
         expected = json.loads(document, strict=False)["text"]
     except ValueError:
         with pytest.raises(InvalidRequest):
-            body.parse_object(document, DEFAULTS)
+            parsed_body(document)
         return
-    text = body.parse_object(document, DEFAULTS, nulls=True)["text"]
+    text = parsed_body(document, nulls=True)["text"]
     if isinstance(expected, str):
         assert text == expected.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         assert not HALF.search(text)
@@ -178,7 +178,7 @@ BODIES = {
 def check_body(fields, content):
     """Returns whether it was taken. What is taken can be measured and sent."""
     try:
-        checked = body.validated(fields, body.parse_object(content, DEFAULTS))
+        checked = body.validated(fields, parsed_body(content))
         if fields is EmbeddingFields:
             return bool(orjson.dumps(checked.task(DEFAULTS).inputs))
         task = checked.generation(DEFAULTS)
@@ -204,7 +204,7 @@ def test_a_body_with_an_odd_value_anywhere_is_taken_or_refused(fields):
     [({"k" * 10_000: 0}, 10_000), (["🦙" + "a" * 10_000], 40_000), ([[]] * 1000, 56_000)],
 )
 def test_a_size_includes_names_wide_characters_and_empty_arrays(value, least):
-    assert least < size_of(value) < 2 * least
+    assert least < measure(value)[0] < 2 * least
     assert footprint(Generation(options=Options(Tools([{"type": value}])))) > least
 
 

@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict
 
 import pytest
 
-from llm_server.cluster.prefix_hashes import prefix_hashes, prefix_profile, suffix_hashes
+from llm_server.cluster.prefix_hashes import PromptHashes
 from llm_server.generation import Generation
 from tests.support.queueing import Process
 
@@ -59,7 +59,7 @@ class Chats:
         for chat in self.random.sample(range(CHATS), CHATS):
             self.turns[chat].append(self.prose(400))
             client = "everyone" if self.one_client else f"user-{chat}"
-            hashes = prefix_hashes(client, self.generation(chat))
+            hashes = PromptHashes(client, self.generation(chat)).prefixes()
             running.append(self.process.add(client, backends, prefix_hashes=hashes))
             placed[chat] = running[-1].backend
             if len(running) == at_once:
@@ -112,13 +112,14 @@ def in_form(form, turns):
 
 def send(process, client, generation, backends):
     """Returns the ticket, as Redis had it once it was placed."""
+    hashes = PromptHashes(client, generation)
     ticket = process.add(
         client,
         backends,
         prompt=len("".join(generation.texts())) // 4,
-        prefix_hashes=prefix_hashes(client, generation),
-        suffix_hashes=suffix_hashes(client, generation),
-        prefix_profile=prefix_profile(generation),
+        prefix_hashes=hashes.prefixes(),
+        suffix_hashes=hashes.suffixes(),
+        prefix_profile=hashes.profile(),
     )
     stored = json.loads(process.redis.hget("llm:tickets", ticket.id))
     process.release(ticket)
@@ -163,7 +164,7 @@ def test_only_what_stands_before_dropped_turns_counts_as_cached(real_redis, card
 @pytest.mark.parametrize("length", [200, 4095, 4096, 100_000])
 def test_ladders_agree_as_far_as_their_prompts_do(length):
     def rungs(text):
-        written = prefix_profile(Generation(prompt=text))
+        written = PromptHashes("", Generation(prompt=text)).profile()
         return [written[at : at + 3] for at in range(2, len(written), 3)]
 
     one, other = rungs("a" * length), rungs("a" * (length // 2) + "b" + "a" * ((length - 1) // 2))

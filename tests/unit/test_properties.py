@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from llm_server.config.schema import Settings
 from llm_server.errors import ContextTooLong, ServerError
 from llm_server.generation import Generation
-from llm_server.routes.http.body import parse_object, validated
+from llm_server.routes.http.body import validated
 from llm_server.routes.http.callers import Addresses
 from llm_server.routes.kobold.handler import KoboldFields
 from llm_server.routes.openai.chat import ChatFields
@@ -21,7 +21,7 @@ from llm_server.text.openai_options import option_fields
 from llm_server.text.stop_strings import StopFilter
 from llm_server.wire.framing import DONE, LULL, json_records, sse_stream
 from llm_server.wire.response_parser import ResponseParser
-from tests.support.properties import cuts, seeded, split
+from tests.support.properties import cuts, parsed_body, seeded, split
 
 DEFAULTS = Settings(trusted_proxies=["10.0.0.0/8"])
 
@@ -192,9 +192,7 @@ def test_any_value_in_any_field_is_taken_or_refused_clearly(fields, data):
     body |= data.draw(st.dictionaries(names, json_values, max_size=2))
 
     try:
-        generation = validated(
-            fields, parse_object(json.dumps(body).encode(), DEFAULTS)
-        ).generation(DEFAULTS)
+        generation = validated(fields, parsed_body(json.dumps(body).encode())).generation(DEFAULTS)
     except ServerError as error:
         assert error.status == 400
         assert error.field or "JSON" in str(error)

@@ -16,6 +16,17 @@ if now - (expiry - lease) > grace then
     call('ZADD', 'llm:leases', now + grace, other)
   end
 end
+if expiry - lease > now + 1 then -- The clock has stepped back, so nothing may wait for its old time.
+  for _, other in ipairs(call('ZRANGEBYSCORE', 'llm:leases', now + lease, '+inf')) do call('ZADD', 'llm:leases', now + lease, other) end
+  for _, id in ipairs(call('HKEYS', 'llm:backends')) do
+    local backend = backend_of(id)
+    close_circuit(backend.record)
+    store(backend)
+    call('DEL', 'llm:conversations:' .. id)
+  end
+  call('SET', 'llm:paused', now, 'XX')
+  call('DEL', 'llm:pausing')
+end
 call('ZADD', 'llm:leases', now + lease, owner)
 for _, dead in ipairs(call('ZRANGEBYSCORE', 'llm:leases', '-inf', now)) do forget_owner(dead) end
 

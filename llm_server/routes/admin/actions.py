@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 
 from llm_server.accounts import erasing
 from llm_server.database import browsing
+from llm_server.database.backup import back_up
 from llm_server.database.erasure import Subject
 from llm_server.database.keys import (
     seconds_of,
@@ -134,6 +135,16 @@ def erase(subject: Subject) -> Json:
     whose = "an address" if subject.kind == "address" else f"{subject.kind} {subject.name}"
     note(f"erased the rows of {whose}")
     return erased._asdict()
+
+
+def backup() -> Json:
+    """The copy stays on this node, since the config holds secrets that no admin key may read."""
+    settings, config = services().settings, services().config.source.read()
+    services().rpc.announce_change(FLUSH)
+    folder = settings.data_dir / "backup"
+    message = services().database.run(lambda _: back_up(settings, config, folder))
+    note("made a backup")
+    return {"path": str(folder), "message": message}
 
 
 def usage(

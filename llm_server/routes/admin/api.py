@@ -176,6 +176,11 @@ def erase() -> Response:
     return json_response(actions.erase(subject_of(wanted.address, wanted.request)))
 
 
+@blueprint.post("/backup")
+def backup() -> Response:
+    return json_response(actions.backup(), 201)
+
+
 @blueprint.get("/invites")
 def invites() -> Response:
     return json_response({"invites": community.invites()})

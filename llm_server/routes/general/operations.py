@@ -37,6 +37,12 @@ def health() -> Response:
     return json_response({"status": "ok"})
 
 
+@blueprint.get("/health/live")
+def liveness() -> Response:
+    """200 while this server runs, whatever the state of its engines."""
+    return json_response({"status": "ok"})
+
+
 @blueprint.get("/stats")
 def stats() -> Response:
     """The queue and each model's figures."""
@@ -236,6 +242,7 @@ DIALECT = Dialect(
         "health": Operation(
             {JSON: Health}, others={503: ("No request could be served now.", JSON, Health)}
         ),
+        "liveness": Operation({JSON: Health}),
         "stats": Operation({JSON: Figures}),
         "usage": Operation({JSON: OwnUsage}, (401, 503), needs_key=True),
         "metrics": Operation({TEXT: str}),

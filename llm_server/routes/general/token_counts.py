@@ -2,12 +2,13 @@
 
 import contextlib
 from dataclasses import replace
+from functools import partial
 
 from flask import Blueprint, Response, request
 from pydantic import BaseModel, ConfigDict
 from typing_extensions import TypedDict
 
-from llm_server.errors import InvalidRequest, TooManyRequests
+from llm_server.errors import InvalidRequest, TooLarge, TooManyRequests
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.routes.description import Dialect, Operation, counting
 from llm_server.routes.http.body import read_object, validated
@@ -15,12 +16,16 @@ from llm_server.routes.http.callers import addresses, known_caller
 from llm_server.routes.http.context import json_response, services
 from llm_server.routes.http.fields import GenerationFields, at_most
 from llm_server.routes.http.models import model_in_question
+from llm_server.routes.http.receiving import reservation_of
 from llm_server.sampling import named
 from llm_server.text.fitting import estimate_tokens
 from llm_server.text.prompts import with_system_text
 
 blueprint = Blueprint("token_counts", __name__)
 
+# Some clients send no key with a count. Strangers' counts are small, and go one at a time.
+_MAX_STRANGERS_BYTES = 256 << 10
+_CHARACTERS_PER_COUNT = 2000
 _NAMES = ("prompt", "text", "content")
 
 
@@ -92,12 +97,22 @@ def old_ooba_count() -> Response:
 
 def _tokenize() -> list[int]:
     settings = services().settings
-    fields = validated(CountFields, read_object(request.environ, settings))
+    is_stranger = reservation_of(request.environ).standing == "stranger"
+    if is_stranger:
+        settings = settings.model_copy(update={"max_request_bytes": _MAX_STRANGERS_BYTES})
+    try:
+        fields = validated(CountFields, read_object(request.environ, settings))
+    except TooLarge as error:
+        raise TooLarge(f"{error}{' Send your key to count more.' * is_stranger}") from None
     if fields.prompt is None:
         raise InvalidRequest("The field prompt (or text) is required.", field="prompt")
     at_most(settings.max_token_count_length, len(fields.prompt), "characters to count", "prompt")
     model = model_in_question(fields.model).model
-    return services().tokenizer.tokenize(model, fields.prompt, before_asking=throttle_counts)
+    throttle = partial(
+        throttle_counts, 1 + is_stranger * len(fields.prompt) // _CHARACTERS_PER_COUNT
+    )
+    with services().byte_budget.counting_for_strangers if is_stranger else contextlib.nullcontext():
+        return services().tokenizer.tokenize(model, fields.prompt, before_asking=throttle)
 
 
 def count_chat(fields: type[GenerationFields]) -> int:
@@ -114,12 +129,12 @@ def count_chat(fields: type[GenerationFields]) -> int:
     return services().tokenizer.count_prompt(model, chat) or estimate_tokens(chat)
 
 
-def throttle_counts() -> None:
+def throttle_counts(weight: int = 1) -> None:
     settings = services().settings
     limit = settings.token_counts_per_minute
     network = addresses().caller(request.environ, settings).network
     with contextlib.suppress(QueueUnavailable):  # counting can go on without Redis
-        if wait := services().store.throttle(f"count:{network}", limit, 60):
+        if wait := services().store.throttle(f"count:{network}", limit, 60, weight):
             message = f"Too many token counts: the limit is {limit} a minute."
             raise TooManyRequests(message, limit=limit, retry_after=wait)
 

@@ -11,9 +11,8 @@ from pydantic import BaseModel, ValidationError
 from llm_server.config.schema import Settings
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Json
-from llm_server.resources.byte_budget import Reservation, size_of
+from llm_server.resources.byte_budget import Reservation, measure
 from llm_server.routes.http.receiving import read_body, reservation_of, yield_if_large
-from llm_server.text.chats import is_shallow
 from llm_server.util.deadlines import yield_to_loop
 
 Fields = TypeVar("Fields", bound=BaseModel)
@@ -37,22 +36,26 @@ def read_object(
 def parse_held(
     content: bytes, reservation: Reservation, settings: Settings, *, nulls: bool = False
 ) -> Json:
-    """Parses a large body in its turn, and then reserves the memory that the result takes."""
+    """Parses a large body in its turn, and then reserves the memory that the result takes. A null
+    is how clients say "not set", and is usually dropped."""
     with reservation.parsing():
-        body = parse_object(content, settings, nulls=nulls)
-        if len(content) > _TOO_SMALL_TO_MEASURE:
+        body = _parse_object(content, settings)
+        if (
+            len(content) > _TOO_SMALL_TO_MEASURE
+            or content.count(b"[") + content.count(b"{") > settings.max_json_depth
+        ):
             reservation.yield_to_loop()
-            reservation.reserve(max(size_of(body, reservation.yield_to_loop), len(content)))
-        return body
+            size, depth = measure(body, reservation.yield_to_loop)
+            if depth > settings.max_json_depth:
+                raise _too_deep(settings)
+            reservation.reserve(max(size, len(content)))
+        return body if nulls else {name: value for name, value in body.items() if value is not None}
 
 
-def parse_object(content: bytes, settings: Settings, *, nulls: bool = False) -> Json:
-    """Returns the object in `content`. A null is how clients say "not set", and is usually
-    dropped."""
-    containers = content.count(b"[") + content.count(b"{")
+def _parse_object(content: bytes, settings: Settings) -> Json:
     # Counted before parsing: `[[],[],...` takes twenty times its size in memory.
-    if containers + content.count(b",") > settings.max_json_values:
-        limit = settings.max_json_values
+    limit = settings.max_json_values
+    if len(content) > limit and sum(map(content.count, (b"[", b"{", b","))) > limit:
         raise InvalidRequest(f"The request holds too many values: the limit is {limit}.")
     try:
         body = orjson.loads(content)
@@ -60,9 +63,7 @@ def parse_object(content: bytes, settings: Settings, *, nulls: bool = False) -> 
         body = _parse_leniently(content, settings)
     if not isinstance(body, dict):
         raise InvalidRequest("The request must be a JSON object.")
-    if containers > settings.max_json_depth and not is_shallow(body, settings.max_json_depth):
-        raise _too_deep(settings)
-    return body if nulls else {name: value for name, value in body.items() if value is not None}
+    return body
 
 
 def _parse_leniently(content: bytes, settings: Settings) -> Any:

@@ -6,16 +6,18 @@ from functools import partial
 from wsgiref.types import WSGIEnvironment
 
 import gevent
-from flask import Response, has_request_context, request
+from flask import Response, g, has_request_context, request
 from gunicorn.http.body import ChunkedReader
 from gunicorn.http.errors import ParseException
 
+from llm_server.accounts.access import needs_key
+from llm_server.accounts.caller import Caller
 from llm_server.config.schema import Settings
 from llm_server.errors import InvalidRequest, RequestTimeout, TooLarge, UnsupportedEncoding
 from llm_server.generation import Generation
-from llm_server.resources.byte_budget import Reservation, footprint
+from llm_server.resources.byte_budget import Reservation, Standing, footprint
 from llm_server.resources.connections import ClientConnections
-from llm_server.routes.http.callers import addresses
+from llm_server.routes.http.callers import optional_caller
 from llm_server.routes.http.client_socket import SOCKET, hang_up
 from llm_server.routes.http.context import services
 from llm_server.routes.http.paths import FORCE_CLOSE
@@ -40,10 +42,17 @@ def is_small(environ: WSGIEnvironment) -> bool:
 def reservation_of(environ: WSGIEnvironment) -> Reservation:
     """The reservation lasts until the view returns, unless a RequestHandler has set its own."""
     if RESERVATION not in environ:
-        network = addresses().caller(environ, services().settings).network
-        environ[RESERVATION] = Reservation(services().byte_budget, network)
+        caller = optional_caller(environ, services())
+        standing = "member" if "admin" in g or "member" in g else standing_of(caller)
+        environ[RESERVATION] = Reservation(services().byte_budget, caller.network, standing)
     reservation: Reservation = environ[RESERVATION]
     return reservation
+
+
+def standing_of(caller: Caller) -> Standing:
+    if caller.key:
+        return "member" if caller.key.state == "active" else "stranger"
+    return "stranger" if needs_key(caller, services().settings) else "keyless"
 
 
 def yield_if_large() -> None:

@@ -19,7 +19,7 @@ from llm_server.events import (
     Usage,
 )
 from llm_server.generation import Generation, Json
-from llm_server.resources.byte_budget import size_of
+from llm_server.resources.byte_budget import measure
 from llm_server.routes.http.body import validated
 from llm_server.routes.http.context import error_body
 from llm_server.routes.http.sse import ServerSentEvents, named_event
@@ -70,7 +70,7 @@ class ResponsesHandler(ServerSentEvents, RequestHandler):
             self.job.id, fields.toolbox, fields.reasoning.summary not in (None, "none")
         )
         self._repeated = {name: body.get(name, usual) for name, usual in _REPEATED.items()}
-        self.kept_bytes = size_of(self._repeated, self.reservation.yield_to_loop)
+        self.kept_bytes = measure(self._repeated, self.reservation.yield_to_loop)[0]
         self._numbers = count()
         return fields.generation(self.settings)
 

@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 
 from llm_server.errors import InvalidRequest
 from llm_server.routes.description import TEXT, Connection, Dialect, Operation, about_a_model
+from llm_server.routes.http.callers import addresses
 from llm_server.routes.http.client_socket import SOCKET
 from llm_server.routes.http.context import json_response, services
 from llm_server.routes.http.models import model_in_question
@@ -25,6 +26,7 @@ def prepare_websocket() -> None:
         if not is_handshake(request.environ):
             raise InvalidRequest("This is a websocket endpoint, and the handshake is not valid.")
         settings = services().settings
+        services().connections.admit_websocket(addresses().caller(request.environ, settings))
         request.environ[SOCKET] = SafeSocket(request.environ, settings.send_timeout)
         # flask-sock takes its options from here only. The library's own size limit is a last
         # resort that closes without a word; `frames` refuses sooner, and says why.

@@ -1,11 +1,12 @@
 """oobabooga's websocket: `text_stream` frames, then always `stream_end`."""
 
+import contextlib
 from itertools import count
 
 import orjson
 from simple_websocket import ConnectionClosed, Server
 
-from llm_server.errors import ServerError
+from llm_server.errors import ServerError, Unavailable
 from llm_server.events import Event, Failed, Finished, PartDelta, Text
 from llm_server.generation import Json
 from llm_server.routes.http.body import parse_held
@@ -27,6 +28,8 @@ class OobaHandler(KoboldHandler):
 
     def check_before_reading(self) -> None:
         """The key may be in the frame, so it cannot be checked yet."""
+        with contextlib.suppress(Unavailable):
+            self._identify()
         self._refuse_if_blocked()
 
     def read(self) -> Json:

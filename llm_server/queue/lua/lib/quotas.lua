@@ -57,11 +57,14 @@ local function over_quota(key, limits, today)
     return { use.tokens >= allowed and 'daily_tokens' or 'set_aside' }
   end
   if limits.per_minute >= 0 then
+    for _, request in ipairs(call('ZRANGEBYSCORE', 'llm:minute:' .. key, '(' .. now + 1, '+inf')) do
+      call('ZADD', 'llm:minute:' .. key, now, request) -- The clock has stepped back.
+    end
     -- One more fits once the request that many from the end is a minute old.
     local from_end = -max(limits.per_minute, 1)
     local at = call('ZRANGE', 'llm:minute:' .. key, from_end, from_end, 'WITHSCORES')[2]
     local wait = limits.per_minute == 0 and 60 or at and at + 60 - now or 0
-    if wait > 0 then return { 'per_minute', math.ceil(wait) } end
+    if wait > 0 then return { 'per_minute', min(math.ceil(wait), 60) } end
   end
 end
 

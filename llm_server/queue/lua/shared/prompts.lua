@@ -18,6 +18,7 @@ for hash, value in pairs(cjson.decode(ARGV[3])) do
   fields[#fields + 1] = hash
   fields[#fields + 1] = time[1] .. ' ' .. value
 end
+if #fields == 0 then return found end
 call('HSET', key, unpack(fields))
 call('EXPIRE', key, KEPT_SECONDS)
 age_if_full(key)

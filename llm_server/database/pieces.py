@@ -1,0 +1,129 @@
+"""Long texts, stored as pieces so that a conversation's turns share what they have in common.
+
+A row's manifest lists the ids of the pieces of each long column. Pieces are shared only within a
+scope, which is one member's requests of one day, and ends early at an erasure. So no piece needs a
+count of its uses. When a manifest is deleted its scope is marked as stale, and once no process
+writes to that scope any more, a sweep deletes the pieces that no manifest lists.
+"""
+
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypedDict
+
+import orjson
+import sqlalchemy as sa
+
+from llm_server.database.connection import Database, DatabaseThread, upsert
+from llm_server.database.tables import manifests, pieces, stale_scopes
+from llm_server.generation import Json, json_text
+from llm_server.util.redaction import digest
+
+MISSING = " [This part was not stored.] "
+
+_STEP = 100  # pieces that one transaction deletes, so that the write-ahead log stays small
+_IDS_AT_ONCE = 5000
+_INSERT = {
+    "mysql": "INSERT IGNORE INTO {} VALUES (%s, %s, %s)",
+    "sqlite": "INSERT OR IGNORE INTO {} VALUES (?, ?, ?)",
+}
+
+
+class Manifest(TypedDict):
+    """It stands under `manifest` in a journal's row."""
+
+    scope: str
+    pieces: dict[str, list[str]]  # by column
+    new: dict[str, str]  # the text of those that are neither in SQL nor earlier in the journal
+
+
+def scope_name(until: float, *parts: object) -> str:
+    """Names sort by the time until which requests may join their scope."""
+    return f"{int(until):010}{digest(repr(parts))[:20]}"
+
+
+def add_pieces(connection: sa.Connection, rows: Sequence[Json]) -> None:
+    """The pieces of a row that was erased on its way are added too, since later rows may need
+    them."""
+    texts, listed, stale = [], [], set()
+    for row in rows:
+        if manifest := row.get("manifest"):
+            scope = manifest["scope"]
+            if row["ip"]:
+                listed.append((row["request_id"], scope, json_text(manifest["pieces"])))
+            elif scope < scope_name(1):  # No other row shares it.
+                continue
+            else:
+                stale.add(scope)
+            texts += [(scope, name, text) for name, text in manifest["new"].items()]
+    for table, values in ((pieces, sorted(texts)), (manifests, listed)):
+        if values:
+            connection.exec_driver_sql(_INSERT[connection.dialect.name].format(table.name), values)
+    _mark(connection, stale)
+
+
+def whole_texts(
+    connection: sa.Connection, request_ids: Collection[str]
+) -> dict[str, dict[str, str]]:
+    """Returns the long columns of those of these requests that have any."""
+    found = connection.execute(
+        manifests.select().where(manifests.c.request_id.in_(request_ids))
+    ).all()
+    texts: dict[str, dict[str, str]] = {}
+    wholes = {}
+    for request_id, scope, listed in found:
+        columns, known = orjson.loads(listed), texts.setdefault(scope, {})
+        wanted = list({name for names in columns.values() for name in names} - known.keys())
+        for at in range(0, len(wanted), _IDS_AT_ONCE):
+            these = (pieces.c.scope == scope) & pieces.c.id.in_(wanted[at : at + _IDS_AT_ONCE])
+            texts_by_id = sa.select(pieces.c.id, pieces.c.text).where(these)
+            known.update(connection.execute(texts_by_id).tuples().all())
+        wholes[request_id] = {
+            column: "".join([known.get(name, MISSING) for name in names])
+            for column, names in columns.items()
+        }
+    return wholes
+
+
+def drop_manifests(connection: sa.Connection, request_ids: Collection[str]) -> None:
+    theirs = manifests.c.request_id.in_(request_ids)
+    if scopes := set(connection.scalars(sa.select(manifests.c.scope).where(theirs))):
+        connection.execute(manifests.delete().where(theirs))
+        _mark(connection, scopes)
+
+
+def _mark(connection: sa.Connection, scopes: Collection[str]) -> None:
+    rows = [{"scope": scope, "marked_at": time.time()} for scope in sorted(scopes)]
+    upsert(connection, stale_scopes, rows, lambda _, new: new)
+
+
+def load_stale(connection: sa.Connection) -> dict[str, float]:
+    return dict(connection.execute(stale_scopes.select()).tuples().all())
+
+
+def is_open(scope: str) -> bool:
+    return scope > scope_name(time.time())
+
+
+def sweep(
+    database: Database | DatabaseThread, stale: Mapping[str, float], pause: Callable[[], object]
+) -> None:
+    for scope, marked_at in stale.items():
+        unused = database.run(_unused, scope)
+        for at in range(0, len(unused), _STEP):
+            these = (pieces.c.scope == scope) & pieces.c.id.in_(unused[at : at + _STEP])
+            database.run(_delete, pieces, these)
+            pause()
+        is_as_read = (stale_scopes.c.scope == scope) & (stale_scopes.c.marked_at == marked_at)
+        database.run(_delete, stale_scopes, is_as_read)
+
+
+def _unused(connection: sa.Connection, scope: str) -> list[str]:
+    unused = set(connection.scalars(sa.select(pieces.c.id).where(pieces.c.scope == scope)))
+    theirs = sa.select(manifests.c.pieces).where(manifests.c.scope == scope)
+    for listed in connection.scalars(theirs.execution_options(yield_per=100)):
+        unused.difference_update(*orjson.loads(listed).values())
+    return sorted(unused)
+
+
+def _delete(connection: sa.Connection, table: sa.Table, which: sa.ColumnElement[bool]) -> None:
+    connection.execute(table.delete().where(which))
