@@ -61,7 +61,7 @@ def create_app(services: Services, dialects: Sequence[Dialect] = DIALECTS) -> Fl
     def refuse_blocked_addresses() -> None:
         settings = services.settings
         has_blocks = settings.blocked_addresses or services.access.blocks
-        if has_blocks and request.endpoint not in generating:
+        if has_blocks and request.endpoint not in generating and request.endpoint != "pages.static":
             addresses().refuse_if_blocked(addresses().caller(request.environ, settings), settings)
 
     app.after_request(hang_up_if_unread)

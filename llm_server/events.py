@@ -98,6 +98,7 @@ class Logprobs:
 class Queued:
     position: int
     wait: float
+    is_guess: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,12 +16,14 @@ from llm_server.accounts.caller import Users
 from llm_server.accounts.prompt_cache import PromptCache
 from llm_server.accounts.quotas import Quotas
 from llm_server.background.alerts import Alerts
+from llm_server.background.event_log import EventLog
 from llm_server.background.health import HealthChecker
 from llm_server.background.heartbeat import Heartbeat, report_pause_costs, report_progress
 from llm_server.background.lender_checks import LenderChecks
 from llm_server.background.load_watch import LEARNING_SECONDS, LoadWatch
 from llm_server.background.log_writer import LogWriter
 from llm_server.background.pruning import Pruner
+from llm_server.background.rechecks import RECHECK_SECONDS, recheck_failing
 from llm_server.background.stats import Stats
 from llm_server.cluster.cluster import Cluster
 from llm_server.cluster.model_cache import ModelCache
@@ -123,7 +125,9 @@ class Services:
             descriptors=Semaphore(fd_limits.for_attempts()),
         )
         self.jobs = Jobs(context)
-        self.stats = Stats(self.cluster, dispatcher, self.jobs, self.access, started or time.time())
+        started = started or time.time()
+        self.stats = Stats(self.cluster, dispatcher, self.jobs, self.access, started)
+        self.events = EventLog(config, self.cluster, self.access, lookups, started)
         self._alerts = Alerts(context, self.store, self.access)
         self._checks = LenderChecks(context, self.lenders, lookups, partial(self.rpc.ask, LOANS))
         self._heartbeat = Heartbeat(dispatcher, self.quotas, self.cluster)
@@ -133,7 +137,11 @@ class Services:
         self._health = HealthChecker(self.cluster, self.store)
         self._greenlets: list[gevent.Greenlet[..., None]] = []
         self.cluster.on_change = dispatcher.beat_wanted.set
-        self.access.on_change = lambda: self.jobs.end_those_of(self.access.why_barred)
+        self.access.on_change = self._follow_access
+
+    def _follow_access(self) -> None:
+        self.jobs.end_those_of(self.access.why_barred)
+        self.events.watch()
 
     def _background_tasks(self) -> list[PeriodicTask]:
         dispatcher, log_writer, task = self._dispatcher, self._log_writer, PeriodicTask
@@ -159,6 +167,14 @@ class Services:
             task("pauses", lambda: report_pause_costs(dispatcher), 0.5),
             task("alerts", lambda: self._alerts.watch(log_writer.is_stuck, pruner.problem), 1),
             task("budgets", self._overflow.settle, 1),
+            task("events", self.events.write, 0.5),
+            task(
+                "rechecks",
+                partial(recheck_failing, self.cluster, dispatcher),
+                RECHECK_SECONDS,
+                "cluster",
+            ),
+            task("history", pruner.prune_history, 3600, "cluster"),
             task("webhook", self._alerts.send, 1),
             task("members", self._check_members, CHECK_SECONDS),
             task("addresses", pruner.forget_old_addresses, 3600, "cluster"),
@@ -225,6 +241,7 @@ class Services:
         self.recorder.sum_up_refusals()
         with give_up_after(_CLEANUP_SECONDS):
             self._overflow.settle()
+            self.events.write()
             self._log_writer.flush()
             self._log_writer.flush()  # the first may only have finished an older file
         gevent.killall(self._greenlets)

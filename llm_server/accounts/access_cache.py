@@ -57,7 +57,7 @@ class AccessCache:
             self.on_change()
         return not self.is_cut_off
 
-    def _read(self, sql: Any) -> tuple[set[str], dict[str, int]]:
+    def _read(self, sql: Any) -> tuple[dict[str, str], dict[str, int]]:
         """Runs on the database's thread, so that no reading can overtake a later one."""
         if (keys := self._reader.changed_keys(sql)) is not None:
             self._keys, self._by_id = keys, {key.id: key for key in keys.values()}

@@ -1,11 +1,13 @@
 """What an admin should hear before a change, on the command line, the admin API and the pages."""
 
+import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from llm_server.accounts.addresses import Network, parse_address
 from llm_server.cluster.names import unserved
 from llm_server.config.schema import Settings
+from llm_server.database.blocks import Block
 from llm_server.database.keys import Key, MemberChanges, seconds_of
 
 
@@ -16,6 +18,30 @@ def danger_of_blocking(network: Network, own_address: str, settings: Settings) -
     if proxy := next(covered, None):
         return f"This covers the trusted proxy {proxy}, and so may shut out everyone behind it."
     return None
+
+
+def doubt_about_block(block: Block, in_force: Iterable[Block]) -> str | None:
+    """Returns a question about a block that may be a slip of the finger."""
+    network, address = block.network, block.describe()["address"]
+    if network.prefixlen < (16 if network.version == 4 else 32):
+        return f"{address} is a very wide network, of {network.num_addresses:,} addresses."
+    earlier = next((old for old in in_force if old.network == network), None)
+    if earlier and block.ends_at and block.ends_at < (earlier.ends_at or math.inf):
+        length = "for longer" if earlier.ends_at else "for good"
+        return f"{address} is already blocked {length}. This would shorten its block."
+    return None
+
+
+def still_blocked(network: Network, in_force: Iterable[Block], settings: Settings) -> str:
+    """Names the block that still covers a network, if there is one."""
+    stored = [(block.network, "the block of") for block in in_force]
+    configured = [
+        (other, "the config's blocked_addresses, through") for other in settings.blocked_addresses
+    ]
+    for other, source in (*stored, *configured):
+        if network.network_address in other and network.broadcast_address in other:
+            return f"It stays blocked by {source} {other}."
+    return ""
 
 
 def _overlap(one: Network, other: Network) -> bool:

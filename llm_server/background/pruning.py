@@ -12,6 +12,7 @@ from llm_server.database import pieces
 from llm_server.database.connection import DatabaseError, DatabaseThread
 from llm_server.database.disk import DiskSpace
 from llm_server.database.erasure import Subject, begin_erasure, empty_write_ahead_log
+from llm_server.database.history import prune_history
 from llm_server.database.migrations import upgrade_copies
 from llm_server.database.request_log import forget_old_addresses, prune
 from llm_server.database.usage import DAY, forget_old_activity
@@ -69,6 +70,10 @@ class Pruner:
                 return
         pieces.sweep(self._database, stale, self._make_room)
         self._next_sweep = time.monotonic() + min(_SWEEP_RARITY * (time.monotonic() - began), 600)
+
+    def prune_history(self) -> None:
+        with contextlib.suppress(DatabaseError):
+            self._database.run(prune_history)
 
     def forget_old_addresses(self) -> None:
         if days := self._config.settings.log_retention_days:

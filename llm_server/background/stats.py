@@ -49,10 +49,14 @@ class Stats:
                 self._cluster.adopt(dispatcher.snapshot.backend_stats)
         return dispatcher.snapshot
 
-    def figures(self) -> Json:
-        snapshot = self.snapshot()
-        served = self._cluster.models
-        models = {name: _model_figures(model, snapshot) for name, model in served.items()}
+    def figures(self, client: str) -> Json:
+        """The waits are those that one more request of this client's would have."""
+        snapshot, models = self.snapshot(), {}
+        for name, model in self._cluster.models.items():
+            is_held_back = bool(snapshot.waiting[model.pool]) and self._is_running(client, model)
+            models[name] = _model_figures(model, snapshot, is_held_back)
+            if self._access.maintenance is not None:
+                models[name] |= {"online": False, "state": "maintenance"}
         default = None
         with contextlib.suppress(Unavailable):
             default = self._cluster.default().name if models else None
@@ -73,20 +77,26 @@ class Stats:
             "active_users": self._access.active_users,
         }
 
+    def _is_running(self, client: str, model: Model) -> bool:
+        with contextlib.suppress(QueueUnavailable):
+            if self._dispatcher.connected.is_set():
+                return self._dispatcher.queue.has_running(client, model.pool)
+        return False
+
     def _lenders(self) -> list[str]:
         working = (backend for backend in self._cluster.backends.values() if backend.is_working)
         names = {backend.lender for backend in working if backend.lender}
         return sorted(names) if self._cluster.settings.thank_lenders else []
 
 
-def _model_figures(model: Model, snapshot: QueueSnapshot) -> Json:
+def _model_figures(model: Model, snapshot: QueueSnapshot, is_held_back: bool) -> Json:
     queued, slots = snapshot.waiting[model.pool], model.slots
     processing = sum(snapshot.running.get(backend.id, 0) for backend in model.backends)
     usable = [(backend.id, backend.slots) for backend in model.shown_backends()]
     held = snapshot.waiting_for_memory(model.pool)
     wait = (
         snapshot.wait_on(usable, model.pool, queued - held + 1)
-        if slots and processing >= slots
+        if slots and (processing >= slots or (is_held_back and queued > held))
         else 0
     )
     return {
@@ -102,6 +112,7 @@ def _model_figures(model: Model, snapshot: QueueSnapshot) -> Json:
         "processing": processing,
         "queued": queued,
         "estimated_wait_sec": round(wait, 1),
+        "wait_is_guess": bool(wait) and snapshot.is_guess(usable, model.pool),
         "waiting_for_memory": held,
         "memory_wait_sec": round(snapshot.memory_wait(model.pool), 1),
         "tokens_per_second": round(

@@ -40,6 +40,7 @@ class BackendStats:
     learned_slots: int | None = None
     is_circuit_open: bool = False
     failures: int = 0  # of requests in a row
+    failed_ago: float = 0
     has_hung: bool = False  # and has not answered since
     served: int = 0  # replies for others than its lender, since it was last down
     suspected_at: float = 0  # when a reply of a lent one last looked wrong
@@ -75,7 +76,7 @@ class Backend:
         self.taken_today = 0  # tokens, by a paid one
         self.engine: LLMBackend | None = None
         self.problem: str | None = "has not been checked yet"
-        self.last_error: str | None = None
+        self.last_failure: tuple[float, str] | None = None  # of a request: when, and how
         self.is_circuit_open = False
         self.drained = False
         self.probed_at = -math.inf  # when the last probe that has ended began
@@ -210,7 +211,7 @@ class Backend:
             self._mark_down(error)
         else:
             self.is_circuit_open = True  # It stays so until Redis reports the shared state.
-        self.last_error = error.in_full()
+        self.last_failure = time.time(), str(error)  # The engine's own words may quote a prompt.
 
     def note_unsupported(self, features: Iterable[Feature]) -> None:
         if len(self.capabilities) > 1 and self.info.unsupported:
@@ -245,9 +246,7 @@ class Backend:
 
     def _mark_up(self, engine: LLMBackend, info: EngineInfo) -> None:
         was_down = self.problem is not None
-        if self.engine is None:  # it was only starting
-            self.last_error = None
-        elif was_down:
+        if was_down and self.engine:  # It was not merely starting.
             self.changes.has_returned, self._refused = True, frozenset()
         self.engine, self.info, self.problem, self.probe_failure = engine, info, None, None
         self._update_capabilities()
@@ -276,7 +275,7 @@ class Backend:
             self.lost_at = time.monotonic()
         if self.problem != str(error):
             log.warning("Waiting for %s, which %s.", self._name, error.in_full())
-        self.problem, self.last_error = str(error), error.in_full()
+        self.problem = str(error)
 
     @property
     def _name(self) -> str:

@@ -12,6 +12,7 @@ from llm_server.cluster.capabilities import spellings
 from llm_server.cluster.model import RESTART_SECONDS, Model, why_not
 from llm_server.cluster.model_cache import CachedModel, CachedModels, ModelCache
 from llm_server.cluster.names import bare, warnings_about_config
+from llm_server.config.backend_names import backend_name
 from llm_server.config.schema import BackendSettings, ModelSettings, Settings
 from llm_server.errors import NotFound, ServerError, Unavailable
 from llm_server.generation import Kind
@@ -31,7 +32,7 @@ class Cluster:
         self.lendable: set[str] = set()  # the models that lenders' keys name, here or away
         self.on_change: Callable[[], None] = lambda: None
         self._by_name: dict[str, Model] = {}
-        self._drained: Collection[str] = ()
+        self._drained: Mapping[str, str] = {}
         self._seen: object = None
         self._pacer = Pacer()
         self._warned: set[str] = set()
@@ -43,8 +44,8 @@ class Cluster:
         gone = (backend for backend in self._configured.values() if backend.id not in listed)
         unlisted = {backend.settings.address: backend for backend in gone}
         found = []
-        for number, entry in enumerate(settings.cluster, 1):
-            label = entry.name or f"backend-{number}"
+        for entry in settings.cluster:
+            label = backend_name(entry.id, settings)
             backend = earlier = self._configured.get(entry.id) or unlisted.pop(entry.address, None)
             if backend is None or _connection(backend.settings) != _connection(entry):
                 backend = Backend(entry, label, settings.connect_timeout)
@@ -69,11 +70,20 @@ class Cluster:
         self._lent, self.backends = backends, {**self._configured, **backends}
         self.set_drained(self._drained)
 
-    def set_drained(self, backend_ids: Collection[str]) -> None:
-        self._drained = backend_ids
+    def set_drained(self, addresses: Mapping[str, str]) -> None:
+        self._drained = addresses
         for backend in self.backends.values():
-            backend.drained = backend.id in backend_ids
+            backend.drained = bool(self.drains_of(backend))
         self.update()
+
+    def drains_of(self, backend: Backend) -> list[str]:
+        """Returns the ids under which it is drained: its own, and those before it was renamed."""
+        return [
+            name
+            for name, address in self._drained.items()
+            if name == backend.id
+            or (address == backend.settings.address and name not in self.backends)
+        ]
 
     def adopt(self, backend_stats: Mapping[str, BackendStats]) -> None:
         for backend_id, stats in backend_stats.items():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from llm_server.accounts.admin_warnings import danger_of_blocking
+from llm_server.accounts.admin_warnings import danger_of_blocking, doubt_about_block, still_blocked
 from llm_server.commands.common import (
     changing,
     config_option,
@@ -44,6 +44,10 @@ def add(address: str, config: Path | None, span: str, yes: bool) -> None:
             raise SetupError(f"{danger} To confirm, add --yes.")
         click.confirm(f"{danger} Block it?", abort=True, err=True)
     made = new_block(network, end)
+    if not yes and (doubt := doubt_about_block(made, database_of(config).run(load_blocks))):
+        click.echo(f"Warning: {doubt}", err=True)
+        if sys.stdin.isatty():
+            click.confirm("Block it?", abort=True, err=True)
     with changing(config) as database:
         database.run(add_block, made)
     click.echo(f"Blocked {made.describe()['address']}.", err=True)
@@ -68,4 +72,5 @@ def remove(address: str, config: Path | None) -> None:
     """Lift the block of ADDRESS."""
     with changing(config) as database:
         database.run(remove_block, address)
-    click.echo("Lifted the block.", err=True)
+        warning = still_blocked(network_of(address), database.run(load_blocks), settings_of(config))
+    click.echo(f"Lifted the block. {warning}".strip(), err=True)

@@ -5,7 +5,14 @@ from typing import Any
 
 import click
 
-from llm_server.commands.common import checked, config_option, database_of, format_option, show
+from llm_server.commands.common import (
+    checked,
+    config_option,
+    database_of,
+    format_option,
+    settings_of,
+    show,
+)
 from llm_server.database.members import NO_KEY
 from llm_server.database.reports import UsageFilter, report
 from llm_server.database.usage import GROUPS
@@ -32,4 +39,4 @@ def usage(
 ) -> None:
     """Show requests and tokens: heaviest first, unless they are by day."""
     wanted = checked(UsageFilter, more | {"days": days, "by": by or _USUAL_GROUPS})
-    show(wanted.columns, database_of(config).run(report, wanted), output)
+    show(wanted.columns, database_of(config).run(report, wanted, settings_of(config)), output)

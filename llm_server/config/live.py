@@ -2,6 +2,7 @@
 
 import logging
 import time
+import zlib
 
 from llm_server.config.loading import ConfigSource
 from llm_server.config.schema import KEPT_AT_RELOAD, NEEDS_RESTART, Settings
@@ -24,6 +25,7 @@ class LiveConfig:
         self._seen: bytes | None = self._judged
         self._seen_at = float("-inf")
         self.settings = source.load(self._judged)
+        self.fingerprint = zlib.crc32(self._judged or b"")  # of the file that is in force
         if kept:
             running = Settings.model_validate(kept)
             self.settings = self.settings.model_copy(
@@ -49,6 +51,7 @@ class LiveConfig:
             return False
         fixed = {key: getattr(self.settings, key) for key in NEEDS_RESTART}
         self.settings = new.model_copy(update=fixed)
+        self.fingerprint = zlib.crc32(content or b"")
         if not quietly:
             for key in (key for key, value in fixed.items() if getattr(new, key) != value):
                 or_reload = "" if key in KEPT_AT_RELOAD else " or a reload"

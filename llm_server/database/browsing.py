@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from functools import cache, partial
 from ipaddress import IPv4Network, IPv6Network, ip_address
 from typing import Any, Literal, NamedTuple
@@ -12,15 +12,18 @@ from typing import Any, Literal, NamedTuple
 import sqlalchemy as sa
 from pydantic import BaseModel, ConfigDict, Field
 
+from llm_server.config.schema import Settings
 from llm_server.database import transcripts
 from llm_server.database.blocks import network_of
 from llm_server.database.keys import load_keys, seconds_of
-from llm_server.database.members import find_member
+from llm_server.database.members import NO_KEY, find_member
 from llm_server.database.pieces import whole_texts
-from llm_server.database.tables import hourly_load, prompts
+from llm_server.database.stories import Story
+from llm_server.database.tables import hourly_load, hourly_requests, prompts
 from llm_server.database.usage import HOUR, ids_of_member
 from llm_server.errors import NotFound
 from llm_server.generation import Json
+from llm_server.text.searching import folded, terms_in
 
 MAX_SEARCHED = 20_000
 MAX_TIMED = 10_000
@@ -31,8 +34,11 @@ Outcome = Literal["served", "refused", "failed", "cancelled"]
 _LISTED = (
     *("id", "request_id", "timestamp", "ip", "token", "api", "model", "outcome", "status"),
     *("prompt_tokens", "response_tokens", "queue_time", "first_token_time", "gen_time"),
+    *("timeline", "backend_url"),
 )
 _SIFTED = ("id", "timestamp", "ip", "token")
+_STORY = ("outcome", "queue_time", "first_token_time", "gen_time", "timeline", "backend_url")
+_LONGEST_REQUEST = timedelta(hours=12)
 _REQUEST_ID_LENGTH = 28
 _SIFTED_AT_ONCE = 2000
 _TEXTS_AT_ONCE = 20
@@ -63,6 +69,14 @@ class LogFilter(BaseModel):
     name: str | None = None  # of a key; if none has it, a part of their names
     id: str | None = None  # also as a reply has it, after `chatcmpl-` or the like
     words: str | None = Field(None, max_length=200)  # all of them, in the prompt or the reply
+    backend: str | None = None  # the name of any that it was tried on
+    slow: float | None = Field(None, ge=0)  # seconds until its first token, at least
+    trouble: Literal["moved", "cut"] | None = None
+    running_at: datetime | None = None  # A time with no seconds stands for its whole minute.
+
+    @property
+    def needs_timeline(self) -> bool:
+        return bool(self.backend or self.slow is not None or self.trouble or self.running_at)
 
 
 def request_id_in(text: str) -> str:
@@ -71,17 +85,24 @@ def request_id_in(text: str) -> str:
     return rest[:_REQUEST_ID_LENGTH] if prefix in ("msg", "fc", "rs") else rest
 
 
-def list_requests(connection: sa.Connection, wanted: LogFilter) -> Json:
+def list_requests(connection: sa.Connection, wanted: LogFilter, settings: Settings) -> Json:
     """Returns a page of rows, newest first. It may be short and still have a `next`, since one
     call searches only so far for filters that have no index."""
     wanted, tests = _without_index(connection, wanted)
+    if wanted.needs_timeline:
+        wanted, test = _by_story(wanted, settings)
+        tests.append(test)
     if tests or wanted.words:
         ids, cursor = _sift(connection, wanted, tests)
     else:
         rows, cursor = _by_index(connection, wanted)
         ids = [row.id for row in rows]
     stopped_at = float(cursor.partition("_")[0]) if cursor and len(ids) < wanted.limit else None
-    return {"requests": _listed(connection, ids), "next": cursor, "searched_back_to": stopped_at}
+    return {
+        "requests": _listed(connection, ids, settings),
+        "next": cursor,
+        "searched_back_to": stopped_at,
+    }
 
 
 def _without_index(connection: sa.Connection, wanted: LogFilter) -> tuple[LogFilter, list[_Test]]:
@@ -105,6 +126,33 @@ def _without_index(connection: sa.Connection, wanted: LogFilter) -> tuple[LogFil
     return wanted, tests
 
 
+def _by_story(wanted: LogFilter, settings: Settings) -> tuple[LogFilter, _Test]:
+    start = -math.inf
+    if moment := wanted.running_at:
+        start = seconds_of(moment)
+        moment = datetime.fromtimestamp(min(max(start, 1e6), 1e10), UTC)
+        end = moment + timedelta(seconds=0.001 if start % 60 else 60)
+        ends = [end, *filter(None, [wanted.until])]
+        period = {
+            "since": wanted.since or moment - _LONGEST_REQUEST,
+            "until": min(ends, key=seconds_of),
+        }
+        wanted = wanted.model_copy(update=period)
+
+    def passes(row: _Row) -> bool:
+        story = Story(row._asdict(), settings)
+        return (
+            story.ended_at >= start
+            and story.silence >= (wanted.slow or 0)
+            and (
+                not wanted.backend or wanted.backend.casefold() in map(str.casefold, story.backends)
+            )
+            and (not wanted.trouble or wanted.trouble in story.troubles)
+        )
+
+    return wanted, passes
+
+
 def _is_within(network: IPv4Network | IPv6Network, address: str) -> bool:
     try:
         return ip_address(address) in network
@@ -113,14 +161,17 @@ def _is_within(network: IPv4Network | IPv6Network, address: str) -> bool:
 
 
 def _keys_called(connection: sa.Connection, name: str) -> set[str]:
-    names, name = {key.id: key.name for key in load_keys(connection).values()}, name.casefold()
-    whole = {key_id for key_id, stored in names.items() if stored.casefold() == name}
-    return whole or {key_id for key_id, stored in names.items() if name in stored.casefold()}
+    names, name = {key.id: folded(key.name) for key in load_keys(connection).values()}, folded(name)
+    whole = {key_id for key_id, stored in names.items() if stored == name}
+    return whole or {key_id for key_id, stored in names.items() if name in stored}
 
 
 def _by_index(connection: sa.Connection, wanted: LogFilter) -> tuple[Sequence[_Row], str | None]:
     conditions = _period(wanted)
     equal = wanted.model_dump(include={"token", "ip", "model", "outcome"}, exclude_none=True)
+    if equal.get("token") == NO_KEY:
+        conditions.append(_row.token.is_(None))
+        del equal["token"]
     leader, horizon = next(iter(equal), None), None
     if wanted.id:
         conditions.append(_row.request_id == request_id_in(wanted.id))
@@ -134,7 +185,8 @@ def _by_index(connection: sa.Connection, wanted: LogFilter) -> tuple[Sequence[_R
     for by, value in equal.items():
         # An expression has no index, which leaves the planner only the one that was chosen.
         conditions.append((_row[by] if by == leader else _row[by].concat("")) == value)
-    query = sa.select(*(_row[name] for name in _SIFTED)).where(*conditions)
+    names = _SIFTED + _STORY * wanted.needs_timeline
+    query = sa.select(*(_row[name] for name in names)).where(*conditions)
     rows = connection.execute(query.order_by(*_NEWEST_FIRST).limit(wanted.limit + 1)).all()
     if len(rows) > wanted.limit:
         return rows[:-1], _cursor(rows[-2])
@@ -148,7 +200,7 @@ def _cursor(row: _Row) -> str:
 def _sift(
     connection: sa.Connection, wanted: LogFilter, tests: list[_Test]
 ) -> tuple[list[int], str | None]:
-    deadline, words = time.monotonic() + SEARCH_SECONDS, (wanted.words or "").casefold().split()
+    deadline, words = time.monotonic() + SEARCH_SECONDS, terms_in(wanted.words or "")
     found: list[int] = []
     for rows, cursor in _batches(connection, wanted, _TEXTS_AT_ONCE if words else _SIFTED_AT_ONCE):
         passed = [row for row in rows if all(test(row) for test in tests)]
@@ -175,25 +227,36 @@ def _batches(
             return
 
 
-def _with_words(connection: sa.Connection, rows: list[_Row], words: list[str]) -> list[_Row]:
+def _with_words(
+    connection: sa.Connection, rows: list[_Row], words: list[re.Pattern[str]]
+) -> list[_Row]:
     """Searches in Python, since in SQL letter case and JSON's escapes would hide words."""
     query = sa.select(_row.id, _row.request_id, _row.api, _row.prompt, _row.response)
     found = connection.execute(query.where(_row.id.in_([row.id for row in rows]))).all()
     wholes, texts = whole_texts(connection, [row.request_id for row in found]), {}
     for row in found:
         prompt = wholes.get(row.request_id, {}).get("prompt", row.prompt)
-        texts[row.id] = f"{transcripts.readable(row.api, prompt)}\n{row.response or ''}".casefold()
-    return [row for row in rows if all(word in texts.get(row.id, "") for word in words)]
+        reply = [turn.text for turn in transcripts.reply_parts(row.response)]
+        texts[row.id] = folded("\n".join([transcripts.readable(row.api, prompt), *reply]))
+    return [row for row in rows if all(word.search(texts.get(row.id, "")) for word in words)]
 
 
-def _listed(connection: sa.Connection, ids: list[int]) -> list[Json]:
+def _listed(connection: sa.Connection, ids: list[int], settings: Settings) -> list[Json]:
     # MySQL gives nothing for a start that lies before the text's.
     is_long = sa.func.char_length(_row.prompt) > _PREVIEWED_END
     end = sa.case((is_long, sa.func.substr(_row.prompt, -_PREVIEWED_END)), else_=_row.prompt)
     query = sa.select(*(_row[name] for name in _LISTED), end.label("preview"))
     rows = connection.execute(query.where(_row.id.in_(ids)).order_by(*_NEWEST_FIRST)).mappings()
-    preview = transcripts.preview
-    return [_plain(row) | {"preview": preview(row["api"], row["preview"])} for row in rows]
+    listed = [_with_story(_plain(row), settings) for row in rows]
+    for row in listed:
+        row["preview"] = transcripts.preview(row["api"], row["preview"])
+        del row["timeline"], row["backend_url"]
+    return listed
+
+
+def _with_story(row: Json, settings: Settings) -> Json:
+    story = Story(row, settings)
+    return row | {"timeline": story.steps, "backends": story.backends, "troubles": story.troubles}
 
 
 def _period(wanted: LogFilter) -> list[sa.ColumnElement[bool]]:
@@ -216,19 +279,29 @@ def _reach(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> fl
     return last
 
 
-def load_request(connection: sa.Connection, request_id: str) -> Json:
+def load_request(connection: sa.Connection, request_id: str, settings: Settings) -> Json:
     found = connection.execute(prompts.select().where(_row.request_id == request_id))
     if not (row := found.mappings().first()):
         raise NotFound("The log has no request with that id.")
-    return _plain(row) | whole_texts(connection, [request_id]).get(request_id, {})
+    return _with_story(_plain(row), settings) | whole_texts(connection, [request_id]).get(
+        request_id, {}
+    )
 
 
 def timings(connection: sa.Connection, since: float, until: float = 1e12) -> Json:
+    """Covers every request that joined the queue, also if it never got a slot."""
     query = sa.select(_row.queue_time, _row.first_token_time)
-    query = query.where(_row.outcome == "served", _row.timestamp.between(since, until))
+    query = query.where(_row.queue_time.is_not(None), _row.timestamp.between(since, until))
     rows = connection.execute(query.order_by(_row.timestamp.desc()).limit(MAX_TIMED)).all()
     wait, first_token = (_percentiles([row[at] for row in rows]) for at in (0, 1))
-    return {"requests": len(rows), "wait": wait, "first_token": first_token}
+    lost = sa.select(sa.func.sum(hourly_requests.c.timed_out))
+    timed_out = connection.scalar(lost.where(hourly_requests.c.hour.between(since, until - 1)))
+    return {
+        "requests": len(rows),
+        "timed_out": int(timed_out or 0),
+        "wait": wait,
+        "first_token": first_token,
+    }
 
 
 def _percentiles(measured: list[float | None]) -> dict[str, float | None]:

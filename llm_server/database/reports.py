@@ -18,13 +18,14 @@ from pydantic import (
     field_validator,
 )
 
+from llm_server.config.backend_names import LENT_MARK, backend_name
+from llm_server.config.schema import Settings
 from llm_server.database.credits import Credit, credits_of
 from llm_server.database.keys import Key, find_key, load_keys
 from llm_server.database.members import NO_KEY, NO_KEY_NAME, find_member
 from llm_server.database.usage import (
     COUNTS,
     GROUPS,
-    LENT_MARK,
     Totals,
     key_totals,
     last_days,
@@ -55,14 +56,17 @@ def _split(names: object) -> object:
     return names.lower().replace(",", " ").split() if isinstance(names, str) else names
 
 
+Day = Annotated[date, BeforeValidator(_date)]
+
+
 class UsageFilter(BaseModel):
     """Days are UTC, and both ends count. `days` are those up to `until`, or else up to today."""
 
     model_config = ConfigDict(extra="forbid")
 
     days: int | None = Field(None, ge=1, le=20000)
-    since: Annotated[date, BeforeValidator(_date)] | None = None
-    until: Annotated[date, BeforeValidator(_date)] | None = None
+    since: Day | None = None
+    until: Day | None = None
     by: Annotated[tuple[str, ...], BeforeValidator(_split), AfterValidator(_known_groups)] = ()
     key: str | None = None  # its id or its name, or NO_KEY
     member: str | None = None  # their id or their name
@@ -73,7 +77,7 @@ class UsageFilter(BaseModel):
         if day and info.field_name == "since" and info.data.get("days"):
             raise ValueError("cannot stand beside days")
         if day and (since := info.data.get("since")) and day < since:
-            raise ValueError("is before since")
+            raise ValueError("is before the first day")
         return day
 
     @property
@@ -103,7 +107,7 @@ def _id_of(connection: sa.Connection, reference: str) -> str:
         raise
 
 
-def report(connection: sa.Connection, wanted: UsageFilter) -> list[Json]:
+def report(connection: sa.Connection, wanted: UsageFilter, settings: Settings) -> list[Json]:
     """Returns the heaviest first, unless the report is by day."""
     key_id = wanted.key and _id_of(connection, wanted.key)
     since, until = str(wanted.first_day or ""), str(wanted.until or date.max)
@@ -113,20 +117,21 @@ def report(connection: sa.Connection, wanted: UsageFilter) -> list[Json]:
         names = {"": NO_KEY_NAME} | {
             key.id: key.full_name for key in load_keys(connection).values()
         }
-        rows = [_with_names(row, names) for row in rows]
+        rows = [_with_names(row, names, settings) for row in rows]
     if "day" not in wanted.by:
         rows.sort(key=lambda row: -row["prompt_tokens"] - row["response_tokens"])
     return rows
 
 
-def _with_names(row: Json, names: Mapping[str, str]) -> Json:
+def _with_names(row: Json, names: Mapping[str, str], settings: Settings) -> Json:
     if "key" in row:
         row["name"] = names.get(row["key"], "")
     if "member" in row:
         row["member_name"] = names.get(row["member"], "")
     if "lender" in row:
         row["lender_name"] = names.get(row["lender"], "")
-    backend = row.get("backend", "")
+    if backend := row.get("backend", ""):
+        row["backend"] = backend_name(backend, settings)
     if backend.startswith(LENT_MARK) and (name := names.get(backend.split(":")[1])):
         row["backend"] += f" ({name})"
     return row

@@ -7,14 +7,16 @@ import sqlalchemy as sa
 
 from llm_server.database.credits import Credit, add_credit, credits_of, lenders_in
 from llm_server.database.erasure import erase_latecomers
+from llm_server.database.history import add_history
 from llm_server.database.pieces import add_pieces, drop_manifests
 from llm_server.database.tables import prompts, usage_detail
 from llm_server.database.usage import Totals, add_usage, blur_usage, day_of, key_totals
-from llm_server.generation import Json
+from llm_server.generation import Json, json_text
 
 TEXT_COLUMNS = ("prompt", "response", "parameters", "headers")
 
 _COLUMNS = tuple(column.name for column in prompts.c if not column.primary_key)
+_END_STEPS = 20  # A large batch has hundreds of steps, of which the first and the last are kept.
 _PRUNE_ROWS = 200
 _PRUNE_CHARACTERS = 500_000  # What is deleted is overwritten, and so passes through the WAL.
 _WIDTHS = {"ip": 64, "model": 255, "backend_url": 2000, "request_url": 2000, "error": 2000}
@@ -74,6 +76,8 @@ def _totals(connection: sa.Connection, rows: Sequence[Json]) -> dict[str, Accoun
 def _insert(connection: sa.Connection, rows: list[Json]) -> None:
     for row in rows:
         row.setdefault("waived_tokens", 0)
+        if steps := row.get("steps"):
+            row["timeline"] = json_text(steps[:_END_STEPS] + steps[_END_STEPS:][-_END_STEPS:])
         for column, width in _WIDTHS.items():
             if row[column] and len(row[column]) > width:
                 row[column] = row[column][:width]
@@ -84,6 +88,7 @@ def _insert(connection: sa.Connection, rows: list[Json]) -> None:
     statement = f"INSERT INTO prompts ({', '.join(_COLUMNS)}) VALUES ({marks})"
     connection.exec_driver_sql(statement, [tuple(map(row.get, _COLUMNS)) for row in rows])
     add_pieces(connection, rows)
+    add_history(connection, rows)
     add_credit(connection, rows)
     add_usage(connection, rows)
 

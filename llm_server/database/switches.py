@@ -4,6 +4,7 @@ and the forms that have been sent, so that sending one again does nothing twice.
 
 import secrets
 import time
+from collections.abc import Collection, Mapping
 
 import sqlalchemy as sa
 
@@ -25,14 +26,20 @@ def set_maintenance(connection: sa.Connection, message: str | None) -> None:
         connection.execute(switches.insert().values(name="maintenance", value=value))
 
 
-def load_drained(connection: sa.Connection) -> set[str]:
-    return set(connection.scalars(sa.select(drained_backends.c.backend)))
+def load_drained(connection: sa.Connection) -> dict[str, str]:
+    """Returns the address of each drained backend, by its id."""
+    return {
+        name: address or name for name, address in connection.execute(drained_backends.select())
+    }
 
 
-def set_drained(connection: sa.Connection, backend_id: str, drained: bool) -> None:
-    connection.execute(drained_backends.delete().where(drained_backends.c.backend == backend_id))
-    if drained:
-        connection.execute(drained_backends.insert().values(backend=backend_id))
+def set_drained(connection: sa.Connection, ids: Collection[str], now: Mapping[str, str]) -> None:
+    """Replaces the drains under `ids` with `now`, which is as `load_drained` returns it."""
+    connection.execute(
+        drained_backends.delete().where(drained_backends.c.backend.in_([*ids, *now]))
+    )
+    for name, address in now.items():
+        connection.execute(drained_backends.insert().values(backend=name, address=address))
 
 
 def cluster_secret(connection: sa.Connection) -> bytes:

@@ -146,6 +146,49 @@ hourly_load = sa.Table(
     **MYSQL_OPTIONS,
 )
 
+# history.py explains these two, and events.py the third.
+hourly_requests = sa.Table(
+    "hourly_requests",
+    metadata,
+    sa.Column("hour", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("model", sa.String(255), primary_key=True),
+    *(
+        sa.Column(name, sa.Double, nullable=False)
+        for name in (
+            *("served", "refused", "failed", "cancelled", "timed_out", "queued"),
+            *("slot_wait", "memory_wait", "load_wait", "backend_wait", "max_wait"),
+        )
+    ),
+    **MYSQL_OPTIONS,
+)
+
+hourly_backends = sa.Table(
+    "hourly_backends",
+    metadata,
+    sa.Column("hour", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("backend", sa.String(255), primary_key=True),
+    *(
+        sa.Column(name, sa.Double, nullable=False)
+        for name in (
+            *("attempts", "failures", "busy_seconds", "tokens", "writing_seconds"),
+            *("prompt_tokens", "cached_tokens", "max_memory"),
+        )
+    ),
+    **MYSQL_OPTIONS,
+)
+
+events = sa.Table(
+    "events",
+    metadata,
+    sa.Column("kind", sa.String(16), primary_key=True),
+    sa.Column("subject", sa.String(255), primary_key=True),
+    sa.Column("number", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("timestamp", sa.Double, nullable=False, index=True),
+    sa.Column("state", sa.String(64), nullable=False),
+    sa.Column("text", sa.Text, nullable=False),
+    **MYSQL_OPTIONS,
+)
+
 # Who was served in the last day, so that counting them never scans `prompts`.
 visitors = sa.Table(
     "visitors",
@@ -159,6 +202,7 @@ drained_backends = sa.Table(
     "drained_backends",
     metadata,
     sa.Column("backend", sa.String(700), primary_key=True),
+    sa.Column("address", sa.Text),  # by which it is known after it has been renamed
     **MYSQL_OPTIONS,
 )
 

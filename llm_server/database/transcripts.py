@@ -7,7 +7,8 @@ from typing import NamedTuple
 import orjson
 
 from llm_server.errors import MALFORMED
-from llm_server.messages import message_text
+from llm_server.generation import Json
+from llm_server.messages import Message, media_in, message_text
 
 CUT = "cut"  # the role that stands where text is missing
 
@@ -31,8 +32,35 @@ def turns_of(api: str, prompt: str | None) -> list[Turn]:
     except orjson.JSONDecodeError:
         return _salvaged(prompt)
     with contextlib.suppress(*MALFORMED):
-        return [Turn(message["role"], message_text(message)) for message in messages]
+        return [Turn(message["role"], _shown(message)) for message in messages]
     return []
+
+
+def _shown(message: Message) -> str:
+    """Media are never stored, so a placeholder stands for each."""
+    kinds = (
+        part["type"].removesuffix("_url").removeprefix("input_") for part in media_in([message])
+    )
+    return "\n".join(filter(None, [*(f"[{kind}]" for kind in kinds), message_text(message)]))
+
+
+def reply_parts(response: str | None) -> list[Turn]:
+    """A reply with reasoning, tool calls or several choices is stored as JSON."""
+    if response and response.startswith('[{"text":'):
+        with contextlib.suppress(*MALFORMED):
+            return [
+                part for choice in orjson.loads(response) for part in _parts(choice) if part.text
+            ]
+    return [Turn("", response)] if response else []
+
+
+def _parts(choice: Json) -> list[Turn]:
+    calls = message_text({"role": "assistant", "tool_calls": choice.get("tool_calls")})
+    return [
+        Turn("reasoning", choice.get("reasoning", "")),
+        Turn("text", choice["text"]),
+        Turn("tool calls", calls),
+    ]
 
 
 def _salvaged(prompt: str) -> list[Turn]:

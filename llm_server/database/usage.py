@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from llm_server.config.backend_names import LENT_MARK
 from llm_server.database.connection import upsert
 from llm_server.database.tables import (
     daily_usage,
@@ -29,7 +30,6 @@ USAGE_COLUMNS = (
     *("account", "key_account", "network", "backend", "tier", "end_user"),
     *("shares", "credit_rate", "daily_tokens", "is_free"),
 )
-LENT_MARK = "lent:"  # before the key's id, in the id of a lent backend
 ADDRESS_MARK = "@"  # before the address, in the account of a caller without a key
 
 # What usage can be grouped by, and the column that holds it.

@@ -7,9 +7,9 @@ from pydantic import BaseModel
 
 from llm_server.cluster.backend import Backend
 from llm_server.cluster.capabilities import Capabilities
+from llm_server.config.backend_names import LENT_MARK, lent_name
 from llm_server.config.schema import BackendSettings
 from llm_server.database.keys import Key
-from llm_server.database.usage import LENT_MARK
 from llm_server.errors import BackendError
 from llm_server.features import FEATURES, Feature
 from llm_server.generation import Json
@@ -68,7 +68,7 @@ class LentBackend(Backend):
         self._relay = relay
         self._allowed: Mapping[str, Capabilities] = {}
         settings = _Settings.model_validate({"backend_url": "lent", "name": entry.backend_id})
-        super().__init__(settings, f"lent-{entry.key_id[:6]}-{entry.loan.instance[:4]}", 1)
+        super().__init__(settings, lent_name(entry.backend_id), 1)
         self.has_reference = False  # whether one of our own backends can be compared with it
 
     @property

@@ -9,7 +9,7 @@ from llm_server.generation import Json
 
 # "answering" is of one that had hung. "blameless" takes back a failure that the request caused.
 # "suspect" asks for a check of a lent backend.
-HealthEvent = Literal["failed", "hung", "answering", "blameless", "suspect"]
+HealthEvent = Literal["failed", "hung", "answering", "blameless", "suspect", "recovered"]
 
 
 @dataclass(slots=True)
@@ -67,6 +67,7 @@ def stats_of(record: Json, now: float) -> BackendStats:
         learned_slots=record.get("learned"),
         is_circuit_open=now < record.get("open_until", 0),
         failures=record.get("failures", 0),
+        failed_ago=now - record.get("failed_at", now),
         served=record.get("served", 0),
         suspected_at=record.get("suspected_at", 0),
         has_hung=bool(record.get("hung")),

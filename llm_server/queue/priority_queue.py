@@ -42,6 +42,7 @@ class PriorityQueue:
         self.beat_seconds = self.grace / 2
         self._lease = lease
         self._run = redis.run
+        self._redis = redis
 
     def admit(self, ticket: Ticket, limits: Limits, today: str = "") -> AdmitResult:
         return AdmitResult(*self._run("admit", orjson.dumps(ticket), orjson.dumps(limits), today))
@@ -124,6 +125,9 @@ class PriorityQueue:
 
     def snapshot(self, backends: list[str], *, positions: bool = False) -> QueueSnapshot:
         return QueueSnapshot.parse(backends, self._run("snapshot", int(positions), *backends))
+
+    def has_running(self, client: str, model: str) -> bool:
+        return bool(self._redis.execute("HEXISTS", f"llm:running:{model}", client))
 
     def report_eta(self, ends: Mapping[str, list[float]]) -> None:
         self._run("report_eta", self.owner, orjson.dumps(ends))

@@ -96,12 +96,22 @@ class QueueSnapshot:
 
     def wait_on(self, backends: Capacity, model: str, position: int) -> float:
         """Estimates the wait from the measured speed of these backends."""
-        usual = self.wait(model, 1, 1)
+        usual, backends = self.wait(model, 1, 1), self._within_reach(backends, model)
         holds = ((slots, self.backend_stats.get(name, BackendStats())) for name, slots in backends)
         rate = sum(slots / max(stats.seconds_per_request or usual, 1e-3) for slots, stats in holds)
         if rate and (by_progress := self._wait_by_progress(backends, position, rate)):
             return by_progress
         return position / rate if rate else position * usual
+
+    def is_guess(self, backends: Capacity, model: str) -> bool:
+        return self._wait_by_progress(self._within_reach(backends, model), 1, 1) is None
+
+    def _within_reach(self, backends: Capacity, model: str) -> Capacity:
+        """Slots that stay free while requests wait are kept for newcomers."""
+        if self.waiting[model] <= self.waiting_for_memory(model):
+            return backends
+        used = [(name, min(slots, self.running.get(name, 0))) for name, slots in backends]
+        return used if any(slots for _, slots in used) else backends
 
     def _wait_by_progress(self, backends: Capacity, position: int, rate: float) -> float | None:
         """Estimates the wait from the running replies, if the end of each can be foreseen."""

@@ -11,6 +11,8 @@ def moment_of(text: str) -> datetime | None:
     text = text.strip()
     if text.lower() in ("none", "never"):
         return None
+    if re.fullmatch(r"\d+ ?M", text):
+        raise ValueError("could be minutes or months: use s, m (minutes), h, d or w, such as 90d")
     if span := re.fullmatch(r"(\d{1,5}) ?([smhdw])", text.lower()):
         return datetime.now(UTC) + timedelta(**{_UNITS[span[2]]: int(span[1])})
     try:

@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from dataclasses import dataclass
 
 from llm_server.cluster.backend import Backend
@@ -15,6 +16,7 @@ from llm_server.workers.prompt_slices import PromptSlices
 from llm_server.workers.screening import Screen
 
 _LOADING_SECONDS = 600
+_SPEED_SECONDS = 2
 _READING_MARGIN = 4  # An engine may have to read other prompts first.
 _SLOWEST_READING = 50  # Tokens a second. It stands in until the engine's speed has been measured.
 
@@ -67,6 +69,7 @@ class Attempt(ABC):
         self.slices: PromptSlices | None = None  # It is set if the prompt is to be read in slices.
         self.screen: Screen | None = None  # It is set on the GPU that another member lends.
         self.tokens_before = 0  # of the reply, which earlier attempts have left
+        self._marks: deque[tuple[float, int]] = deque(maxlen=2)  # of the time and the tokens
         self._loading_seconds = _LOADING_SECONDS * backend.may_have_to_load(model.pool)
 
     @property
@@ -85,6 +88,18 @@ class Attempt(ABC):
     def has_loaded_model(self) -> bool:
         """Whether the engine probably had to load the model first."""
         return self._loading_seconds > 0
+
+    def recent_speed(self) -> float | None:
+        """Returns the tokens a second since shortly before the last time that this was asked."""
+        if not self.first_token or self.ended:
+            return None
+        now, marks = time.monotonic(), self._marks
+        if not marks:
+            marks.append((self.first_token, 1))
+        if now - marks[-1][0] > _SPEED_SECONDS:
+            marks.append((now, self.tokens))
+        since, tokens = marks[0]
+        return max(self.tokens - tokens, 0) / (now - since) if now - since > 0.5 else None
 
     def pause_cost(self) -> PauseCost:
         return "refused"
@@ -122,12 +137,13 @@ class Attempt(ABC):
             isinstance(self.result, Completed | OutOfContext) or was_abandoned
         ):
             first_token = self.first_token - self.began if self.first_token else self.seconds
-            prompt, cached = self._prompt_and_cached(result.usage)
+            prompt, cached = self.prompt_and_cached(result.usage)
             calls = any(choice.reason == "tool_calls" for choice in result.choices)
             rested = self.slices.rested if self.slices else 0
             times = first_token - rested, self.seconds - rested
             return AttemptStats(*times, self.tokens, prompt, cached, calls)
         return None
 
-    def _prompt_and_cached(self, usage: Usage) -> tuple[int, int]:
+    def prompt_and_cached(self, usage: Usage) -> tuple[int, int]:
+        """The cached tokens are -1 if the engine does not tell."""
         return self.counted_prompt_tokens, 0

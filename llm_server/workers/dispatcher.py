@@ -47,6 +47,7 @@ class Claim:
     since: float = field(default_factory=time.monotonic)
     decided: Event = field(default_factory=Event)  # it has a slot, or no backend is left for it
     moved: bool = False  # its backends or its cost have changed, and Redis may not know yet
+    awaits: WaitReason = "slot"
     is_pausable: bool = False
     slices: Sequence[int] = ()  # as in AdmitResult
     backend: Backend | None = None
@@ -122,7 +123,9 @@ class Dispatcher:
             return is_decided_within(seconds)
         finally:
             if must_wait:
-                reason: WaitReason = "memory" if needs_memory or job.place.needs_memory else "slot"
+                reason: WaitReason = (
+                    "memory" if needs_memory or job.place.needs_memory else claim.awaits
+                )
                 job.place.waits.append(Wait(claim.since, time.monotonic() - claim.since, reason))
             job.place.position, job.place.needs_memory = 0, False
             if not job.attempts:
@@ -152,6 +155,7 @@ class Dispatcher:
             memory_wait = line.wait(position, time.monotonic() - claim.since)
         wait = memory_wait or self.snapshot.wait_on(ticket.backends, ticket.model, position)
         place.needs_memory = bool(memory_wait)
+        place.is_guess = place.needs_memory or self.snapshot.is_guess(ticket.backends, ticket.model)
         place.position, place.expected_start = position, time.monotonic() + wait
         return wait
 

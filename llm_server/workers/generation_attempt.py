@@ -154,7 +154,7 @@ class GenerationAttempt(Attempt):
         is_about_continuing = self.is_continuation and not isinstance(reason, _OF_ANY_FORM)
         return Rejected(reason, workaround, self.first_token is not None, is_about_continuing)
 
-    def _prompt_and_cached(self, usage: Usage) -> tuple[int, int]:
+    def prompt_and_cached(self, usage: Usage) -> tuple[int, int]:
         cached = usage.cached if "prompt_tokens_details" in usage.details else -1
         if self.slices:  # What the slices read was not cached before.
             read = self.slices.tokens_read

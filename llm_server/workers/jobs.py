@@ -169,5 +169,6 @@ def _describe(job: Job) -> Json:
         "priority": job.caller.priority,
         "backend": job.attempts[-1].backend.label if job.attempts else "",
         "tokens": job.reply_tokens,
+        "tokens_per_second": job.attempts[-1].recent_speed() if job.attempts else None,
         "seconds": round(time.time() - job.received, 1),
     }

@@ -7,17 +7,26 @@ import gevent
 
 from llm_server.accounts.limits import limits_of, refusal
 from llm_server.accounts.prompt_cache import WAIVED_SHARE
+from llm_server.cluster.model import Model
 from llm_server.errors import Unavailable
 from llm_server.queue.ticket import Capacity, Release, Ticket
 from llm_server.workers.context import WorkerContext
 from llm_server.workers.dispatcher import Claim
-from llm_server.workers.job import Job, JobState
+from llm_server.workers.job import Job, JobState, WaitReason
 from llm_server.workers.runners import TaskRunner
 from llm_server.workers.selector import BackendSelector
 
 _OUT_OF_QUOTA = ("daily_tokens", "set_aside", "uses")
 _MAX_PASS_SECONDS = 30
 _MEMORY_SHARE = 0.8  # of `queue_timeout`, so that no request times out while it is held for memory
+
+
+def _shortage(model: Model, candidates: Capacity) -> WaitReason:
+    backends = [backend for backend in model.backends if backend.id in dict(candidates)]
+    if all(backend.is_circuit_open for backend in backends):
+        return "backend"
+    must_load = all(it.swaps_models and it.stats.current_model != model.pool for it in backends)
+    return "load" if must_load else "slot"
 
 
 class Queueing:
@@ -58,7 +67,8 @@ class Queueing:
         ):
             claim = self._admit(self._new_ticket(selector), selector, candidates)
             must_wait = not claim.decided.is_set()
-            self.has_waited |= must_wait
+            if must_wait:
+                self.has_waited, claim.awaits = True, _shortage(selector.model, candidates)
             if not context.dispatcher.wait(claim, selector.waiting_since, timeout):
                 raise Unavailable(
                     f"No slot came free within {timeout:g} s. The server is busy.",

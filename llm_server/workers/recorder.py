@@ -195,8 +195,9 @@ def _facts(job: Job, error: ServerError | None, result: Finished | None) -> Json
         **dict.fromkeys(TEXT_COLUMNS),
         "end_user": job.caller.user or None,
         "waived_tokens": 0,
-        "timeline": json_text(timeline_of(job, result)),
+        "steps": timeline_of(job, result),
         # The rest goes only into the totals.
+        "has_timed_out": error is not None and error.code == "queue_timeout",
         "daily_tokens": job.caller.key and job.caller.key.daily_tokens,
         "account": job.caller.account,
         "key_account": job.caller.key_account,

@@ -69,7 +69,10 @@ class RejectionLimiter:
         counts, self._counts = self._counts.values(), defaultdict(_Count)
         self._all, self._began = _Count(), time.monotonic()
         lasts = ((count.last, count.unstored) for count in counts if count.last)
-        return [row | {"parameters": f'{{"repeats":{repeats}}}'} for row, repeats in lasts]
+        return [
+            row | {"parameters": f'{{"repeats":{count}}}', "requests": count}
+            for row, count in lasts
+        ]
 
     def _count_of(self, network: str) -> _Count:
         is_known = network in self._counts or len(self._counts) < _MAX_KNOWN

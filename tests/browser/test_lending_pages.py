@@ -27,8 +27,9 @@ def test_an_admin_lets_a_member_lend_and_disconnects_them_and_members_are_told(a
         card = admin.get_by_role("article").filter(has_text="Lent by ann")
         card.get_by_role("button", name="Disconnect").click()
         press(admin, "Disconnect it")
+        admin.mouse.move(0, 0)
 
-        expect(admin.get_by_text("The lender is disconnected.")).to_be_visible()
+        expect(admin.get_by_text("of ann is disconnected.")).to_be_visible()
         expect(card).to_have_count(0)
     admin.goto("/")
     expect(admin.locator("#models")).not_to_contain_text("can read the prompts")

@@ -99,7 +99,7 @@ def test_a_webhook_that_refuses_is_left_alone(make_server, engine, cleanup, stat
     engine.stop()
     (held,) = wait_until(lambda: server.redis().keys("llm:shared:webhook:*"), 30)
     engine.start()
-    wait_until(lambda: not server.redis().hlen("llm:alerts"), 30)
+    wait_until(lambda: "is_told" not in str(server.redis().hvals("llm:alerts")), 30)
 
     assert server.redis().ttl(held) > least_seconds - 60
     assert len(webhook.bodies) == 1

@@ -26,11 +26,10 @@ def test_a_filling_disk_warns_then_costs_text_but_no_row_and_can_be_pruned(
     cleanup.callback(Listener(webhook.port, webhook.handle).stop)
     engine = make_engine(context=2_000_000)
     server = make_server(engine, data_dir=tmp_path, alert_webhook_url=webhook.url, start=False)
-    server.start(command=[*MOUNT, tmp_path, *forking.COMMAND, "serve"])
+    script, key_file = '"$@" token add --admin >"$0" && exec "$@" serve', server.folder / "key"
+    server.start(command=[*MOUNT, tmp_path, "sh", "-c", script, key_file, *forking.COMMAND])
     memory, disk = Memory(server), Path(f"/proc/{server.pid}/root{tmp_path}")
-    inside = ["nsenter", "-Um", "--preserve-credentials", "-t", str(server.pid), *forking.COMMAND]
-    adding = [*inside, "token", "add", "--admin", "--config", server.config_path]
-    key = subprocess.run(adding, capture_output=True, text=True, check=True).stdout.strip()
+    key = key_file.read_text().strip()
 
     def rows():
         return server.get("/admin/api/requests?limit=200", key=key).json()["requests"]

@@ -71,7 +71,7 @@ def test_a_long_chat_adds_only_its_new_end_whichever_worker_takes_it(make_log, s
 
         assert log.size() - before < 16 * KIB
         assert log.whole(request_id) == chat(turn, first)
-    found = log.admin.call("GET", "/requests?text=mark-a7-mark")["requests"]
+    found = log.admin.call("GET", "/requests?words=mark-a7-mark")["requests"]
     assert len(found) == 3
     assert (
         chat(204)[-1]["content"][:100]

@@ -34,9 +34,11 @@ def row(number, **values):
 
 
 def every_page(database, **wanted):
-    pages = [database.run(browsing.list_requests, LogFilter(**wanted))]
+    pages = [database.run(browsing.list_requests, LogFilter(**wanted), Settings())]
     while cursor := pages[-1]["next"]:
-        pages.append(database.run(browsing.list_requests, LogFilter(**wanted, cursor=cursor)))
+        pages.append(
+            database.run(browsing.list_requests, LogFilter(**wanted, cursor=cursor), Settings())
+        )
     return pages
 
 
@@ -78,7 +80,9 @@ def test_one_request_is_loaded_whole(database):
     stored = row(1, prompt="🦙\n<b>", queue_time=0.25)
     database.run(insert_rows, [row(0), stored, row(2)])
 
-    assert database.run(browsing.load_request, "1") == stored
+    assert database.run(browsing.load_request, "1", Settings()).items() >= stored.items() - {
+        ("timeline", None)
+    }
 
 
 def test_percentiles_are_of_the_periods_served_requests(database):
@@ -166,7 +170,7 @@ def test_the_preview_is_of_what_was_asked(database):
     rows = [row(number, prompt=prompt) for number, prompt in enumerate(prompts)]
     database.run(insert_rows, [*rows, row(3, api="kobold", prompt="a" * 200 + "end")])
 
-    listed = database.run(browsing.list_requests, LogFilter())["requests"]
+    listed = database.run(browsing.list_requests, LogFilter(), Settings())["requests"]
 
     expected = ["New question", "é" * 100 + "…", "", "…" + "a" * 97 + "end"]
     assert [it["preview"] for it in reversed(listed)] == expected

@@ -1,14 +1,17 @@
 """The charts and figures on the pages."""
 
-from llm_server.routes.pages.formats import columns, compact, duration, moment
+import re
+
+from llm_server.routes.pages.formats import chart, compact, duration, moment
 
 
 def test_columns_are_in_proportion_under_a_round_top():
-    chart = columns([0, 1, 150, 290])
+    def drawn(*values):
+        return chart([str(at) for at in range(len(values))], {"requests": values}, "")
 
-    assert chart.top == 300
-    assert [column.height for column in chart.columns] == [0, 1, 50, 96.67]
-    assert [columns([most]).top for most in (0, 7, 99, 100, 1001)] == [2, 10, 100, 100, 1600]
+    assert re.findall(r'height="([\d.]+)%"', drawn(0, 1, 150, 290)) == ["1.0", "50.0", "96.7"]
+    tops = [re.search('"end">([^<]+)', drawn(most))[1] for most in (0, 7, 99, 100, 1001)]
+    assert tops == ["2", "10", "100", "100", "1.6k"]
 
 
 def test_figures_round_into_the_next_unit():

@@ -20,7 +20,7 @@ elseif event == 'suspect' then
   record.suspected_at = now
 elseif event == 'answering' then
   record.hung = nil
-elseif event == 'blameless' and record.trips == 1 and not record.hung then
+elseif event == 'recovered' or event == 'blameless' and record.trips == 1 and not record.hung then
   close_circuit(record)
 end
 store(backend)

@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import date, datetime, timedelta
 from functools import partial
@@ -13,14 +15,16 @@ from pydantic import BaseModel, Field
 from llm_server.accounts import erasing
 from llm_server.database import browsing
 from llm_server.database.backup import back_up
+from llm_server.database.connection import DatabaseError
 from llm_server.database.erasure import Subject
+from llm_server.database.events import load_troubles
 from llm_server.database.keys import (
     seconds_of,
 )
 from llm_server.database.reports import UsageFilter, report
 from llm_server.database.switches import set_drained
 from llm_server.database.usage import COUNTS, DAY
-from llm_server.errors import NotFound
+from llm_server.errors import NotFound, ServerError
 from llm_server.generation import Json
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.rpc import FLUSH, LOANS
@@ -29,6 +33,7 @@ from llm_server.routes.http.context import services
 from llm_server.text.csv_export import as_csv
 
 _MAX_LIVE = 200
+_MAX_ERRORS = 3
 _MAX_DAYS = 3660  # for which idle days are listed
 
 
@@ -71,7 +76,8 @@ def cancel(request_id: str) -> None:
 
 
 def backends() -> list[Json]:
-    running = services().stats.snapshot(fresh_seconds=0).running
+    running, troubles = services().stats.snapshot(fresh_seconds=0).running, _troubles()
+    speeds = _speeds() if any(running.values()) else {}
     return [
         {
             "id": backend.id,
@@ -87,11 +93,17 @@ def backends() -> list[Json]:
             "is_lent": bool(backend.lender_member),
             "on_probation": not backend.is_proven,
             "tokens_today": backend.taken_today if backend.trust == "paid" else None,
-            "last_error": backend.last_error,
+            "last_error": next((event["text"] for event in troubles[backend.label]), None),
+            "errors": troubles[backend.label][:_MAX_ERRORS],
+            "problem": backend.problem
+            and backend.probe_failure
+            and backend.probe_failure.in_full(),
             "notice": backend.notice,
             "slots": backend.slots,
             "processing": running.get(backend.id, 0),
-            "tokens_per_second": round(backend.stats.tokens_per_second, 1),
+            "tokens_per_second": round(
+                speeds.get(backend.label, backend.stats.tokens_per_second), 1
+            ),
             "prompt_tokens_per_second": round(backend.stats.prompt_tokens_per_second),
             "cache_hit_rate": (rate := backend.stats.cache_hit_rate) and round(rate, 3),
             "memory": backend.stats.memory and backend.stats.memory._asdict(),
@@ -105,13 +117,33 @@ def backends() -> list[Json]:
     ]
 
 
+def _troubles() -> dict[str, list[Json]]:
+    troubles: dict[str, list[Json]] = {it.label: [] for it in services().cluster.backends.values()}
+    with contextlib.suppress(DatabaseError):
+        for event in services().database.run(load_troubles, list(troubles)):
+            troubles[event["subject"]].append({name: event[name] for name in ("timestamp", "text")})
+    return defaultdict(list, troubles)
+
+
+def _speeds() -> dict[str, float]:
+    """Returns what the running replies show, by backend. Its average follows only ended ones."""
+    speeds = defaultdict(list)
+    with contextlib.suppress(ServerError):
+        for job in services().rpc.ask({"list": True}):
+            if job["tokens_per_second"] is not None:
+                speeds[job["backend"]].append(job["tokens_per_second"])
+    return {name: statistics.median(each) for name, each in speeds.items()}
+
+
 def drain(reference: str, drained: bool) -> Json:
-    backend = next((one for one in backends() if reference in (one["id"], one["name"])), None)
+    cluster = services().cluster
+    backend = next((it for it in cluster.backends.values() if reference in (it.id, it.label)), None)
     if not backend:
         raise NotFound("No backend has that name.")
-    services().database.run(set_drained, backend["id"], drained)
-    announce(f"{'drained' if drained else 'resumed'} {backend['name']}")
-    return next((shown for shown in backends() if shown["id"] == backend["id"]), backend)
+    now = {backend.id: backend.settings.address} if drained else {}
+    services().database.run(set_drained, [backend.id, *cluster.drains_of(backend)], now)
+    announce(f"{'drained' if drained else 'resumed'} {backend.label}")
+    return next((it for it in backends() if it["id"] == backend.id), {"name": backend.label})
 
 
 def disconnect(reference: str) -> Json:
@@ -155,7 +187,7 @@ def usage(
     wanted, database = usage_filter(query() if filters is None else filters), services().database
 
     def grouped(*by: str) -> list[Json]:
-        return database.run(report, wanted.model_copy(update={"by": by}))
+        return database.run(report, wanted.model_copy(update={"by": by}), services().settings)
 
     by_day, last = grouped("day"), wanted.last_day
     first = wanted.first_day or (date.fromisoformat(by_day[0]["day"]) if by_day else last)
@@ -179,8 +211,16 @@ def usage(
 
 def usage_csv(filters: Json) -> Response:
     wanted = usage_filter({"by": "key"} | filters)
-    text = as_csv(wanted.columns, services().database.run(report, wanted))
-    headers = {"Content-Disposition": 'attachment; filename="usage.csv"'}
+    text = as_csv(wanted.columns, services().database.run(report, wanted, services().settings))
+    first = f"{wanted.first_day}-" if wanted.first_day else ""
+    return csv_response(text, f"usage-{first}to-{wanted.last_day}")
+
+
+def csv_response(text: str, name: str) -> Response:
+    headers = {
+        "Content-Disposition": f'attachment; filename="{name}.csv"',
+        "Cache-Control": "no-store",
+    }
     return Response(text, headers=headers, content_type="text/csv; charset=utf-8")
 
 
@@ -191,8 +231,10 @@ def usage_filter(filters: Json) -> UsageFilter:
 
 
 def search_requests(filters: Json) -> Json:
-    return services().database.run(browsing.list_requests, validated(browsing.LogFilter, filters))
+    return services().database.run(
+        browsing.list_requests, validated(browsing.LogFilter, filters), services().settings
+    )
 
 
 def one_request(request_id: str) -> Json:
-    return services().database.run(browsing.load_request, request_id)
+    return services().database.run(browsing.load_request, request_id, services().settings)

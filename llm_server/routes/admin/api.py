@@ -12,6 +12,7 @@ from llm_server.errors import InvalidRequest
 from llm_server.generation import Json
 from llm_server.routes.admin import actions, community, members
 from llm_server.routes.admin.access import admin_key
+from llm_server.routes.admin.history import HistoryFilter, history, history_csv
 from llm_server.routes.http.body import read_object, validated
 from llm_server.routes.http.context import json_response, services
 
@@ -22,6 +23,7 @@ _TAKE_FILTERS = (
     "admin_api.revoke_invite",
     "admin_api.keys",
     "admin_api.usage",
+    "admin_api.history",
     "admin_api.requests",
 )
 
@@ -209,8 +211,7 @@ def add_block() -> Response:
 
 @blueprint.delete("/blocks/<path:address>")
 def remove_block(address: str) -> Response:
-    community.remove_block(address)
-    return json_response({"removed": address})
+    return json_response({"removed": address, "warning": community.remove_block(address) or None})
 
 
 @blueprint.get("/maintenance")
@@ -232,6 +233,12 @@ def usage() -> Response:
         case "csv":
             return actions.usage_csv(filters)
     raise InvalidRequest("The field format should be json or csv.", field="format")
+
+
+@blueprint.get("/history", endpoint="history")
+def hourly_history() -> Response:
+    wanted = validated(HistoryFilter, actions.query())
+    return history_csv(wanted) if wanted.format == "csv" else json_response(history(wanted))
 
 
 @blueprint.get("/requests")

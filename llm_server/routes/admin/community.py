@@ -6,7 +6,7 @@ from typing import Annotated
 from flask import request
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
-from llm_server.accounts.admin_warnings import danger_of_blocking
+from llm_server.accounts.admin_warnings import danger_of_blocking, doubt_about_block, still_blocked
 from llm_server.accounts.caller import known_tier
 from llm_server.database import blocks as stored_blocks
 from llm_server.database import invites as stored_invites
@@ -64,20 +64,29 @@ def blocks() -> list[Json]:
     return [block.describe() for block in services().database.run(stored_blocks.load_blocks)]
 
 
-def add_block(fields: BlockFields) -> Json:
+def add_block(fields: BlockFields, *, is_typed: bool = False) -> Json:
     settings, network = services().settings, stored_blocks.network_of(fields.address)
     own_address = addresses().caller(request.environ, settings).address
     if not fields.confirm and (danger := danger_of_blocking(network, own_address, settings)):
         raise NeedsConfirming(danger, field="confirm")
     block = stored_blocks.new_block(network, fields.ends_at)
+    if (
+        is_typed
+        and not fields.confirm
+        and (doubt := doubt_about_block(block, services().access.blocks))
+    ):
+        raise NeedsConfirming(doubt, field="confirm")
     services().database.run(stored_blocks.add_block, block)
     announce(f"blocked {network}")
     return block.describe()
 
 
-def remove_block(address: str) -> None:
+def remove_block(address: str) -> str:
+    """Returns a warning if another block still covers the address."""
     services().database.run(stored_blocks.remove_block, address)
     announce(f"lifted the block of {stored_blocks.network_of(address)}")
+    remaining = services().database.run(stored_blocks.load_blocks)
+    return still_blocked(stored_blocks.network_of(address), remaining, services().settings)
 
 
 def maintenance() -> Json:

@@ -1,6 +1,5 @@
 """An admin's members and keys, as plain data."""
 
-import unicodedata
 from collections.abc import Iterable, Mapping
 
 from llm_server.accounts.admin_warnings import warnings_about
@@ -24,6 +23,7 @@ from llm_server.generation import Json
 from llm_server.routes.admin.actions import announce, erase, note
 from llm_server.routes.http.context import services
 from llm_server.routes.http.origin import members_url
+from llm_server.text.searching import folded
 
 _FROM_TIERS = ("priority", "daily_tokens", "requests_per_minute", "simultaneous", "models")
 
@@ -32,7 +32,7 @@ def members(search: str = "") -> list[Json]:
     """Every word of `search` must be in a member's name, id, tier, state, rights or origin. Accents
     and letter case do not count. A key finds its member."""
     pasted = services().access.find_key(search.strip()) if search else None
-    words = [pasted.member] if pasted else _plain(search).split()
+    words = [pasted.member] if pasted else folded(search).split()
     found = [_described(member) | facts for member, facts in services().database.run(member_report)]
     for member in found:
         member["state"] = _with_limits(member)
@@ -41,13 +41,8 @@ def members(search: str = "") -> list[Json]:
 
 def _matches(member: Json, words: list[str]) -> bool:
     facts = (member[name] or "" for name in ("id", "name", "tier", "state", "origin"))
-    text = _plain(" ".join([*facts, *member["rights"], *member["key_ids"]])) if words else ""
+    text = folded(" ".join([*facts, *member["rights"], *member["key_ids"]])) if words else ""
     return all(word in text for word in words)
-
-
-def _plain(text: str) -> str:
-    letters = unicodedata.normalize("NFKD", text.casefold())
-    return "".join([letter for letter in letters if not unicodedata.combining(letter)])
 
 
 def _with_limits(member: Json) -> str:

@@ -19,7 +19,7 @@ from llm_server.generation import Json
 from llm_server.metrics import Gauge
 from llm_server.queue.priority_queue import Use
 from llm_server.routes.description import JSON, TEXT, Dialect, Operation
-from llm_server.routes.http.callers import known_caller
+from llm_server.routes.http.callers import known_caller, optional_caller
 from llm_server.routes.http.context import json_response, services
 
 blueprint = Blueprint("operations", __name__)
@@ -46,7 +46,9 @@ def liveness() -> Response:
 @blueprint.get("/stats")
 def stats() -> Response:
     """The queue and each model's figures."""
-    return json_response(services().stats.figures())
+    return json_response(
+        services().stats.figures(optional_caller(request.environ, services()).client)
+    )
 
 
 @blueprint.get("/usage")
@@ -176,6 +178,7 @@ class ModelFigures(Queue):
     aliases: list[str]
     context_size: int | None
     slots: int
+    wait_is_guess: bool
     waiting_for_memory: int
     memory_wait_sec: float
     tokens_per_second: float

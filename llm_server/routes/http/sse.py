@@ -22,7 +22,8 @@ class ServerSentEvents:
 
     def encode_keep_alive(self, event: KeepAlive) -> bytes:
         if isinstance(event, Queued):
-            return b": queued position=%d wait=%ds\n\n" % (event.position, round(event.wait))
+            place = b": queued position=%d wait=%ds" % (event.position, round(event.wait))
+            return place + b" guess" * event.is_guess + b"\n\n"
         return b": working\n\n"
 
 

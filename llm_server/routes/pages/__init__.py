@@ -22,4 +22,4 @@ def add_pages(app: Flask) -> None:
     jinja = app.jinja_env
     jinja.trim_blocks = jinja.lstrip_blocks = True
     jinja.filters.update({function.__name__: function for function in formats.FILTERS})
-    jinja.globals.update(columns=formats.columns, new_form_id=idempotency.new_form_id)
+    jinja.globals.update(chart=formats.chart, new_form_id=idempotency.new_form_id)

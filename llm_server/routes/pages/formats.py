@@ -2,10 +2,9 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import cycle
-from typing import NamedTuple
 
 import orjson
 from markupsafe import Markup, escape
@@ -56,37 +55,48 @@ def labelled(rows: Markup, headings: Sequence[str]) -> Markup:
     return Markup(re.sub(r"<t[dh]\b", lambda tag: f'{tag[0]} data-label="{next(labels)}"', rows))
 
 
-_MAX_LABELS = 5
+def percent(share: float | None) -> str:
+    return _NOTHING if share is None else f"{share:.0%}"
+
+
+_MAX_LABELS = 4
 _FILLED = 0.72  # of a column's share of the width
+_UNITS: dict[str, Callable[[float], str]] = {"share": percent, "seconds": duration}
 
 
-class Column(NamedTuple):
-    x: float
-    width: float
-    height: float
-    labelled: bool
-
-
-class Chart(NamedTuple):
-    top: int
-    columns: list[Column]
-
-
-def columns(values: Sequence[int]) -> Chart:
-    """The geometry is in percent, so that the chart stretches and its text does not."""
-    top, share = _round_up(max(values)), 100 / len(values)
-    every = math.ceil(len(values) / _MAX_LABELS)
-    return Chart(
-        top,
-        [
-            Column(
-                x=round(share * (at + (1 - _FILLED) / 2), 3),
-                width=round(share * _FILLED, 3),
-                height=round(max(100 * value / top, 1), 2) if value else 0,
-                labelled=at % every == every // 2,
-            )
-            for at, value in enumerate(values)
-        ],
+def chart(labels: Sequence[str], series: Mapping[str, Sequence[float | None]], unit: str) -> Markup:
+    """Stacks the series as columns, but draws durations over each other, the largest first. The
+    geometry is in percent, so that the chart stretches and its text does not."""
+    write, is_stacked = _UNITS.get(unit, number), unit != "seconds"
+    stacks = [[value or 0 for value in values] for values in zip(*series.values(), strict=True)]
+    heights = list(map(sum if is_stacked else max, stacks))
+    top, share = 1 if unit == "share" else _round_up(math.ceil(max(heights))), 100 / len(labels)
+    names, shown = [escape(name) for name in series], [escape(label) for label in labels]
+    parts = []
+    for at in (0, 50, 100):
+        mark = _UNITS.get(unit, compact)(top * (100 - at) / 100) if at < 100 else 0
+        parts.append(f'<line x1="0" x2="100%" y1="{at}%" y2="{at}%"/>')
+        parts.append(f'<text x="-8" y="{at}%" dy="4" text-anchor="end">{mark}</text>')
+    for at, stack in enumerate(stacks):
+        x, base = share * (at + (1 - _FILLED) / 2), 0.0
+        for layer, value in enumerate(stack):
+            if value:
+                height = max(100 * value / top, 1)
+                parts.append(
+                    f'<rect class="layer-{layer}" x="{x:.2f}%" y="{100 - base - height:.1f}%" '
+                    f'width="{share * _FILLED:.2f}%" height="{height:.1f}%">'
+                    f"<title>{shown[at]}: {write(value)} {names[layer]}</title></rect>"
+                )
+                base += height * is_stacked
+    every = 24 if len(labels) == 7 * 24 else math.ceil(len(labels) / _MAX_LABELS)
+    for at in range(every // 2, len(labels), every):
+        place = f'x="{share * (at + 0.5):.2f}%" y="100%" dy="18" text-anchor="middle"'
+        parts.append(f"<text {place}>{shown[at][-5:]}</text>")
+    most = f"The most was {write(max(heights))}, at {shown[heights.index(max(heights))]}."
+    total = "" if unit else f"{number(sum(heights))} "
+    label = f"{total}{', '.join(names)}{' in all' * bool(total)}. {most}"
+    return Markup(
+        f'<div class="chart"><svg role="img" aria-label="{label}">{"".join(parts)}</svg></div>'
     )
 
 
@@ -96,4 +106,4 @@ def _round_up(value: int) -> int:
     return next(step * unit for step in steps if step * unit >= value)
 
 
-FILTERS = (number, compact, duration, moment, json, labelled)
+FILTERS = (number, compact, duration, percent, moment, json, labelled)

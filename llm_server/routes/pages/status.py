@@ -12,7 +12,7 @@ from llm_server.database.browsing import last_day
 from llm_server.database.connection import DatabaseError
 from llm_server.generation import Json
 from llm_server.routes.description import Connection, Dialect
-from llm_server.routes.http.callers import addresses
+from llm_server.routes.http.callers import addresses, optional_caller
 from llm_server.routes.http.context import dialects, services
 from llm_server.routes.http.models import allowed_models
 from llm_server.routes.http.origin import members_url
@@ -97,7 +97,7 @@ def what_is_logged() -> Json:
 def _changing() -> Json:
     settings = services().settings
     return what_is_logged() | {
-        "stats": services().stats.figures(),
+        "stats": services().stats.figures(optional_caller(request.environ, services()).client),
         "notice": settings.notice,
         "needs_key": needs_key(addresses().caller(request.environ, settings), settings),
         "streaming": settings.enable_streaming,

@@ -63,7 +63,9 @@ def blocks() -> Response:
         fields = {name: g.form[name] for name in ("address", "for") if name in g.form}
         try:
             block = validated(community.BlockFields, fields | {"confirm": is_confirmed()})
-            return go_to("/blocks", f"Blocked {community.add_block(block)['address']}.")
+            return go_to(
+                "/blocks", f"Blocked {community.add_block(block, is_typed=True)['address']}."
+            )
         except NeedsConfirming as danger:
             return ask(str(danger), "Block anyway", back="/blocks")
         except InvalidRequest as refusal:
@@ -73,5 +75,5 @@ def blocks() -> Response:
 
 @blueprint.post("/blocks/remove")
 def remove_block() -> Response:
-    community.remove_block(address := g.form.get("address", ""))
-    return go_to("/blocks", f"Lifted the block of {address}.")
+    warning = community.remove_block(address := g.form.get("address", ""))
+    return go_to("/blocks", f"Lifted the block of {address}. {warning}".strip())

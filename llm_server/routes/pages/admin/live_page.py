@@ -2,6 +2,7 @@
 
 from flask import Response, g
 
+from llm_server.config.backend_names import backend_name
 from llm_server.errors import NotFound
 from llm_server.routes.admin import actions, community, members
 from llm_server.routes.http.body import validated
@@ -41,22 +42,31 @@ def cancel() -> Response:
 def drain() -> Response:
     backend_id, drained = g.form.get("id", ""), "drained" in g.form
     if drained and not is_confirmed() and (models := _served_only_by(backend_id)):
-        danger = f"This is the last backend in service for {', '.join(models)}."
+        danger = f"{_name_of(backend_id)} is the last backend in service for {', '.join(models)}."
         return ask(f"{danger} Waiting and new requests will fail.", "Drain it", back="")
-    actions.drain(backend_id, drained)
-    return go_to("")
+    name = actions.drain(backend_id, drained)["name"]
+    return go_to("", f"{name} is {'drained' if drained else 'back in service'}.")
 
 
 @blueprint.post("/disconnect")
 def disconnect() -> Response:
+    name = _name_of(backend_id := g.form.get("id", ""))
     if not is_confirmed():
         effect = "Its replies go on elsewhere. It stays away until its member starts it again."
-        return ask(effect, "Disconnect it", back="")
+        return ask(f"{name} will be disconnected. {effect}", "Disconnect it", back="")
     try:
-        actions.disconnect(g.form.get("id", ""))
+        actions.disconnect(backend_id)
     except NotFound:
-        return go_to("", "That lender had already left.")
-    return go_to("", "The lender is disconnected.")
+        return go_to("", f"{name} had already left.")
+    return go_to("", f"{name} is disconnected.")
+
+
+def _name_of(backend_id: str) -> str:
+    name, backend = (
+        backend_name(backend_id, services().settings),
+        services().cluster.backends.get(backend_id),
+    )
+    return f"The GPU {name} of {backend.lender}" if backend and backend.lender else name
 
 
 def _served_only_by(backend_id: str) -> list[str]:
@@ -68,5 +78,18 @@ def _served_only_by(backend_id: str) -> list[str]:
 @blueprint.post("/maintenance")
 def maintenance() -> Response:
     fields = {"on": "on" in g.form, "message": g.form.get("message", "")}
+    now = community.maintenance()["message"]
+    if "on" in g.form and g.form.get("was") != now and not is_confirmed():
+        change = f"Maintenance is on, with the message “{now}”" if now else "Maintenance has ended"
+        return ask(
+            f"Things have changed since this page was opened. {change}.",
+            "Begin maintenance",
+            back="",
+        )
     is_on = community.switch_maintenance(validated(community.Maintenance, fields))["on"]
     return go_to("", "" if is_on else "Maintenance has ended.")
+
+
+@blueprint.post("/backup")
+def backup() -> Response:
+    return go_to("", actions.backup()["message"])

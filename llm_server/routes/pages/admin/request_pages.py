@@ -12,7 +12,8 @@ from flask import Response, g
 from llm_server.accounts.addresses import parse_address
 from llm_server.accounts.erasing import subject_of
 from llm_server.database.browsing import Outcome
-from llm_server.database.transcripts import turns_of
+from llm_server.database.members import NO_KEY
+from llm_server.database.transcripts import reply_parts, turns_of
 from llm_server.errors import InvalidRequest
 from llm_server.generation import Json
 from llm_server.routes.admin import actions, members
@@ -20,6 +21,7 @@ from llm_server.routes.http.context import services
 from llm_server.routes.pages.admin.form_responses import ask, go_to, is_confirmed, reworded
 from llm_server.routes.pages.admin.login import blueprint
 from llm_server.routes.pages.rendering import page
+from llm_server.text.searching import folded
 
 
 @blueprint.get("/requests")
@@ -28,7 +30,10 @@ def requests() -> Response:
     try:
         log = actions.search_requests(_as_meant(wanted, names))
     except InvalidRequest as refusal:
-        log, error = {"next": None}, reworded(refusal, {"since": "From", "until": "Until"})
+        log, error = (
+            {"next": None},
+            reworded(refusal, {"since": "From", "until": "Until", "running_at": "Running at"}),
+        )
     is_first_page = wanted.pop("cursor", None) is None
     return page(
         "admin/requests.html",
@@ -39,6 +44,7 @@ def requests() -> Response:
         older=log["next"] and urlencode(wanted | {"cursor": log["next"]}),
         names=names,
         models=services().cluster.models,
+        backends=[backend.label for backend in services().cluster.backends.values()],
         outcomes=get_args(Outcome),
     )
 
@@ -46,8 +52,10 @@ def requests() -> Response:
 def _as_meant(typed: dict[str, str], names: dict[str, str]) -> Json:
     """The form takes a name for a key and an address in any spelling, and counts Until's minute."""
     filters: Json = dict(typed)
-    key = typed.get("token", "").casefold()
-    if key and key not in names and any(key in name.casefold() for name in names.values()):
+    key = folded(typed.get("token", ""))
+    if key == "no key":
+        filters["token"] = NO_KEY
+    elif key and key not in names and any(key in folded(name) for name in names.values()):
         filters["name"] = filters.pop("token")
     if address := parse_address(typed.get("ip", "")):
         filters["ip"] = address[1]
@@ -66,6 +74,7 @@ def one_request(request_id: str) -> Response:
         row=row,
         network=address and address[2],
         turns=turns_of(row["api"], row["prompt"]),
+        reply=reply_parts(row["response"]),
         parameters=_parsed(row["parameters"]),
         headers=_parsed(row["headers"]),
         names=members.key_names(),

@@ -25,16 +25,16 @@ def usage() -> Response:
         wanted=wanted,
         groups=actions.usage_filter(wanted).by,
         names=names,
-        backends={backend["id"]: backend["name"] for backend in actions.backends()},
         most_timed=MAX_TIMED,
     )
 
 
 @blueprint.get("/usage.csv")
 def usage_csv() -> Response:
-    response = actions.usage_csv(_wanted())
-    response.headers["Cache-Control"] = "no-store"
-    return response
+    try:
+        return actions.usage_csv(_wanted())
+    except InvalidRequest:
+        return usage()
 
 
 def _wanted() -> Json:

@@ -3,7 +3,7 @@
 export const $ = (id) => document.getElementById(id);
 export const typedKey = () => $("key").value.trim();
 
-const failure = (message, status) => Object.assign(new Error(message), { status });
+const failure = (message, status, code) => Object.assign(new Error(message), { status, code });
 
 export async function call(path, options = {}) {
   const key = typedKey();
@@ -14,7 +14,7 @@ export async function call(path, options = {}) {
   });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  throw failure(body?.error?.message ?? `The server answered with status ${response.status}.`, response.status);
+  throw failure(body?.error?.message ?? `The server answered with status ${response.status}.`, response.status, body?.error?.code);
 }
 
 export function say(id, text, isError = false) {

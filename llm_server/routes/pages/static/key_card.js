@@ -71,7 +71,9 @@ export async function checkKey() {
     return null;
   } catch (error) {
     if (key !== typedKey()) return checkKey();
-    const note = error.status === 401 ? `${error.message} ${nextStep()}` : error.message;
+    const hasEnded = ["revoked_api_key", "expired_api_key"].includes(error.code);
+    const advice = hasEnded ? "Make a new one under “My account”, or ask the admin." : nextStep();
+    const note = error.status === 401 ? `${error.message} ${advice}` : error.message;
     show(note, true);
     return error.status < 500 ? note : null;
   }

@@ -30,6 +30,7 @@ const idOf = (node) => node.getAttribute?.("id") ?? null;
 
 function update(old, fresh) {
   if (old.isEqualNode(fresh)) return;
+  if (old === held && old.querySelector("[data-item]")) return updateInPlace(old, fresh);
   if (old.nodeType !== Node.ELEMENT_NODE) return void (old.data = fresh.data);
   for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of fresh.attributes) old.setAttribute(name, value);
@@ -51,32 +52,52 @@ function refresh(part, fresh) {
     morph(document.getElementById(piece.dataset.into), piece.content);
     piece.remove();
   }
-  const rows = pointedAt?.matches(":hover") && pointedAt.querySelector("tbody");
-  if (rows) updateInPlace(rows, fresh.querySelectorAll("[data-steady] tbody tr"));
-  else morph(part, fresh);
+  held = pointer && document.elementFromPoint(...pointer)?.closest("[data-steady]");
+  if (!part.contains(held)) held = null;
+  const heights = new Map(boxesToHold().map((box) => [box, box.getBoundingClientRect().height]));
+  morph(part, fresh);
+  for (const [box, height] of heights) {
+    box.classList.add("held");
+    box.style.height = `${height}px`;
+  }
   part.dispatchEvent(new Event("refreshed", { bubbles: true }));
 }
 
-// Nothing may move under a pointer that is on its way to a button.
-let pointedAt = null;
+// Nothing may move under a pointer that is on its way to a button. A page that has just been loaded
+// hears of the pointer only when it moves, so the last page leaves word of where it was.
+let pointer = JSON.parse(sessionStorage.getItem("pointer"));
+let held = null; // the list under the pointer
+
 document.addEventListener("pointermove", (event) => {
-  pointedAt = event.pointerType === "touch" ? null : event.target.closest?.("[data-steady]");
+  pointer = event.pointerType === "touch" ? null : [event.clientX, event.clientY];
+});
+document.documentElement.addEventListener("pointerleave", () => (pointer = null));
+addEventListener("pagehide", () => {
+  if (location.pathname.includes("/admin")) sessionStorage.setItem("pointer", JSON.stringify(pointer));
 });
 
-function updateInPlace(rows, freshRows) {
-  const unseen = new Map([...freshRows].map((row) => [row.id, row]));
-  for (const row of rows.children) {
-    if (unseen.has(row.id)) update(row, unseen.get(row.id));
-    else markEnded(row);
-    unseen.delete(row.id);
-  }
-  rows.append(...unseen.values());
+function boxesToHold() {
+  if (!held) return [];
+  const parts = [...held.parentElement.children];
+  return [...parts.slice(0, parts.indexOf(held)), ...held.querySelectorAll(":scope > [data-item]")];
 }
 
-function markEnded(row) {
-  row.className = "ended";
-  Object.assign(row.querySelector(".badge"), { className: "badge", textContent: "ended" });
-  row.querySelector("button").disabled = true;
+// Items keep their places: one that has gone is marked, and new ones come last.
+function updateInPlace(list, fresh) {
+  const items = [...list.querySelectorAll("[data-item]")];
+  const unseen = new Map([...fresh.querySelectorAll("[data-item]")].map((item) => [item.id, item]));
+  for (const item of items) {
+    if (unseen.has(item.id)) update(item, unseen.get(item.id));
+    else markEnded(item);
+    unseen.delete(item.id);
+  }
+  items.at(-1).after(...unseen.values());
+}
+
+function markEnded(item) {
+  item.classList.add("ended");
+  Object.assign(item.querySelector(".badge"), { className: "badge", textContent: "ended" });
+  for (const button of item.querySelectorAll("button")) button.disabled = true;
 }
 
 async function fetchPart(url) {

@@ -1,6 +1,6 @@
 // The model picker: the chat models that the key in the key box may use.
 
-import { $, call, setup } from "./api.js";
+import { $, call, say, setup } from "./api.js";
 
 let chosen = null; // by the visitor, whose choice is never swapped for another
 let shownFor = null;
@@ -20,11 +20,17 @@ async function follow() {
   shownFor = situation;
   const names = await usableModels();
   if (situation !== shownFor) return;
+  const before = $("model").value;
   const options = names.map((name) => new Option(name, name));
   const isGone = chosen && !names.includes(chosen);
   if (isGone) options.push(Object.assign(new Option(`${chosen} (not available)`, chosen), { disabled: true }));
   $("model").replaceChildren(...(options.length ? options : [new Option("The default", "")]));
   $("model").value = chosen ?? (names.includes(setup().usual) ? setup().usual : (names[0] ?? ""));
+  const now = $("model").value;
+  if (before && now && now !== before) {
+    const why = names.includes(before) ? "The default model has changed" : `${before} is not available to you now`;
+    say("picker-note", `${why}, so ${now} is picked.`);
+  }
 }
 
 export async function pickedModel() {
@@ -34,6 +40,9 @@ export async function pickedModel() {
   return option.value;
 }
 
-$("model").addEventListener("change", () => (chosen = $("model").value));
+$("model").addEventListener("change", () => {
+  chosen = $("model").value;
+  say("picker-note", "");
+});
 document.addEventListener("refreshed", follow);
 follow();

@@ -1,4 +1,4 @@
-"""Behind real nginx, set up with the example in config/."""
+"""Behind real nginx and real Caddy, set up with the examples in config/."""
 
 import re
 from types import SimpleNamespace
@@ -7,8 +7,10 @@ import pytest
 import requests
 
 from llm_server.wire.pacing import MANY_STREAMS
+from tests.support import forking
 from tests.support.clients import APIS, STREAMING_APIS, begin, generate, others_running, wait_until
 from tests.support.engine import Engine, words
+from tests.support.lending import CONSENTING, Lender
 from tests.support.ports import HOST, free_port, is_listening
 from tests.support.processes import ROOT, ProcessTree
 from tests.support.server import Server
@@ -39,6 +41,25 @@ def start_nginx(folder, upstream_port, listen_options="", site=EXAMPLE):
     return SimpleNamespace(url=f"http://{HOST}:{port}", folder=folder, kill=process.kill)
 
 
+def start_caddy(folder, upstream_port, scheme="http"):
+    """Only the example's addresses are changed, and Caddy is kept from the rest of the machine."""
+    port, site = free_port(), (ROOT / "config/Caddyfile").read_text()
+    contained = f"admin off\nskip_install_trust\nauto_https disable_redirects\ndefault_bind {HOST}"
+    for old, new in (
+        ("\nllm.example.org {", f"\n{scheme}://{HOST}:{port} {{"),
+        ("127.0.0.1:5000", f"{HOST}:{upstream_port}"),
+        ("\n{\n", f"\n{{\n{contained}\n"),
+    ):
+        assert old in site
+        site = site.replace(old, new)
+    (folder / "Caddyfile").write_text(site)
+    homes = {name: str(folder) for name in ("HOME", "XDG_DATA_HOME", "XDG_CONFIG_HOME")}
+    command = [require("caddy"), "run", "--config", folder / "Caddyfile"]
+    process = ProcessTree(command, folder / "caddy.log", homes)
+    process.wait_ready(lambda: is_listening(port), timeout=20)
+    return SimpleNamespace(url=f"{scheme}://{HOST}:{port}", folder=folder, kill=process.kill)
+
+
 @pytest.fixture(scope="module")
 def engine():
     with Engine(context=10_000_000) as engine:
@@ -58,17 +79,24 @@ def nginx(server, tmp_path_factory):
     nginx.kill()
 
 
+@pytest.fixture(scope="module", params=[start_nginx, start_caddy])
+def proxy(request, server, tmp_path_factory):
+    proxy = request.param(tmp_path_factory.mktemp("proxy"), server.port)
+    yield proxy
+    proxy.kill()
+
+
 @pytest.mark.parametrize("api", APIS)
-def test_every_api_works_with_a_prompt_over_nginxs_usual_limit(nginx, api):
-    result = generate(nginx, api, "long " * 250_000)
+def test_every_api_works_with_a_prompt_over_nginxs_usual_limit(proxy, api):
+    result = generate(proxy, api, "long " * 250_000)
 
     assert (result.text, result.complete) == (words(5), True)
 
 
 @pytest.mark.parametrize("api", STREAMING_APIS)
-def test_a_token_arrives_before_the_next_is_made(nginx, engine, api):
+def test_a_token_arrives_before_the_next_is_made(proxy, engine, api):
     gate = engine.hold(after=1, times=1)
-    call = begin(nginx, api, timeout=10)
+    call = begin(proxy, api, timeout=10)
 
     assert call.read() == words(1)
 
@@ -77,21 +105,52 @@ def test_a_token_arrives_before_the_next_is_made(nginx, engine, api):
 
 
 @pytest.mark.parametrize("api", ["kobold", "chat-stream", "websocket"])
-def test_a_client_that_leaves_stops_the_engine(nginx, engine, api):
+def test_a_client_that_leaves_stops_the_engine(proxy, engine, api):
     gate = engine.hold(after=1, times=1)
 
-    with begin(nginx, api):
+    with begin(proxy, api):
         gate.wait()
 
     wait_until(lambda: engine.last.outcome == "cancelled")
 
 
-def test_the_server_learns_the_clients_own_address(nginx, server):
+def test_the_server_learns_the_clients_own_address(proxy, server):
     with requests.Session() as session:
-        session.get_adapter(nginx.url).init_poolmanager(1, 1, source_address=("127.0.0.9", 0))
-        response = session.post(f"{nginx.url}/api/v1/generate", json={"prompt": "Hi"})
+        session.get_adapter(proxy.url).init_poolmanager(1, 1, source_address=("127.0.0.9", 0))
+        response = session.post(f"{proxy.url}/api/v1/generate", json={"prompt": "Hi"})
 
     assert server.row_of(response)["ip"] == "127.0.0.9"
+
+
+def test_caddy_logs_no_key_and_no_invite_even_while_the_server_is_down(server, cleanup, tmp_path):
+    key, code = server.add_key(), server.cli("invite", "add").stdout.strip()
+    caddy = start_caddy(tmp_path, free_port())
+    cleanup.callback(caddy.kill)
+
+    for path in (f"/key/{key}/v1/models", f"/v1/models?key={key}", f"/join/{code}"):
+        assert requests.get(caddy.url + path, headers={"X-Api-Key": key}).status_code == 502
+
+    log = tmp_path / "caddy.log"
+    wait_until(lambda: log.read_text().count("connection refused") == 3)
+    assert key not in log.read_text() and code not in log.read_text()
+
+
+def test_a_lender_and_a_member_meet_through_caddys_https(make_server, engine, cleanup, tmp_path):
+    server = make_server(wait="port", cluster=[], tiers=CONSENTING)
+    caddy = start_caddy(tmp_path, server.port, "https")
+    cleanup.callback(caddy.kill)
+    wait_until(lambda: "certificate obtained" in (tmp_path / "caddy.log").read_text())
+    root = str(tmp_path / "caddy/pki/authorities/local/root.crt")
+    key, trust = server.add_key(lender=True, models="test-model"), {"REQUESTS_CA_BUNDLE": root}
+    lender = Lender(tmp_path, caddy, key, engine, program=forking.COMMAND, env=trust)
+    cleanup.callback(lender.close)
+    lender.says("Lending")
+
+    body = {"prompt": "Hi", "max_tokens": 5, "model": "test-model"}
+    answer = requests.post(f"{caddy.url}/v1/completions", json=body, verify=root)
+
+    assert answer.json()["choices"][0]["text"] == words(5)
+    assert f"{caddy.url}/openai" in requests.get(caddy.url, verify=root).text
 
 
 def test_nginx_logs_no_key_even_while_the_server_is_down(nginx, server, cleanup, tmp_path):
