@@ -26,6 +26,11 @@ DAYS = 90
 KEYS = 200
 ADDRESSES = 5000
 REPEATS = 9
+BACKENDS = 10
+ATTEMPT = {"slots": 4, "memory": 0.5, "tokens": 100, "first_token": 0.2, "ended": "completed"} | {
+    "prompt_tokens": 250,
+    "cached_tokens": 100,
+}
 MODELS = {"big": 60, "small": 35, "rare": 5}
 OUTCOMES = {"served": 90, "cancelled": 5, "refused": 4, "failed": 1}
 
@@ -54,6 +59,10 @@ def made_up_rows(count: int, key_ids: list[str], start: float) -> Iterator[dict[
             "queue_time": dice.expovariate(1),
             "first_token_time": dice.expovariate(4),
             "gen_time": dice.uniform(1, 9),
+            "steps": [
+                {"at": 0, "seconds": dice.expovariate(1), "wait": "slot"},
+                {"at": 1, "seconds": 5, "backend": f"gpu-{number % BACKENDS}"} | ATTEMPT,
+            ],
             "backend_url": "http://127.0.0.1:8000",
             "request_url": "/api/v1/generate",
             "error": None,
@@ -100,12 +109,16 @@ def visits(count: int, key_ids: list[str], start: float) -> dict[str, str]:
         "four common values that never meet": {**busiest, "model": "small", "outcome": "served"},
         "a member's name": {"token": "user 7"},
         "a network": {"ip": "10.0.3.0/24"},
+        "a backend": {"backend": "gpu-3"},
+        "running at a time": {"running_at": day(40)},
         "a word that no row has": {"words": "needle"},
     }
     return {
         "Status page": "/",
         "Live": "/admin",
-        "Keys": "/admin/keys",
+        "History, a day": f"/admin/history?until={day(40)[:10]}",
+        "History, a week": f"/admin/history?until={day(40)[:10]}&days=7",
+        "Members": "/admin/members",
         "One key": f"/admin/keys/{key_ids[0]}",
         **{f"Usage, {days} days": f"/admin/usage?days={days}" for days in (7, 30, 90)},
         "Usage, 30 days by address": "/admin/usage?by=address",

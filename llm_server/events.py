@@ -98,7 +98,6 @@ class Logprobs:
 class Queued:
     position: int
     wait: float
-    is_guess: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,7 +29,7 @@ def sampler_table() -> str:
 def feature_table() -> str:
     rows = [["Feature", "Fields", *(f"`{mode}`" for mode in BACKENDS)]]
     for feature, (what, fields) in FEATURES.items():
-        cells = ("yes" if feature in engine.supports else "no" for engine in BACKENDS.values())
+        cells = ("yes" if feature in engine.supports else "" for engine in BACKENDS.values())
         rows.append(
             [what[0].upper() + what[1:], ", ".join(f"`{field}`" for field in fields), *cells]
         )
@@ -43,11 +43,11 @@ def _table(rows: list[list[str]]) -> str:
 
 def _cell(rule: Rule | None) -> str:
     if rule is None:
-        return "no"
+        return ""
     if rule.low == -math.inf:
         return "yes"
     low, high = (f"{bound:f}".rstrip("0").rstrip(".") for bound in (rule.low, rule.high))
-    return f"{low} to {high}" if rule.high < INT32 else f"from {low}"
+    return f"{low}…{high}" if rule.high < INT32 else f"≥{low}"
 
 
 def reference_tables() -> str:

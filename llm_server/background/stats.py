@@ -112,7 +112,7 @@ def _model_figures(model: Model, snapshot: QueueSnapshot, is_held_back: bool) ->
         "processing": processing,
         "queued": queued,
         "estimated_wait_sec": round(wait, 1),
-        "wait_is_guess": bool(wait) and snapshot.is_guess(usable, model.pool),
+        "wait_is_guess": bool(wait or queued) and snapshot.is_guess(usable, model.pool),
         "waiting_for_memory": held,
         "memory_wait_sec": round(snapshot.memory_wait(model.pool), 1),
         "tokens_per_second": round(

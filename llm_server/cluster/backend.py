@@ -204,7 +204,9 @@ class Backend:
         self.probed_at = time.monotonic()
 
     def note_failure(self, error: BackendError) -> None:
+        reason = str(error)  # The engine's own words may quote a prompt.
         if error.status == 404 and (advice := self._advice_on_model()):
+            reason += f". {advice}"
             error.detail = f"{error.detail.rstrip('.')}. {advice}"
         log.warning("%s %s.", self._name, error.in_full())
         if isinstance(error, ConnectError):

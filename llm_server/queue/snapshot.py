@@ -117,7 +117,7 @@ class QueueSnapshot:
         """Estimates the wait from the running replies, if the end of each can be foreseen."""
         slots = sum(dict(backends).values())
         ends = sorted(end for backend, _ in backends for end in self.ends.get(backend, ()))
-        if len(ends) < slots or position < 1:
+        if not 0 < slots <= len(ends) or position < 1:
             return None
         rounds, place = divmod(position - 1, slots)
         left = ends[place] - (time.monotonic() - self.taken_at)

@@ -65,7 +65,7 @@ class Reservation:
 
     @property
     def is_large(self) -> bool:
-        return self.size > _COSTLY
+        return self.size > min(_COSTLY, self._budget.config.settings.max_address_bytes / 4)
 
     @property
     def _pool(self) -> str:

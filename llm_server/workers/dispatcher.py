@@ -155,7 +155,6 @@ class Dispatcher:
             memory_wait = line.wait(position, time.monotonic() - claim.since)
         wait = memory_wait or self.snapshot.wait_on(ticket.backends, ticket.model, position)
         place.needs_memory = bool(memory_wait)
-        place.is_guess = place.needs_memory or self.snapshot.is_guess(ticket.backends, ticket.model)
         place.position, place.expected_start = position, time.monotonic() + wait
         return wait
 

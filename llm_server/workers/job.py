@@ -52,7 +52,6 @@ class Place:
     position: int = 0  # 0 when not waiting
     needs_memory: bool = False  # whether it waits for that, and not for a slot
     expected_start: float = 0
-    is_guess: bool = False  # The ends of the running replies could not be foreseen.
     estimated_wait: float = 0  # at admission
     waited: float | None = None  # for its first slot
     waits: list[Wait] = field(default_factory=list)
@@ -115,9 +114,7 @@ class Job:
         self.scope.check_deadline(now)
         if self.keep_alive_seconds and self.mailbox.quiet_for(now) >= self.keep_alive_seconds:
             position, wait = self.place.position, max(self.place.expected_start - now, 0)
-            self.mailbox.put(
-                [Queued(position, wait, self.place.is_guess) if position else Working()]
-            )
+            self.mailbox.put([Queued(position, wait) if position else Working()])
 
 
 def as_server_error(problem: Exception, job: Job) -> ServerError:

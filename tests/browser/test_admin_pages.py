@@ -259,11 +259,11 @@ def test_a_cut_chat_shows_its_messages_and_says_so(admin, server):
     request_id = wait_logged(server, refused)
     of_the_first_release = json.dumps(messages, separators=(",", ":"))[:1000]
 
-    for stored in (None, of_the_first_release):
+    for stored, start in ((None, []), (of_the_first_release, ["Be brief."])):
         change = "UPDATE prompts SET prompt = COALESCE(?, prompt) WHERE request_id = ?"
         server.sql(change, [stored, request_id])
         admin.goto(f"/admin/requests/{request_id}")
-        expect(admin.locator("#prompt pre")).to_have_text(["Be brief.", re.compile("^a+$")])
+        expect(admin.locator("#prompt pre")).to_have_text([*start, re.compile("^a+…?$")])
         expect(admin.get_by_text("This chat is cut.")).to_be_visible()
 
 

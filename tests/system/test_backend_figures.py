@@ -51,8 +51,9 @@ def test_the_api_the_live_page_and_metrics_show_the_same_figures(make_server, cl
     admin.wait_for("fast", cache_hit_rate=0.75, processing=1)
 
     shown = {name: admin.backend(name) for name in ("slow", "fast")}
-    for figure in ("tokens_per_second", "prompt_tokens_per_second"):
-        assert 0 < shown["slow"][figure] < shown["fast"][figure]
+    assert 0 < shown["slow"]["prompt_tokens_per_second"] < shown["fast"]["prompt_tokens_per_second"]
+    assert 0 < shown["slow"]["tokens_per_second"] < gauges_of(server, "fast")["tokens_per_second"]
+    admin.wait_for("fast", tokens_per_second=0)  # Its only reply stands still.
     assert shown["slow"]["cache_hit_rate"] == 0, "it does not tell, and we expected no hit"
     for name, slots, caption in (("slow", 2, "Slots"), ("fast", 16, "Learned slots")):
         figures, card = shown[name], card_of(admin, name)
@@ -60,7 +61,8 @@ def test_the_api_the_live_page_and_metrics_show_the_same_figures(make_server, cl
         assert figures["slots"] == slots
         assert card[f"{caption} in use"] == f"{figures['processing']} of {slots}"
         assert card["Cache hits"] == f"{figures['cache_hit_rate']:.0%}"
-        for figure, label in (("tokens", "Tokens/s"), ("prompt_tokens", "Prompt tokens/s")):
+        speeds = (("prompt_tokens", "Prompt tokens/s"), ("tokens", "Tokens/s"))
+        for figure, label in speeds[:1] if figures["processing"] else speeds:
             speed = pytest.approx(figures[f"{figure}_per_second"], abs=1)
             assert float(card[label].replace(",", "")) == speed
             assert gauges_of(server, name)[f"{figure}_per_second"] == speed

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import stat
 import string
 
@@ -9,6 +10,7 @@ import pytest
 
 from tests.support.clients import begin, generate, wait_until
 from tests.support.fleet import Admin
+from tests.support.processes import ROOT
 from tests.support.strain import KIB, Memory
 
 TOOLS = [{"type": "function", "function": {"name": f"tool{n}", "parameters": {}}} for n in range(9)]
@@ -114,6 +116,15 @@ def test_turns_that_wait_in_the_journal_are_small_and_survive_a_kill(make_log):
     assert sizes[-1] - sizes[0] < 3 * 16 * KIB
     wholes = [log.whole(row["request_id"]) for row in log.server.rows(4)]
     assert wholes == [chat(turn) for turn in range(200, 204)]
+
+
+def test_the_manuals_query_reads_a_long_prompt(make_log):
+    log, manual = make_log(), (ROOT / "docs/database.md").read_text()
+    query = re.search(r"```sql\n(.*?)```", manual, re.S)[1]
+
+    (row,) = log.server.sql(query.replace("'ID'", "?"), [log.send(log.key("ann"), chat(20))])
+
+    assert json.loads(*row.values()) == chat(20)
 
 
 def test_erasing_leaves_no_piece_and_breaks_no_other_row(make_log, storage):

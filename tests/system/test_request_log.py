@@ -11,6 +11,7 @@ from llm_server.database.request_log import insert_rows
 from llm_server.database.usage import DAY
 from tests.support.clients import APIS, generate, wait_until
 from tests.support.engine import Engine, faults
+from tests.support.fleet import Admin
 from tests.support.server import Server
 from tests.support.stored import make_row
 
@@ -56,6 +57,11 @@ def leave_journal(server, *lines):
     return draft.rename(draft.with_name("1-1.jsonl"))
 
 
+def whole_rows(server, count):
+    admin = Admin(server)
+    return [admin.call("GET", f"/requests/{row['request_id']}") for row in server.rows(count)]
+
+
 def test_any_text_is_stored_as_it_was(server, engine):
     prompts = ["🦙 Zoë 日本語 \\ ' \" %s \0 \u2028", "A llama. 🦙\n" * 75_000]
     engine.reply("👩‍👩‍👧", " é", when="🦙")
@@ -64,7 +70,7 @@ def test_any_text_is_stored_as_it_was(server, engine):
         generate(server, prompt=prompt)
 
     assert len(prompts[1].encode()) > 1_000_000
-    stored = [(row["prompt"], row["response"]) for row in server.rows(2)]
+    stored = [(row["prompt"], row["response"]) for row in whole_rows(server, 2)]
     assert stored == [(prompt, "👩‍👩‍👧 é") for prompt in prompts]
 
 
@@ -75,7 +81,7 @@ def test_long_prompts_and_errors_cost_no_row(server, engine):
     for prompt in ("before", "p" * 70_000, "refused", "absurd usage", "after"):
         generate(server, prompt=prompt, headers={"User-Agent": "u" * 8000})
 
-    rows = server.rows(5)
+    rows = whole_rows(server, 5)
     assert [row["status"] for row in rows] == [200, 200, 400, 200, 200]
     assert rows[1]["prompt"] == "p" * 70_000
 

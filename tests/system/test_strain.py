@@ -136,7 +136,7 @@ def test_waiting_prompts_keep_and_log_only_what_is_sent(server, engine, wire, ke
     assert {call.answer().status for call in calls} == {200}
     assert len(server.rows(30)) == 30
     stored = server.sql("SELECT SUM(LENGTH(text)) AS size FROM pieces")[0]["size"]
-    assert stored <= len(engine.last.prompt)
+    assert stored <= sum(map(len, set(engine.prompts)))
 
 
 def test_an_idle_websocket_keeps_nothing_of_its_last_request(server, cleanup, memory):

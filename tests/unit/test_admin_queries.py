@@ -85,13 +85,16 @@ def test_one_request_is_loaded_whole(database):
     }
 
 
-def test_percentiles_are_of_the_periods_served_requests(database):
+def test_percentiles_are_of_the_requests_that_joined_the_queue(database):
     rows = [row(number, queue_time=number) for number in range(101)]
-    database.run(insert_rows, [*rows, row(101, queue_time=999, outcome="failed")])
+    database.run(
+        insert_rows, [*rows, row(101, queue_time=999, outcome="failed"), row(102, queue_time=None)]
+    )
 
     assert database.run(browsing.timings, START + 1) == {
-        "requests": 100,
-        "wait": {"p50": 50, "p90": 90, "p99": 99},
+        "requests": 101,
+        "timed_out": 0,
+        "wait": {"p50": 51, "p90": 91, "p99": 100},
         "first_token": {"p50": None, "p90": None, "p99": None},
     }
 

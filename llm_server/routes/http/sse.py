@@ -22,8 +22,7 @@ class ServerSentEvents:
 
     def encode_keep_alive(self, event: KeepAlive) -> bytes:
         if isinstance(event, Queued):
-            place = b": queued position=%d wait=%ds" % (event.position, round(event.wait))
-            return place + b" guess" * event.is_guess + b"\n\n"
+            return b": queued position=%d wait=%ds\n\n" % (event.position, round(event.wait))
         return b": working\n\n"
 
 

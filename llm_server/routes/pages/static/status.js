@@ -19,11 +19,12 @@ function progress(text, isError = false) {
   say("progress", text, isError);
 }
 
-function countDown(position, seconds, isGuess) {
+function countDown(position, seconds) {
+  const isGuess = JSON.parse($("intro").dataset.guesses).includes($("model").value);
   const wait = Math.max(seconds, 1);
   const span = isGuess ? `perhaps ${Math.ceil(wait / 2)} to ${5 * wait}` : `about ${wait}`;
   progress(`Number ${position} in the queue, ${span} s to wait.`);
-  countdown = setTimeout(countDown, 1000, position, seconds - 1, isGuess);
+  countdown = setTimeout(countDown, 1000, position, seconds - 1);
 }
 
 // A stream that waits hears from the server every few seconds.
@@ -79,8 +80,8 @@ async function generate(signal) {
   const ending = {};
   for await (const line of linesOf(response)) {
     if (line === "data: [DONE]") return ending;
-    const queued = line.match(/^: queued position=(\d+) wait=(\d+)s( guess)?/);
-    if (queued) countDown(queued[1], Number(queued[2]), Boolean(queued[3]));
+    const queued = line.match(/^: queued position=(\d+) wait=(\d+)s/);
+    if (queued) countDown(queued[1], Number(queued[2]));
     else if (line) progress("Writing…");
     if (line.startsWith("data: ")) {
       const event = JSON.parse(line.slice("data: ".length));
