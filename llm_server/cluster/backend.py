@@ -213,7 +213,7 @@ class Backend:
             self._mark_down(error)
         else:
             self.is_circuit_open = True  # It stays so until Redis reports the shared state.
-        self.last_failure = time.time(), str(error)  # The engine's own words may quote a prompt.
+        self.last_failure = time.time(), reason
 
     def note_unsupported(self, features: Iterable[Feature]) -> None:
         if len(self.capabilities) > 1 and self.info.unsupported:

@@ -33,7 +33,8 @@ STATUSES = {
         /v1/model /extra/true_max_context_length /v1/config/max_context_length
         /v1/internal/model/info /v1/model/list /models /v1/models /api/tags""",
     (200, 200, 403, 200): """
-        /v1/info/version /extra/version /v1/config/max_length /v1/models/test-model /health /health/live /stats
+        /v1/info/version /extra/version /v1/config/max_length /v1/models/test-model
+        /health /health/live /stats
         /metrics /openapi.json /api/ps /api/version""",
     (400, 400, 403, 400): "/v1/stream",
     (401, 401, 403, 401): "/usage /v1/lend",

@@ -61,7 +61,10 @@ def percent(share: float | None) -> str:
 
 _MAX_LABELS = 4
 _FILLED = 0.72  # of a column's share of the width
-_UNITS: dict[str, Callable[[float], str]] = {"share": percent, "seconds": duration}
+_UNITS: dict[str, Callable[[float], str]] = {
+    "share": percent,
+    "seconds": lambda value: f"{round(value, 1):g} s",
+}
 
 
 def chart(labels: Sequence[str], series: Mapping[str, Sequence[float | None]], unit: str) -> Markup:

@@ -4,7 +4,7 @@
 local key, limit, window = 'llm:throttle:' .. ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
 
 local uses, left = call('INCRBY', key, ARGV[4]), call('TTL', key)
-if left < 0 or left > window then -- It is new, or the clock has stepped back.
+if uses == tonumber(ARGV[4]) or left > window then -- It is new, or the clock has stepped back.
   left = window
   call('EXPIRE', key, window)
 end

@@ -68,13 +68,13 @@ function refresh(part, fresh) {
 let pointer = JSON.parse(sessionStorage.getItem("pointer"));
 let held = null; // the list under the pointer
 
-document.addEventListener("pointermove", (event) => {
-  pointer = event.pointerType === "touch" ? null : [event.clientX, event.clientY];
-});
-document.documentElement.addEventListener("pointerleave", () => (pointer = null));
-addEventListener("pagehide", () => {
-  if (location.pathname.includes("/admin")) sessionStorage.setItem("pointer", JSON.stringify(pointer));
-});
+function notePointer(place) {
+  pointer = place;
+  if (location.pathname.includes("/admin")) sessionStorage.setItem("pointer", JSON.stringify(place));
+}
+
+document.addEventListener("pointermove", (event) => notePointer(event.pointerType === "touch" ? null : [event.clientX, event.clientY]));
+document.documentElement.addEventListener("pointerleave", () => notePointer(null));
 
 function boxesToHold() {
   if (!held) return [];
