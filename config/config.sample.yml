@@ -25,7 +25,7 @@
 #- backend_url: http://127.0.0.1:8000
 #  concurrent_gens: 16
 
-## For requests that name no model. Default: the first to have most slots.
+## For requests that name no model. Default: the one that had most slots at the first start.
 #default_model: org/model
 
 ## Settings for each model, under its `serve_as` or the name that its engine reports.
@@ -186,7 +186,7 @@
 ## Seconds that a request may wait for a slot.
 #queue_timeout: 300
 
-## Seconds of waiting after which a request may have a hog's reply paused. 0: never.
+## Seconds of waiting after which a request may have a heavy user's reply paused. 0: never.
 #preempt_after: 15
 
 ## The tokens that a lender earns for each one that their GPU serves. 0: none.
@@ -236,7 +236,7 @@
 ## The same, for all addresses together.
 #max_process_bytes: 640MiB
 
-## To each process. A trusted proxy has no limit.
+## To each process. Behind a trusted proxy, only websockets count.
 #max_connections_per_ip: 256
 
 ## For each address and process. Further ones are 429s, counted in one row.

@@ -174,10 +174,9 @@ class Services:
                 RECHECK_SECONDS,
                 "cluster",
             ),
-            task("history", pruner.prune_history, 3600, "cluster"),
             task("webhook", self._alerts.send, 1),
             task("members", self._check_members, CHECK_SECONDS),
-            task("addresses", pruner.forget_old_addresses, 3600, "cluster"),
+            task("hourly", pruner.prune_hourly, 3600, "cluster"),
             task("recovery", log_writer.recover, 5, node),
             task("pruning", pruner.prune, 10, node),
         ]

@@ -8,7 +8,13 @@ from llm_server.accounts.addresses import Network, parse_address
 from llm_server.cluster.names import unserved
 from llm_server.config.schema import Settings
 from llm_server.database.blocks import Block
-from llm_server.database.keys import Key, MemberChanges, seconds_of
+from llm_server.database.keys import Key, MemberChanges, may_administer, seconds_of
+
+ONLY_ADMIN = "This is the only admin key. Only the server's command line could make another."
+
+
+def is_only_admin(key_id: str, keys: Iterable[Key]) -> bool:
+    return [key.id for key in keys if may_administer(key)] == [key_id]
 
 
 def danger_of_blocking(network: Network, own_address: str, settings: Settings) -> str | None:

@@ -11,7 +11,7 @@ from llm_server.database.browsing import request_id_in
 from llm_server.database.connection import Database, DatabaseThread
 from llm_server.database.erasure import Subject
 from llm_server.database.migrations import upgrade_copies
-from llm_server.database.pieces import load_stale, sweep
+from llm_server.database.pieces import drop_orphans, load_stale, sweep
 from llm_server.errors import InvalidRequest
 
 _PAUSE_SECONDS = 0.1  # a writer that waits for SQLite's lock looks at least this often
@@ -48,7 +48,11 @@ def erase(
     while times := database.run(erasure.erase_rows, subject, until):
         rows, until = rows + len(times), times[-1]
         time.sleep(_PAUSE_SECONDS)
-    sweep(database, database.run(load_stale), lambda: time.sleep(_PAUSE_SECONDS / 10))
+    database.run(drop_orphans)
+    if (
+        are_empty
+    ):  # Otherwise a row in a journal may need these pieces, and the pruner sweeps later.
+        sweep(database, database.run(load_stale), lambda: time.sleep(_PAUSE_SECONDS / 10))
     if subject.kind == "request" and not database.run(erasure.has_rows, subject):
         return Erased(0, _NO_SUCH_REQUEST)
     database.run(erasure.erase_from_totals, subject)

@@ -99,7 +99,9 @@ class PromptCache:
 
         def known_at(offset: int) -> str:
             tail = size - offset
-            likely = tokens - max(tail * tokens // size, tail // _MAX_BYTES_PER_TOKEN)
+            # With padding or media, the bytes say nothing of where the tokens stand.
+            is_padded = size > _MAX_BYTES_PER_TOKEN * tokens
+            likely = tokens - (tail if is_padded else tail * tokens // size)
             is_sure = is_counted and (prompt.is_text or not tail)
             surely = is_sure * (tokens - tail - _CLOSING_TOKENS * bool(tail))
             return f"{max(likely, 0)} {max(surely, 0)} {offset} {tokens * is_counted} {size}"

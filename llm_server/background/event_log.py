@@ -12,7 +12,7 @@ from llm_server.cluster.backend import Backend
 from llm_server.cluster.cluster import Cluster
 from llm_server.config.live import LiveConfig
 from llm_server.database.connection import DatabaseError, DatabaseThread
-from llm_server.database.events import Event, add_events
+from llm_server.database.events import BACKEND, Event, add_events
 from llm_server.util.redaction import digest
 
 _MAX_UNWRITTEN = 1000
@@ -35,15 +35,16 @@ class EventLog:
         self._node = f"{self._host} {digest(str(config.settings.data_dir))[:8]}"
         self._settings = config.settings
         self._seen: dict[tuple[str, str], str] = {}
-        text = f"llm-server {version('llm-server')} started on {self._host}."
-        start = Event("start", self._node, str(started), text, started)
+        release = version("llm-server")  # A reload keeps `started`, but may bring a new release.
+        text = f"llm-server {release} started on {self._host}."
+        start = Event("start", self._node, f"{started} {release}"[:64], text, time.time())
         self._unwritten = deque([start], _MAX_UNWRITTEN)
 
     def watch(self) -> None:
         now, states = time.time(), {(it.kind, it.subject): it for it in self._states()}
         for (kind, name), state in self._seen.items():
             if kind == "lender" and state and (kind, name) not in states:
-                self._unwritten.append(Event("lender", name, "", f"{name} has left.", now))
+                self._unwritten.append(Event("lender", name, "", f"{BACKEND} has left.", now))
         for key, event in states.items():
             if self._seen.get(key) != event.state:
                 self._unwritten.append(event._replace(timestamp=event.timestamp or now))
@@ -81,16 +82,16 @@ class EventLog:
 
 
 def _of_backend(backend: Backend) -> Iterator[Event]:
-    name, problem = backend.label, backend.problem
+    name, problem = backend.stored_name, backend.problem
     if backend.lender_member:
-        whose = f"{name}, the GPU of {backend.lender or 'a member'},"
+        whose = f"{BACKEND}, the GPU of {backend.lender or 'a member'},"
         yield Event("lender", name, "" if problem else "lent", f"{whose} {problem or 'is lent'}.")
     else:
-        text = f"{name} is down: it {problem}." if problem else f"{name} is up again."
+        text = f"{BACKEND} is down: it {problem}." if problem else f"{BACKEND} is up again."
         yield Event("backend", name, "down" if problem else "", text)
-    text = f"{name} was {'drained' if backend.drained else 'put back in service'}."
+    text = f"{BACKEND} was {'drained' if backend.drained else 'put back in service'}."
     yield Event("drain", name, "drained" if backend.drained else "", text)
     if backend.last_failure:
         at, reason = backend.last_failure
         state = f"{at // 60:.0f} {digest(reason)[:8]}"  # The same error is told once a minute.
-        yield Event("error", name, state, f"{name} failed a request: it {reason}.", at)
+        yield Event("error", name, state, f"{BACKEND} failed a request: it {reason}.", at)

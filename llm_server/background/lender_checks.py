@@ -102,7 +102,8 @@ class LenderChecks:
         reputation, unit = backend.entry.reputation, self._context.config.settings.probe_interval
         if time.time() - tried_at < _MIN_PAUSE * unit:
             return False
-        if backend.stats.suspected_at > max(tried_at, reputation.checked_at):
+        is_suspect = backend.stats.suspected_at > max(tried_at, reputation.checked_at)
+        if is_suspect or (backend.is_failing and not backend.fault):
             return True
         count = reputation.failures - 1 if backend.fault else reputation.passes
         pause = min(
@@ -126,8 +127,9 @@ class LenderChecks:
         try:
             if before.fault == OTHER_MODEL and before.model == model and not reference:
                 raise _Failed(OTHER_MODEL)
-            with contextlib.suppress(InvalidRequest):  # An engine may take no raw prompts.
-                self._examine(backend, model, reference)
+            self._examine(backend, model, reference)
+        except InvalidRequest:  # An engine may take no raw prompts, which proves nothing.
+            return before.model_copy()
         except _Failed as fault:
             return Reputation(failures=before.failures + 1, fault=str(fault), model=model)
         return Reputation(passes=before.passes + bool(reference))
@@ -149,7 +151,7 @@ class LenderChecks:
             if not reference:
                 return
             with self._slot(reference, model):
-                ours = [_tokens_in(_reply(reference, model, prompt)) for prompt in prompts]
+                ours = _references(reference, model, prompts)
             pairs += zip(ours, texts, strict=True)
         log.info(
             "%s has a regret of %.3f after %d prompts.", backend.label, regret(pairs), len(pairs)
@@ -165,9 +167,14 @@ class LenderChecks:
         with self._slot(backend, model):
             for prompt in prompts:
                 screen = Screen(has_fallback=lambda: False)
-                texts.append(
-                    "".join([it.text for it in screen.passed(_reply(backend, model, prompt))])
-                )
+                try:
+                    texts.append(
+                        "".join([it.text for it in screen.passed(_reply(backend, model, prompt))])
+                    )
+                except BackendError as error:
+                    if not (error.status and backend.is_there and backend.is_failing):
+                        raise
+                    raise _Failed("its engine answers with errors") from None
                 faults += filter(None, [screen.fault])
                 slow += bool(reference and screen.seconds_per_token > _crawling_step([reference]))
                 if slow > 1:
@@ -192,6 +199,7 @@ class LenderChecks:
 
     def _note(self, backend: LentBackend, reputation: Reputation) -> None:
         reputation.checked_at = time.time()
+        has_passed = reputation.passes > backend.entry.reputation.passes
         log.info(
             "%s %s a check.", backend.label, "has failed" if reputation.fault else "has passed"
         )
@@ -202,7 +210,7 @@ class LenderChecks:
             if reputation.fault == OTHER_MODEL:
                 self._database.run(credits.forfeit, backend.id)
                 self._context.quotas.seed(backend.lender_member)
-            elif not reputation.fault:
+            elif has_passed:
                 self._database.run(credits.confirm, backend.id)
 
 
@@ -211,10 +219,29 @@ def _crawling_step(others: list[Backend]) -> float:
     return max(_CRAWLING_SECONDS, _CRAWLING_FACTOR / fastest if fastest else 0)
 
 
-def _reply(backend: Backend, model: str, prompt: str) -> Iterator[Delta]:
+def _references(backend: Backend, model: str, prompts: list[str]) -> list[list[Token]]:
+    """Raises if our own engine looks broken, since no lender could then be judged by it."""
+    screens = [Screen(has_fallback=lambda: False) for _ in prompts]
+
+    def replies(is_scored: bool) -> list[list[Token]]:
+        asked = zip(screens, prompts, strict=True)
+        return [
+            _tokens_in(it.passed(_reply(backend, model, prompt, is_scored))) for it, prompt in asked
+        ]
+
+    try:
+        tokens = replies(is_scored=True)
+    except InvalidRequest:
+        tokens = replies(is_scored=False)
+    if 2 * sum(bool(screen.fault) for screen in screens) > len(prompts):
+        raise BackendError("writes nothing that a lender could be compared with")
+    return tokens
+
+
+def _reply(backend: Backend, model: str, prompt: str, is_scored: bool = False) -> Iterator[Delta]:
     if not (backend.engine and (capabilities := backend.capabilities.get(model))):
         raise BackendError("no longer has the model")
-    is_scored = backend.trust == "own" and "logprobs" not in capabilities.unsupported
+    is_scored &= "logprobs" not in capabilities.unsupported
     generation = Generation(prompt, model=capabilities.engine_model, max_tokens=_REPLY_TOKENS)
     generation.samplers, generation.is_live = dict(_GREEDY), True
     generation.options = Options(logprobs=_ALTERNATIVES if is_scored else None)

@@ -71,11 +71,10 @@ class Pruner:
         pieces.sweep(self._database, stale, self._make_room)
         self._next_sweep = time.monotonic() + min(_SWEEP_RARITY * (time.monotonic() - began), 600)
 
-    def prune_history(self) -> None:
+    def prune_hourly(self) -> None:
         with contextlib.suppress(DatabaseError):
+            self._database.run(pieces.drop_orphans)
             self._database.run(prune_history)
-
-    def forget_old_addresses(self) -> None:
         if days := self._config.settings.log_retention_days:
             with contextlib.suppress(DatabaseError):
                 self._database.run(forget_old_addresses, time.time() - days * DAY)

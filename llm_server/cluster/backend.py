@@ -92,6 +92,11 @@ class Backend:
         self._update_capabilities()
 
     @property
+    def stored_name(self) -> str:
+        """A label such as backend-2 moves when the config is reordered, so then its id is kept."""
+        return (self.id if "://" in self.id else self.label)[:255]
+
+    @property
     def known_slots(self) -> int | None:
         return self.settings.concurrent_gens or self.info.slots
 

@@ -16,6 +16,7 @@ from llm_server.commands.common import (
     show,
 )
 from llm_server.commands.tokens import changes_in, erase_member, member_options, warn_of
+from llm_server.database import identities
 from llm_server.database.keys import MemberChanges
 from llm_server.database.members import edit_member, find_member
 from llm_server.database.reports import member_report
@@ -109,3 +110,13 @@ def link(name: str, config: Path | None) -> None:
     )
     advice = "" if settings.public_url else " Set public_url for a link that works elsewhere."
     click.echo(f"It signs {found.title} in once, within a day.{advice}", err=True)
+
+
+@member.command()
+@click.argument("name")
+@config_option
+def unlink(name: str, config: Path | None) -> None:
+    """Forget the member's Discord or OpenID Connect account, and end their sign-ins."""
+    with changing(config) as database:
+        unlinked = database.run(identities.unlink, name)
+    click.echo(f"Unlinked the account of {unlinked.title}. Their keys stay.", err=True)

@@ -34,11 +34,13 @@ from llm_server.database.keys import (
     edit_key,
     issue_key,
     load_keys,
+    may_administer,
     model_names,
     rotate_key,
 )
 from llm_server.database.members import keys_of
 from llm_server.database.request_log import insert_rows
+from llm_server.database.sessions import may_sign_in
 from llm_server.database.usage import Totals, key_totals
 from llm_server.errors import SetupError
 from llm_server.generation import Json
@@ -131,7 +133,8 @@ def edit(key: str, config: Path | None, **options: Any) -> None:
     with changing(config) as database:
         edited = database.run(edit_key, key, changes)
         warn_of(changes, database, settings, edited.id)
-    click.echo(f"Changed the key with id {edited.id}.", err=True)
+    whose = f" Its limits are those of the member {edited.title}." * edited.is_first
+    click.echo(f"Changed the key with id {edited.id}.{whose}", err=True)
 
 
 @token.command()
@@ -141,11 +144,20 @@ def revoke(key: str, config: Path | None) -> None:
     """Revoke KEY, given by its id, its name or itself. Its usage is kept."""
     with changing(config) as database:
         revoked = database.run(edit_key, key, KeyChanges(revoked=True))
-        others = [key for key in database.run(keys_of, revoked.member) if key.state == "active"]
     click.echo(f"Revoked the key with id {revoked.id}.", err=True)
-    if others:
-        left = f"{revoked.title} still has {len(others)} more"
-        click.echo(f"Warning: {left}. `llm-server member suspend` ends them all.", err=True)
+    _warn_of_what_remains(database, revoked)
+
+
+def _warn_of_what_remains(database: Database, ended: Key) -> None:
+    keys = database.run(keys_of, ended.member)
+    others = sum(key.state == "active" and key.id != ended.id for key in keys)
+    ways = [f"still has {others} more"] * bool(others)
+    ways += ["can still sign in and make keys"] * database.run(may_sign_in, ended.member)
+    if ways:
+        advice = "`llm-server member suspend` ends them all."
+        click.echo(f"Warning: {ended.title} {' and '.join(ways)}. {advice}", err=True)
+    if ended.admin and not any(map(may_administer, database.run(load_keys).values())):
+        click.echo("Warning: no admin key is left. `token add --admin` makes one.", err=True)
 
 
 @token.command()
@@ -167,6 +179,7 @@ def rotate(key: str, config: Path | None) -> None:
         secret, rotated = database.run(rotate_key, key)
         click.echo(secret)
     click.echo(f"Rotated the key with id {rotated.id}, {rotated.state}.", err=True)
+    _warn_of_what_remains(database, rotated)
 
 
 @token.command("erase")

@@ -342,7 +342,9 @@ class Settings(Section):
         group="Backends",
     )
     default_model: str | None = setting(
-        None, "For requests that name no model. Default: the first to have most slots.", "org/model"
+        None,
+        "For requests that name no model. Default: the one that had most slots at the first start.",
+        "org/model",
     )
     models: dict[str, ModelSettings] = setting(
         {},
@@ -460,7 +462,8 @@ class Settings(Section):
     )
     queue_timeout: Seconds = setting(300, "Seconds that a request may wait for a slot.")
     preempt_after: Annotated[float, Field(ge=0, le=1e7)] = setting(
-        15, "Seconds of waiting after which a request may have a hog's reply paused. 0: never."
+        15,
+        "Seconds of waiting after which a request may have a heavy user's reply paused. 0: never.",
     )
     lender_credit: Annotated[float, Field(ge=0, le=1000)] = setting(
         1, "The tokens that a lender earns for each one that their GPU serves. 0: none."
@@ -490,7 +493,9 @@ class Settings(Section):
         "96MiB", "Of one address's requests that a process is receiving or has in hand."
     )
     max_process_bytes: Size = setting("640MiB", "The same, for all addresses together.")
-    max_connections_per_ip: Count = setting(256, "To each process. A trusted proxy has no limit.")
+    max_connections_per_ip: Count = setting(
+        256, "To each process. Behind a trusted proxy, only websockets count."
+    )
     refusals_per_minute: Count = setting(
         500, "For each address and process. Further ones are 429s, counted in one row."
     )

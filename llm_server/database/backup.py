@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+import shutil
 import sqlite3
 import tempfile
 from pathlib import Path
@@ -26,6 +27,11 @@ def back_up(settings: Settings, config: bytes, folder: Path) -> str:
         )
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if (
+            not settings.mysql
+            and shutil.disk_usage(folder).free < 1.5 * settings.sqlite_path.stat().st_size
+        ):
+            raise InvalidRequest(f"The disk of {folder} has too little room for a backup.")
         # The files are whole before they replace the earlier ones.
         with tempfile.TemporaryDirectory(dir=folder) as drafts:
             for name, content in ((_MARK, _HOW_TO_RESTORE), ("config.yml", config)):
@@ -40,7 +46,7 @@ def back_up(settings: Settings, config: bytes, folder: Path) -> str:
             f"Cannot write a backup to {folder}: {getattr(error, 'strerror', None) or error}."
         ) from None
     if not (server := settings.mysql):
-        return f"Copied the database and the config to {folder}."
+        return f"Copied the database and the config to {folder}. Erasing does not reach that copy."
     login = ["-h", server.host, "-P", str(server.port), "-u", server.username, "-p"]
     command = shlex.join(["mariadb-dump", "--single-transaction", *login, server.database])
     dump = f"{command} > {shlex.quote(str(folder / 'dump.sql'))}"

@@ -161,9 +161,15 @@ def _is_within(network: IPv4Network | IPv6Network, address: str) -> bool:
 
 
 def _keys_called(connection: sa.Connection, name: str) -> set[str]:
-    names, name = {key.id: folded(key.name) for key in load_keys(connection).values()}, folded(name)
-    whole = {key_id for key_id, stored in names.items() if stored == name}
-    return whole or {key_id for key_id, stored in names.items() if name in stored}
+    names, name = (
+        {
+            key.id: (folded(key.name), folded(key.full_name))
+            for key in load_keys(connection).values()
+        },
+        folded(name),
+    )
+    whole = {key_id for key_id, stored in names.items() if name in stored}
+    return whole or {key_id for key_id, (_, full) in names.items() if name in full}
 
 
 def _by_index(connection: sa.Connection, wanted: LogFilter) -> tuple[Sequence[_Row], str | None]:

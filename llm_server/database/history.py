@@ -12,16 +12,17 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from llm_server.config.backend_names import backend_name
+from llm_server.config.schema import Settings
 from llm_server.database.connection import upsert
-from llm_server.database.tables import events, hourly_backends, hourly_requests
+from llm_server.database.events import prune_events
+from llm_server.database.tables import hourly_backends, hourly_requests
 from llm_server.database.usage import DAY, HOUR
 from llm_server.generation import Json
 
 KEPT_DAYS = 90
 OUTCOMES = ("served", "refused", "failed", "timed_out", "cancelled")
 SHORTAGES = ("slot", "memory", "load", "backend")  # what a request can wait for
-
-_MAX_EVENTS = 20_000
 
 _Sums = defaultdict[tuple[int, str], defaultdict[str, float]]
 
@@ -61,7 +62,7 @@ def _add_request(sums: defaultdict[str, float], row: Json) -> None:
 
 
 def _add_attempt(backends: _Sums, began: float, step: Json) -> None:
-    name, ended = step["backend"][:255], began + step["seconds"]
+    name, ended = step["backend"], began + step["seconds"]
     for hour in range(_hour_of(began), _hour_of(ended) + 1, HOUR):
         sums = backends[hour, name]
         sums["busy_seconds"] += (min(ended, hour + HOUR) - max(began, hour)) / step["slots"]
@@ -77,7 +78,7 @@ def _add_attempt(backends: _Sums, began: float, step: Json) -> None:
         sums["cached_tokens"] += step["cached_tokens"]
 
 
-def load_history(connection: sa.Connection, since: int, until: int) -> Json:
+def load_history(connection: sa.Connection, since: int, until: int, settings: Settings) -> Json:
     """Every hour is listed, but only those of a backend in which it worked."""
     by_hour: dict[int, list[Json]] = {hour: [] for hour in range(since, until, HOUR)}
     for row in _rows(connection, hourly_requests, since, until):
@@ -86,7 +87,9 @@ def load_history(connection: sa.Connection, since: int, until: int) -> Json:
     worst = max(hours, key=lambda hour: hour["wait_seconds"])
     return {
         "hours": hours,
-        "backends": list(map(_of_backend, _rows(connection, hourly_backends, since, until))),
+        "backends": [
+            _of_backend(row, settings) for row in _rows(connection, hourly_backends, since, until)
+        ],
         "worst_hour": _shortage(worst, by_hour[worst["hour"]]) if worst["max_wait"] >= 1 else None,
     }
 
@@ -110,11 +113,11 @@ def _of_requests(hour: int, models: list[Json]) -> Json:
     }
 
 
-def _of_backend(row: Json) -> Json:
+def _of_backend(row: Json, settings: Settings) -> Json:
     passed = min(max(time.time() - row["hour"], 1), HOUR)
     return {
         "hour": row["hour"],
-        "backend": row["backend"],
+        "backend": backend_name(row["backend"], settings),
         "attempts": int(row["attempts"]),
         "failures": int(row["failures"]),
         "busy_share": min(round(row["busy_seconds"] / passed, 4), 1),
@@ -138,6 +141,4 @@ def prune_history(connection: sa.Connection) -> None:
     before = (time.time() // DAY - KEPT_DAYS) * DAY
     for table in (hourly_requests, hourly_backends):
         connection.execute(table.delete().where(table.c.hour < before))
-    newest_first = sa.select(events.c.timestamp).order_by(events.c.timestamp.desc())
-    oldest_kept = connection.scalar(newest_first.offset(_MAX_EVENTS).limit(1)) or 0
-    connection.execute(events.delete().where(events.c.timestamp < max(before, oldest_kept)))
+    prune_events(connection, before)

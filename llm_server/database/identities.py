@@ -36,8 +36,11 @@ def identity_of(connection: sa.Connection, provider: str, member: str) -> Identi
 def sign_in(connection: sa.Connection, seen: Identity, origin: str) -> Key:
     """Returns the person's member, who may be new. If `seen` names one, the two are linked."""
     members.take_turn_to_join(connection)
-    by_id = {member.id: member for member in members.load_members(connection)}
     known = _first(connection, _identity.id == seen.id)
+    theirs = keys.load_keys(
+        connection, [seen.member or seen.id, *([known.member] if known else [])]
+    )
+    by_id = {key.id: key for key in theirs.values() if key.is_first}
     known = known if known and known.member in by_id else None  # Its row may be deleted by hand.
     if seen.member and known and known.member != seen.member:
         raise Forbidden("That account already belongs to another member here. Sign out to use it.")
@@ -50,6 +53,18 @@ def sign_in(connection: sa.Connection, seen: Identity, origin: str) -> Key:
     connection.execute(identities.insert(), earlier._asdict())
     note_tier(connection, earlier, seen.tier)
     return keys.find_key(connection, member.id)
+
+
+def linked_names(connection: sa.Connection, member: str) -> list[str]:
+    return list(connection.scalars(sa.select(_identity.name).where(_identity.member == member)))
+
+
+def unlink(connection: sa.Connection, reference: str) -> Key:
+    """Ends the member's sign-ins too, since whoever linked the account may not be them."""
+    member = members.find_member(connection, reference)
+    connection.execute(identities.delete().where(_identity.member == member.id))
+    keys.end_sessions_of(connection, [], [member.id])
+    return keys.update_rows(connection, [member.id], {"has_left": False})[0]
 
 
 def note_tier(connection: sa.Connection, identity: Identity, tier: str | None) -> bool:

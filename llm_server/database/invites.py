@@ -1,6 +1,7 @@
 """Invites. Only a code's hash is stored, and its start is the invite's id."""
 
 import time
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime, timedelta
 
@@ -15,7 +16,7 @@ from llm_server.database.members import (
     take_turn_to_join,
 )
 from llm_server.database.tables import invites
-from llm_server.errors import Forbidden, NotFound
+from llm_server.errors import Forbidden, InvalidRequest, NotFound
 from llm_server.generation import Json
 from llm_server.util.redaction import digest, new_invite_code
 
@@ -49,8 +50,10 @@ class Invite:
         """How its members are marked."""
         return f"invite:{self.id}"
 
-    def describe(self) -> Json:
-        return asdict(self) | {"state": self.state}
+    def describe(self, tiers: Collection[str] | None = None) -> Json:
+        """With the config's `tiers`, it says if its own is no longer among them."""
+        is_gone = self.state == "active" and tiers is not None and self.tier not in (None, *tiers)
+        return asdict(self) | {"state": "tier gone" if is_gone else self.state}
 
     def check(self) -> None:
         if why_not := _WHY_NOT.get(self.state):
@@ -69,6 +72,8 @@ class InviteFields(BaseModel):
 def add_invite(connection: sa.Connection, fields: InviteFields) -> tuple[str, Invite]:
     """Returns the code, which can never be read again, and its record."""
     code, end = new_invite_code(), fields.expires_at
+    if end and seconds_of(end) <= time.time():
+        raise InvalidRequest("Expires: that time has passed.", field="expires_at")
     row = {"tier": fields.tier, "max_uses": fields.uses, "uses": 0, "revoked": False}
     times = {"created_at": time.time(), "expires_at": end and seconds_of(end)}
     connection.execute(invites.insert().values(digest=digest(code), **row, **times))
@@ -104,7 +109,8 @@ def join(connection: sa.Connection, code: str, name: str, lent: bool = False) ->
         invites.update().where(_invite.digest == digest(code)).values(uses=_invite.uses + 1)
     )
     member = add_member(connection, name, invite.origin, invite.tier)
-    return issue_key(connection, KeyChanges(member=member.id, lent=lent or None))
+    edit_members(connection, [member.id], MemberChanges(lent=lent or None))
+    return issue_key(connection, KeyChanges(member=member.id), by_member=True)
 
 
 def suspend_members_of(connection: sa.Connection, invite: Invite) -> list[Key]:

@@ -8,7 +8,7 @@ and has only that key's own, tighter limits.
 import contextlib
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from typing import Annotated, Any
@@ -31,6 +31,7 @@ ID_LENGTH = 12
 UNISSUED = _HASHED + "none-"  # in the row of a member who has no key yet; no key has such a hash
 MAX_KEYS = 10  # that one member may have in use
 
+_FEW = 50  # ids that are looked up one by one
 _MAX_ROWS = 100  # of one member, revoked keys included
 _OF_KEY = (
     "id",
@@ -225,6 +226,8 @@ class KeyChanges(MemberChanges):
     def columns(self) -> Json:
         """Trust includes the right to lend, and ends with it."""
         values = super().columns()
+        if self.trusted and values.get("lender") is False:
+            raise InvalidRequest("A trusted key must be one that may lend.", field="trusted")
         if self.trusted:
             return values | {"lender": True}
         return values | {"trusted": False} if values.get("lender") is False else values
@@ -239,10 +242,10 @@ def seconds_of(moment: datetime) -> float:
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
-def load_keys(connection: sa.Connection) -> dict[str, Key]:
-    """Returns every key by its hash. A stored hash that is sent as a key gets hashed again, and
-    fails."""
-    return _with_members({hashed: _key(hashed, row) for hashed, row in _rows(connection)})
+def load_keys(connection: sa.Connection, about: Collection[str] = ()) -> dict[str, Key]:
+    """Returns every key by its hash, or at least those of the keys and members in `about`. A stored
+    hash that is sent as a key gets hashed again, and fails."""
+    return _with_members({hashed: _key(hashed, row) for hashed, row in _rows(connection, about)})
 
 
 def _with_members(keys: dict[str, Key]) -> dict[str, Key]:
@@ -312,21 +315,26 @@ def _fingerprint(connection: sa.Connection) -> object:
     return hash(tuple(connection.exec_driver_sql(f"SELECT {summary} FROM token_auth").one()))
 
 
-def issue_key(connection: sa.Connection, changes: KeyChanges) -> tuple[str, Key]:
-    """Returns the key itself, which can never be read again, and its record."""
+def issue_key(
+    connection: sa.Connection, changes: KeyChanges, by_member: bool = False
+) -> tuple[str, Key]:
+    """Returns the key itself, which can never be read again, and its record. Only a key that a
+    member makes can become their first, since one from the admin may be meant for other hands."""
     secret, values = new_key(), changes.columns()
     token = _HASHED + digest(secret)
     row = {"token": token, "priority": DEFAULT_PRIORITY, "created_at": time.time()}
     if changes.member is None:
         connection.execute(token_auth.insert().values(row | values))
         return secret, stored_as(connection, token)
-    member_id = find_key(connection, changes.member, by_label=False).member
+    try:
+        member_id = find_key(connection, changes.member, by_label=False).member
+    except NotFound as error:
+        raise NotFound(str(error).replace("key", "member")) from None
     first = _find(connection, member_id)[1]
     # Writing the member's row holds it, so two requests cannot both take the last place.
-    of_member = {name: values.pop(name) for name in _OF_MEMBER if name in values}
-    _update(connection, first.token, of_member | {"key_id": member_id})
-    values = _with_label(values)
-    may_be_first = values.keys() <= {"label"} and first.token.startswith(UNISSUED)
+    _update(connection, first.token, {"key_id": member_id})
+    values = _of_further_key(values)
+    may_be_first = by_member and first.token.startswith(UNISSUED)
     if may_be_first and _update(connection, first.token, values | {"token": token}):
         return secret, stored_as(connection, token)
     _check_room(connection, member_id)
@@ -346,7 +354,12 @@ def _check_room(connection: sa.Connection, member_id: str) -> None:
         raise InvalidRequest(f"This member has had {_MAX_ROWS} keys. Rotate one instead.")
 
 
-def _with_label(values: Json) -> Json:
+def _of_further_key(values: Json) -> Json:
+    if name := next((name for name in _OF_MEMBER if name in values), None):
+        advice = "Change the member, or give this key limits of its own."
+        raise InvalidRequest(
+            f"The field {name} holds for all of a member's keys. {advice}", field=name
+        )
     return {"label": values.pop("name")[:64], **values} if "name" in values else values
 
 
@@ -356,19 +369,21 @@ def edit_key(connection: sa.Connection, reference: str, changes: KeyChanges) -> 
         raise InvalidRequest("A key cannot move to another member.", field="member")
     key, values = find_key(connection, reference), changes.columns()
     if not key.is_first:
-        of_member = {name: values.pop(name) for name in _OF_MEMBER if name in values}
-        update_rows(connection, [key.member], of_member)
-        values = _with_label(values)
+        values = _of_further_key(values)
+    if changes.revoked and not key.is_issued:
+        raise InvalidRequest(f"Name one of {key.title}'s keys by its id, or suspend the member.")
+    if key.revoked and values.get("revoked") is False and not key.is_first:
+        _check_room(connection, key.member)
     return update_rows(connection, [key.id], values)[0]
 
 
 def update_rows(connection: sa.Connection, ids: Iterable[str], values: Json) -> list[Key]:
     """Changes the rows of these keys or members, and returns their new records."""
-    wanted, before = set(ids), load_keys(connection)
-    for hashed, row in _rows(connection) if values else ():
+    before = load_keys(connection, wanted := set(ids))
+    for hashed, row in _rows(connection, wanted) if values else ():
         if _id_of(hashed, row) in wanted:
             _update(connection, row.token, values)
-    after = load_keys(connection)
+    after = load_keys(connection, wanted)
     # Sign-ins end now, so that restoring a key or a member restores no cookie.
     pairs = [(before.get(hashed, key), key) for hashed, key in after.items()]
     pairs = [(old, new) for old, new in pairs if not wanted.isdisjoint((new.id, new.member))]
@@ -412,7 +427,7 @@ def end_sessions_of(
 
 def find_key(connection: sa.Connection, reference: str, by_label: bool = True) -> Key:
     key = _key(*(found := _find(connection, reference, by_label)))
-    return key if key.is_first else load_keys(connection)[found[0]]
+    return key if key.is_first else load_keys(connection, [key.member])[found[0]]
 
 
 def rotate_key(connection: sa.Connection, reference: str, keep: str = "") -> tuple[str, Key]:
@@ -435,8 +450,17 @@ def stored_as(connection: sa.Connection, token: str) -> Key:
     return _key(_hash_of(str(token)), row)
 
 
-def _rows(connection: sa.Connection) -> list[tuple[str, Any]]:
-    return [(_hash_of(str(row.token)), row) for row in _raw_rows(connection)]
+def _rows(connection: sa.Connection, about: Collection[str] = ()) -> list[tuple[str, Any]]:
+    """The id of a key that was inserted by hand is not stored, so those are always read."""
+    key = token_auth.c
+    starts = (key.token.startswith(_HASHED + it, autoescape=True) for it in about)
+    theirs = sa.or_(
+        key.key_id.in_(about), key.member.in_(about), ~key.token.startswith(_HASHED), *starts
+    )
+    rows = _raw_rows(connection, theirs if 0 < len(about) <= _FEW else sa.true())
+    if about and (members := {row.member for row in rows if row.member} - {*about}):
+        return _rows(connection, {*about, *members})
+    return [(_hash_of(str(row.token)), row) for row in rows]
 
 
 def _raw_rows(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Any]:
@@ -452,14 +476,14 @@ def _hash_of(stored: str) -> str:
 
 
 def _find(connection: sa.Connection, reference: str, by_label: bool = True) -> tuple[str, Any]:
-    rows = _rows(connection)
-    hashed = digest(reference)
-    found = [(h, row) for h, row in rows if reference == _id_of(h, row) or h == hashed]
-    name = reference.casefold()
-    alike = [(h, row) for h, row in rows if row.name and str(row.name).casefold() == name]
-    found = found or [(h, row) for h, row in alike if row.name == reference] or alike
-    if by_label and not found:
-        found = [(h, row) for h, row in rows if row.label and str(row.label).casefold() == name]
+    hashed, name = digest(reference), reference.casefold()
+    rows = _rows(connection, [reference, hashed[:ID_LENGTH]])
+    if not (found := [(h, row) for h, row in rows if reference == _id_of(h, row) or h == hashed]):
+        rows = _rows(connection)
+        alike = [(h, row) for h, row in rows if row.name and str(row.name).casefold() == name]
+        named = [(h, row) for h, row in alike if row.name == reference] or alike
+        labelled = [(h, row) for h, row in rows if row.label and str(row.label).casefold() == name]
+        found = list(dict(named + labelled * by_label).items())
     if len(found) > 1:
         ids = ", ".join(_id_of(*match) for match in found)
         raise NotFound(f"{len(found)} keys have that name. Use the id: {ids}.")

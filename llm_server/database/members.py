@@ -34,7 +34,7 @@ def find_member(connection: sa.Connection, reference: str) -> Key:
 
 
 def keys_of(connection: sa.Connection, member_id: str) -> list[Key]:
-    every_key = keys.load_keys(connection).values()
+    every_key = keys.load_keys(connection, [member_id]).values()
     return [key for key in every_key if key.member == member_id and key.is_issued]
 
 

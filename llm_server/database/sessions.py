@@ -7,7 +7,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from llm_server.database.keys import Key, end_sessions_of, load_keys, may_administer
-from llm_server.database.tables import admin_sessions, member_sessions
+from llm_server.database.tables import admin_sessions, identities, member_sessions
 from llm_server.errors import NotFound
 from llm_server.util.redaction import digest, new_invite_code
 
@@ -101,3 +101,12 @@ def _add(
     connection.execute(table.delete().where(table.c.expires_at < time.time()))
     times = {"expires_at": time.time() + seconds}
     connection.execute(table.insert(), row | times | {"digest": digest(secret)})
+
+
+def may_sign_in(connection: sa.Connection, member: str) -> bool:
+    """Tells whether the member has a session, a link or an account with the provider."""
+    rows = (
+        sa.select(table.c.member).where(table.c.member == member)
+        for table in (member_sessions, identities)
+    )
+    return any(connection.scalar(query.limit(1)) for query in rows)

@@ -1,6 +1,6 @@
 """What a row's timeline says about its request. A row from before 0.3.0 has only its last URL."""
 
-from itertools import groupby
+from itertools import pairwise
 
 import orjson
 
@@ -14,10 +14,12 @@ class Story:
         self.steps: list[Json] = orjson.loads(row["timeline"] or "[]")
         self._row = row
         self._attempts = [step for step in self.steps if "backend" in step]
+        for step in self._attempts:
+            step["backend"] = backend_name(step["backend"], settings)
         names = [step["backend"] for step in self._attempts]
         if not names and row["backend_url"]:
             names = [backend_name(row["backend_url"], settings)]
-        self.backends = [name for name, _ in groupby(names)]
+        self.backends = list(dict.fromkeys(names))
 
     @property
     def ended_at(self) -> float:
@@ -35,8 +37,12 @@ class Story:
     def troubles(self) -> list[str]:
         """It was moved if it was tried again after a failure, or changed its backend. It was cut if
         it failed after its first token, or reached a limit on its length."""
-        *earlier, last = self._attempts or [{}]
-        was_moved = len(self.backends) > 1 or any(step["ended"] == "failed" for step in earlier)
+        last = self._attempts[-1] if self._attempts else {}
+        was_moved = any(
+            step["ended"] == "failed"
+            or (step["ended"] != "completed" and step["backend"] != after["backend"])
+            for step, after in pairwise(self._attempts)
+        )
         broke_off = self._row["outcome"] == "failed" and self._row["first_token_time"] is not None
         was_cut = broke_off or last.get("finish_reason") == "length"
         return ["moved"] * was_moved + ["cut"] * was_cut

@@ -67,10 +67,13 @@ class CallRunner:
 
     def start(self, link: Link, name: str, asked: object) -> None:
         if len(self) >= 2 * self._slots:
-            _end(link, name, _NO_ROOM)
+            self.refuse(link, name)
         elif (link, name) not in self._open:
             self._open[link, name] = serving = gevent.spawn(self._serve, link, name, asked)
             serving.link(lambda _: self._open.pop((link, name)))
+
+    def refuse(self, link: Link, name: str) -> None:
+        _end(link, name, _NO_ROOM)
 
     def cancel(self, link: Link, name: str) -> None:
         if (serving := self._open.get((link, name))) is not None:

@@ -134,6 +134,8 @@ class Lender:
 
     def _take(self, tunnel: _Tunnel, frame: Json) -> None:
         match frame:
+            case {"call": str(call), "generation": _} if self._paused:
+                self._calls.refuse(tunnel.link, call)
             case {"call": str(call), "generation": asked}:
                 self._calls.start(tunnel.link, call, asked)
             case {"call": str(call), "cancel": _}:

@@ -16,7 +16,9 @@ class Schedule:
     def __init__(self, hours: Iterable[str] = (), programs: Iterable[str] = ()) -> None:
         self._hours = [span.strip() for typed in hours for span in typed.split(",")]
         self._spans = list(map(_minutes_of, self._hours))
-        self._programs = {_bare(program): program for program in programs}
+        self._programs = {
+            _bare(name): name.strip() for typed in programs for name in typed.split(",")
+        }
 
     def pause(self) -> tuple[Pause, str] | None:
         """Returns why the GPU is not lent now, for the server and in words for its owner."""
@@ -35,11 +37,14 @@ class Schedule:
             return None
         import psutil  # Only some lenders need it.
 
-        processes = (process.info for process in psutil.process_iter(["name", "status"]))
-        names = {
-            _bare(it["name"] or "") for it in processes if it["status"] != psutil.STATUS_ZOMBIE
-        }
-        return next((typed for name, typed in self._programs.items() if name in names), None)
+        names = set()
+        for process in psutil.process_iter(["name", "cmdline", "status"]):
+            if process.info["status"] != psutil.STATUS_ZOMBIE:
+                # Linux cuts a name to 15 characters, so a game under Wine shows only in its
+                # command.
+                names |= {process.info["name"] or "", *(process.info["cmdline"] or ())[:1]}
+        running = set(map(_bare, names)) - {""}
+        return next((typed for name, typed in self._programs.items() if name in running), None)
 
 
 def _minutes_of(span: str) -> tuple[int, int]:

@@ -23,8 +23,6 @@ from llm_server.queue.shared_store import SharedStore
 from llm_server.util.redaction import IN_BOTH_PREFIXES, without_issued_keys
 from llm_server.workers.job import Job
 
-MAX_SHORT_BYTES = 6000
-
 _CUTTER = FastCDC(avg_size=2048, min_size=512, max_size=4096)
 _ID_LENGTH = 14  # Ids are keyed, so nobody can look for two pieces that have the same one.
 _FEW_PIECES = 6  # which are sooner written again than looked up in Redis

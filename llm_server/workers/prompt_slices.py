@@ -68,6 +68,9 @@ class PromptSlices:
                     self.rested += rest
         except InvalidRequest:
             pass  # A template may refuse a part of a chat, and still take the whole.
+        except BackendError as error:
+            if not error.status:  # An engine that still answers may take the whole too.
+                raise
         except TimeoutError:
             raise ReadTimeout(f"sent no token for {timeout:g} s") from None
         finally:

@@ -23,7 +23,7 @@ from llm_server.text.log_text import (
 )
 from llm_server.workers.billing import Bill, earns_credit
 from llm_server.workers.job import Job
-from llm_server.workers.long_texts import MAX_SHORT_BYTES, LongTexts
+from llm_server.workers.long_texts import LongTexts
 from llm_server.workers.rejections import RejectionLimiter
 from llm_server.workers.timeline import timeline_of
 
@@ -32,6 +32,10 @@ request_log = logging.getLogger("llm_server.requests")
 
 _WARNING_SECONDS = 10
 _SHARE_FOR_TEXT = 0.75  # of the journal; rows without text may fill the rest
+_LONG_COLUMNS = (
+    ("prompt", prompt_of, ending_of, 6000),
+    ("parameters", parameters_of, numbers_of, 3000),
+)
 _IMPERSONAL_HEADERS = ("accept", "content-length", "content-type", "user-agent")
 _LINE_FIELDS = (
     *("request_id", "api", "model", "outcome", "status", "ip", "token"),
@@ -123,11 +127,8 @@ class Recorder:
         """A long text goes into pieces, and its column gets a short form of it."""
         columns: Json = {}
         long = {}
-        for column, whole, short in (
-            ("prompt", prompt_of, ending_of),
-            ("parameters", parameters_of, numbers_of),
-        ):
-            if len(text := whole(job.task)) > MAX_SHORT_BYTES:
+        for column, whole, short, max_bytes in _LONG_COLUMNS:
+            if len(text := whole(job.task)) > max_bytes:
                 long[column], columns[column] = text, short(job.task)
             else:
                 columns[column] = text.decode()

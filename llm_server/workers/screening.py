@@ -9,6 +9,7 @@ from llm_server.generation import Delta
 from llm_server.llm.base import Deltas
 
 _MAX_REPEATS = 48
+_LOOP_TOKENS, _MAX_PERIOD = 96, 4
 _MAX_LAST_REPEATS = 7  # with which a reply may end
 _MAX_DULL_REPLY = 3  # characters of a whole reply that are all the same, as in "..."
 _WINDOW_SECONDS = 5  # over which the pace is judged
@@ -26,6 +27,7 @@ class Screen:
         self._has_fallback = has_fallback
         self._tokens = 0  # since `_since`, which is first the time of the first token
         self._since = 0.0
+        self._run: list[str] = []
 
     def passed(self, deltas: Iterable[Delta]) -> Deltas:
         held: list[Delta] = []
@@ -37,6 +39,10 @@ class Screen:
             unit = text.strip()[:1] if len(set(text.strip())) == 1 else text.strip()
             is_dull = unit in ("", previous) or (len(unit) == 1 and not (has_begun or previous))
             previous = unit or previous
+            if unit and not is_judged and self._is_looping(unit):
+                self.fault, is_judged = "repeats a few tokens over and over", True
+                if self._has_fallback():
+                    raise FailedCheck(self.fault)
             if is_judged or not is_dull or not (text or held or delta.finish_reason):
                 has_begun |= bool(unit)
                 is_judged |= bool(delta.finish_reason)
@@ -49,6 +55,13 @@ class Screen:
                 yield from held
                 held.clear()
         yield from held
+
+    def _is_looping(self, unit: str) -> bool:
+        self._run.append(unit)
+        if len(self._run) < _LOOP_TOKENS:
+            return False
+        run, self._run = self._run, []
+        return any(run[period:] == run[:-period] for period in range(2, _MAX_PERIOD + 1))
 
     def _judge(self, held: list[Delta], has_begun: bool) -> None:
         pieces = [text for delta in held if (text := _text_of(delta).strip())]

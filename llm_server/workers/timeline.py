@@ -42,7 +42,9 @@ def _ending(job: Job, last: Attempt, result: Finished) -> Json:
     prompt, cached = last.prompt_and_cached(result.usage)
     if cached < 0 and (rate := last.backend.stats.cache_hit_rate) is not None:
         cached = round(prompt * rate)
-    ending: Json = {"prompt_tokens": prompt} | ({"cached_tokens": cached} if cached >= 0 else {})
+    ending: Json = {"prompt_tokens": prompt} | (
+        {"cached_tokens": cached} if cached >= 0 and isinstance(job.task, Generation) else {}
+    )
     if result.choices and last.result and isinstance(job.task, Generation):
         ending["finish_reason"] = reason = result.choices[0].reason
         written = result.usage.output / len(result.choices)
@@ -56,7 +58,11 @@ def _ending(job: Job, last: Attempt, result: Finished) -> Json:
 
 def _details(attempt: Attempt) -> Json:
     backend = attempt.backend
-    details: Json = {"backend": backend.label, "slots": backend.slots, "tokens": attempt.tokens}
+    details: Json = {
+        "backend": backend.stored_name,
+        "slots": backend.slots,
+        "tokens": attempt.tokens,
+    }
     if memory := backend.stats.memory:
         details["memory"] = round(min(memory.in_use / memory.size, 1), 3)
     if attempt.first_token:

@@ -157,6 +157,17 @@ def test_a_member_links_their_identity_and_nobody_elses(ann):
     assert "another member" in alert_in(link(Visitor(ann.server).with_key(other)))
 
 
+def test_an_account_that_was_linked_with_a_leaked_key_can_be_unlinked(ann):
+    key = ann.server.add_key(name="robbed")
+    link(ann.visitor.with_key(key))
+    assert "can still sign in" in ann.server.cli("token", "rotate", "robbed").stderr
+
+    ann.server.cli("member", "unlink", "robbed")
+
+    assert not ann.visitor.is_signed_in
+    assert "<h1>robbed</h1>" not in Visitor(ann.server).get("/login").text
+
+
 def test_a_forged_or_reused_state_or_code_gets_a_clear_page(ann):
     def begun():
         there = ann.visitor.get("/login?next=https://elsewhere.example", allow_redirects=False)

@@ -124,7 +124,7 @@ def test_history_is_kept_for_ninety_days(make_server, engine):
 
     wait_until(lambda: not server.sql("SELECT * FROM hourly_requests"))
     assert server.sql("SELECT * FROM hourly_backends")
-    assert not server.sql("SELECT * FROM events WHERE timestamp = 1000")
+    assert not server.sql("SELECT * FROM events WHERE timestamp = 1000 AND kind = 'start'")
 
 
 @pytest.mark.parametrize("query", ["days=8", "until=yesterday", "table=rows", "by=key"])
@@ -154,3 +154,17 @@ def test_a_backend_that_has_recovered_clears_with_no_request(server, engine):
 
     wait_until(lambda: server.stats()["models"]["test-model"]["online"], 60, interval=0.5)
     assert engine.last.prompt.count("Hi") == 1
+
+
+def test_a_failure_stays_with_its_engine_when_the_config_is_reordered(make_server, make_engine):
+    broken, sound = make_engine(), make_engine()
+    admin = Admin(server := make_server(broken))
+    broken.fail(faults.Status(500), times=1)
+    failed = generate(server)
+    wait_until(lambda: admin.backend("backend-1")["last_error"])
+
+    server.edit_config(cluster=[sound, broken])
+
+    admin.wait_for("backend-1", url=sound.url, last_error=None)
+    assert admin.backend("backend-2")["last_error"].startswith("backend-2 failed a request")
+    assert story_of(admin, failed)["backends"] == ["backend-2"]

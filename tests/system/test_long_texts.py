@@ -47,7 +47,8 @@ class Log:
         return json.loads(self.admin.call("GET", f"/requests/{request_id}")["prompt"])
 
     def pieces(self):
-        return "".join(row["text"] for row in self.server.sql("SELECT text FROM pieces"))
+        texts = (row["text"] for row in self.server.sql("SELECT text FROM pieces"))
+        return "".join(text for text in texts if isinstance(text, str))
 
     def size(self):
         tables = ("prompts", "pieces", "manifests")
@@ -144,6 +145,16 @@ def test_erasing_leaves_no_piece_and_breaks_no_other_row(make_log, storage):
     assert log.whole(bobs) == chat(20)
     log.server.cli("token", "erase", "bob")
     assert (log.pieces(), log.server.sql("SELECT * FROM manifests")) == ("", [])
+
+
+def test_text_whose_row_was_deleted_by_hand_can_still_be_erased(make_log):
+    log = make_log()
+    log.send(log.key("ann"), chat(20))
+    log.server.sql("DELETE FROM prompts")
+
+    log.server.cli("member", "erase", "ann")
+
+    assert not log.server.sql("SELECT * FROM pieces")
 
 
 def test_a_turn_that_runs_during_an_erasure_leaves_no_piece(make_server, make_engine):

@@ -233,3 +233,16 @@ def test_a_row_that_is_inserted_by_hand_is_a_member(nodes):
     nodes.here.sql(f"UPDATE token_auth SET max_uses = 1 WHERE token = '{nodes.name}-key'")
 
     wait_until(lambda: generate(nodes.there, key=further).status == 403)
+
+
+def test_a_further_key_cannot_change_its_member_or_be_taken_for_another(make_server, engine):
+    server = make_server(engine, tiers={"guest": {}})
+    server.add_key(name="ann"), server.add_key(member="ann", name="bot"), server.add_key(name="Bot")
+
+    moved = server.cli(
+        "token", "edit", server.add_key(member="ann"), "--tier", "guest", check=False
+    )
+    revoked = server.cli("token", "revoke", "bot", check=False)
+
+    assert "holds for all of a member's keys" in moved.stderr
+    assert "2 keys have that name" in revoked.stderr

@@ -51,7 +51,7 @@ for _, registration in ipairs(cjson.decode(ARGV[1])) do
   end
   if registration.has_returned then -- perhaps with other flags
     close_circuit(record)
-    record.shared_context, record.learned_memory, record.kept, record.doubts, record.served = nil
+    record.shared_context, record.learned_memory, record.kept, record.doubts = nil
     call('DEL', 'llm:conversations:' .. backend.id)
   end
   record.is_proven = registration.is_proven or nil

@@ -94,7 +94,7 @@ def backends() -> list[Json]:
             "on_probation": not backend.is_proven,
             "tokens_today": backend.taken_today if backend.trust == "paid" else None,
             "last_error": next((event["text"] for event in troubles[backend.label]), None),
-            "errors": troubles[backend.label][:_MAX_ERRORS],
+            "errors": troubles[backend.label],
             "problem": backend.problem
             and backend.probe_failure
             and backend.probe_failure.in_full(),
@@ -118,11 +118,12 @@ def backends() -> list[Json]:
 
 
 def _troubles() -> dict[str, list[Json]]:
-    troubles: dict[str, list[Json]] = {it.label: [] for it in services().cluster.backends.values()}
+    troubles: dict[str, list[Json]] = defaultdict(list)
+    database, settings = services().database, services().settings
     with contextlib.suppress(DatabaseError):
-        for event in services().database.run(load_troubles, list(troubles)):
-            troubles[event["subject"]].append({name: event[name] for name in ("timestamp", "text")})
-    return defaultdict(list, troubles)
+        for it in list(services().cluster.backends.values()):
+            troubles[it.label] = database.run(load_troubles, it.stored_name, _MAX_ERRORS, settings)
+    return troubles
 
 
 def _speeds() -> dict[str, float]:

@@ -125,6 +125,11 @@ def suspend_member(name: str, action: str) -> Response:
     return json_response(members.change_member(name, MemberChanges(suspended=action == "suspend")))
 
 
+@blueprint.post("/members/<name>/unlink")
+def unlink_member(name: str) -> Response:
+    return json_response(members.unlink(name))
+
+
 @blueprint.post("/members/<name>/link")
 def sign_in_link(name: str) -> Response:
     return json_response(members.sign_in_link(name), 201)
@@ -158,7 +163,8 @@ def change_key(key_id: str) -> Response:
 
 @blueprint.delete("/tokens/<key_id>")
 def revoke_key(key_id: str) -> Response:
-    return json_response(members.change_key(key_id, KeyChanges(revoked=True)))
+    key = members.change_key(key_id, changes := KeyChanges(revoked=True))
+    return json_response(key | {"warnings": members.warnings(changes, key["id"])})
 
 
 @blueprint.post("/tokens/<key_id>/rotate")

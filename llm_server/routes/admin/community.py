@@ -39,7 +39,10 @@ class Maintenance(BaseModel):
 
 
 def invites() -> list[Json]:
-    return [invite.describe() for invite in services().database.run(stored_invites.load_invites)]
+    return [
+        invite.describe(services().settings.tiers)
+        for invite in services().database.run(stored_invites.load_invites)
+    ]
 
 
 def add_invite(fields: stored_invites.InviteFields) -> Json:

@@ -51,19 +51,19 @@ class HistoryFilter(BaseModel):
 def history(wanted: HistoryFilter) -> Json:
     start = (wanted.since - date(1970, 1, 1)).days * DAY
     period, database = (start, start + wanted.days * DAY), services().database
-    figures = database.run(load_history, *period)
+    figures = database.run(load_history, *period, services().settings)
     return {
         "since": str(wanted.since),
         "until": str(wanted.until),
         "summary": _summary(figures["worst_hour"]),
         **figures,
-        "events": database.run(load_events, *period),
+        "events": database.run(load_events, *period, services().settings),
     }
 
 
 def _summary(worst: Json | None) -> str:
     if not worst:
-        return "Nobody waited as long as a second."
+        return "Nobody waited in the queue for as long as a second."
     began = datetime.fromtimestamp(worst["hour"], UTC)
     when = f"on {began:%Y-%m-%d} from {began:%H}:00 to {began.hour + 1:02}:00 UTC"
     waits = f"{worst['mean_wait']:.1f} s on average and {worst['max_wait']:.1f} s at most"

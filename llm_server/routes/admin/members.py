@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
-from llm_server.accounts.admin_warnings import warnings_about
+from llm_server.accounts.admin_warnings import ONLY_ADMIN, warnings_about
 from llm_server.accounts.caller import ANONYMOUS, in_force, known_tier
+from llm_server.database import identities
 from llm_server.database import members as stored
 from llm_server.database.erasure import member_subject
 from llm_server.database.keys import (
@@ -13,6 +14,7 @@ from llm_server.database.keys import (
     edit_key,
     issue_key,
     load_keys,
+    may_administer,
     rotate_key,
 )
 from llm_server.database.reports import member_report
@@ -66,6 +68,7 @@ def one_member(reference: str) -> Json:
     shown = _described(member) | facts
     return shown | {
         "state": _with_limits(shown),
+        "linked": database.run(identities.linked_names, member.id),
         "keys": [_with_use(key, totals) for key in its_keys],
     }
 
@@ -82,6 +85,12 @@ def change_member(reference: str, changes: MemberChanges) -> Json:
     member_id = services().database.run(stored.find_member, reference).id
     change_members([member_id], changes)
     return one_member(member_id)
+
+
+def unlink(reference: str) -> Json:
+    member = services().database.run(identities.unlink, reference)
+    announce(f"unlinked member {member.id}")
+    return one_member(member.id)
 
 
 def erase_member(reference: str) -> Json:
@@ -152,6 +161,7 @@ def rotate(key_id: str) -> Json:
 
 def warnings(changes: MemberChanges, edited: str = "") -> list[str]:
     every_key = services().database.run(load_keys).values()
-    return warnings_about(
+    found = warnings_about(
         changes, every_key, edited, services().cluster.served, services().settings
     )
+    return found if any(map(may_administer, every_key)) else [*found, ONLY_ADMIN]

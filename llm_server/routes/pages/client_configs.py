@@ -57,7 +57,7 @@ def client_configs(
     )
     return [
         ClientConfig("Claude Code", "Run this in your project.", claude_code, 65_536),
-        ClientConfig("Codex", "Save this as ~/.codex/config.toml.", codex, 32_768),
+        ClientConfig("Codex", "Add this to ~/.codex/config.toml.", codex, 32_768),
         ClientConfig(
             "opencode",
             "Save this as ~/.config/opencode/opencode.json.",

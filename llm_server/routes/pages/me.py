@@ -8,6 +8,7 @@ from functools import partial
 from flask import Blueprint, Response, g, request
 
 from llm_server.accounts import erasing
+from llm_server.accounts.admin_warnings import ONLY_ADMIN, is_only_admin
 from llm_server.accounts.caller import Caller, assign
 from llm_server.accounts.limits import limits_of
 from llm_server.accounts.routing import has_consented
@@ -116,7 +117,9 @@ def _limits() -> Json:
 def add_key() -> Response:
     def issue() -> Json:
         changes = KeyChanges(member=g.member.id, label=members.printable(g.form.get("label", "")))
-        return _shown_once(*services().database.run(keys.issue_key, changes), "made")
+        return _shown_once(
+            *services().database.run(keys.issue_key, changes, by_member=True), "made"
+        )
 
     return _new_key_page(only_once(g.form, issue))
 
@@ -149,6 +152,8 @@ def revoke_key(key_id: str) -> Response:
     key = _own_key(key_id)
     if "confirm" not in g.form:
         danger = f"The key {key.short_name} will stop working for good, and its requests will end."
+        if key.admin and is_only_admin(key.id, services().database.run(keys.load_keys).values()):
+            danger += f" {ONLY_ADMIN}"
         return _ask(
             danger + " You signed in with it, so you will be signed out." * (key.id == g.key_id),
             "Revoke",

@@ -6,6 +6,7 @@ since that is what migrates a database.
 
 import contextlib
 import json
+import re
 import shutil
 import time
 from collections import Counter, defaultdict
@@ -245,7 +246,12 @@ def test_a_quota_of_uses_goes_on_from_where_it_was(left, server):
 @after_the_first
 def test_usage_keeps_its_tiers_users_addresses_backends_and_lenders(left, found):
     for group, expected in left.expected["usage_by"].items():
-        assert_same(found["usage_by"][group], expected)
+        # A backend without a name went by its URL.
+        named = [
+            it for it in expected if group == "backend" and not re.match("http|lent:", it[group])
+        ]
+        assert_same(found["usage_by"][group], expected, but=["backend"])
+        assert all(it[group] in [row[group] for row in found["usage_by"][group]] for it in named)
 
 
 @after_the_first

@@ -57,8 +57,9 @@ end
 local function admits(backend, ticket, pool)
   if not ticket.is_session or ticket.max_memory_wait == 0 then return true end
   if not ticket.is_cold and ticket.affinity == backend.id then return true end
-  if has_reader(backend) and slice_tokens(ticket, backend) then return false end
   if is_overdue(ticket, backend) then return true end
+  local reader = has_reader(backend) and load(backend.record.reader)
+  if reader and reader.priority <= ticket.priority and slice_tokens(ticket, backend) then return false end
   local is_claimed = pool.claimed[backend] or ticket.priority > (pool.claiming_priority or ticket.priority)
   return not (is_claimed and memory_of(backend)) and shortfall(ticket, backend) == 0
 end
@@ -166,6 +167,10 @@ local function classify(ticket)
   end
   for _, pair in ipairs(ticket.backends) do largest = max(largest, memory_of(backend_of(pair[1], pair[2])) or 0) end
   ticket.is_session = ticket.tokens > min(max(largest * SESSION_SHARE, SMALL_TOKENS), SESSION_TOKENS) or nil
+  if last and last.is_session and not ticket.is_session and ticket.warm_tokens == 0 then
+    -- An agent's side request names its session, but must not take the place of that.
+    ticket.conversation, ticket.session_hash, ticket.tokens = ticket.id, '', ticket.prompt
+  end
   ticket.is_cold = ticket.is_session and ticket.max_memory_wait > 0 and not keeps_its_place(ticket, home, last) or nil
   if ticket.is_cold then ticket.lane = ticket.lane .. COLD end
 end

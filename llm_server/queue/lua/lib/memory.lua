@@ -162,10 +162,13 @@ local function learn_memory(backend, ticket, stats)
   local found, memory = (stats.prompt - read) / ticket.warm_tokens, record.learned_memory or record.memory
   if found > 0.85 then
     note_kept(backend, true)
+    record.has_missed = nil
     record.kept = max(record.kept or 0, distance)
     if memory and distance > memory then record.learned_memory = distance end
   elseif found < 0.6 and distance < 1.2 * size_of(ticket) then
     note_kept(backend, false) -- Nothing had come between the two turns.
+  elseif found < 0.6 and not (memory or record.has_missed) then
+    record.has_missed = true -- A changed list of tools misses too, so one miss sets no figure.
   elseif found < 0.6 and distance <= (memory or distance) then
     -- Timing can mislead, so one miss moves neither figure far.
     record.kept = record.kept and (distance < record.kept and 0.9 * record.kept or record.kept)

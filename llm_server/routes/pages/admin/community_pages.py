@@ -1,11 +1,8 @@
 """Invites and blocks."""
 
-import time
-
 from flask import Response, g, request
 
 from llm_server.database.invites import InviteFields
-from llm_server.database.keys import seconds_of
 from llm_server.errors import InvalidRequest, NeedsConfirming
 from llm_server.routes.admin import actions, community, members
 from llm_server.routes.http.body import validated
@@ -35,8 +32,6 @@ def _invite_fields() -> InviteFields:
         end = moment_of(g.form.get("expires", "never"))
     except ValueError as problem:
         raise InvalidRequest(f"Expires: {problem}.") from None
-    if end and seconds_of(end) <= time.time():
-        raise InvalidRequest("Expires: that time has passed.")
     fields = {"tier": g.form.get("tier"), "uses": g.form.get("uses", 1), "expires_at": end}
     return validated(InviteFields, fields)
 

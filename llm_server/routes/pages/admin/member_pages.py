@@ -8,6 +8,7 @@ from urllib.parse import parse_qsl, quote, urlencode
 
 from flask import Response, g, request
 
+from llm_server.accounts.admin_warnings import ONLY_ADMIN
 from llm_server.database.keys import (
     Key,
     KeyChanges,
@@ -46,6 +47,7 @@ _OPTIONAL = (*LABELS, "priority", "tier", "lent")
 _TICKED = ("moderated", "admin", "no_log", "lender", "trusted")
 _OF_MEMBER = ("tier", "lent", "moderated", "no_log")  # A further key's form lacks these.
 _MAX_LISTED = 200
+_UNCHOSEN = "?"
 
 
 def texts_of(key: Json) -> dict[str, str]:
@@ -114,6 +116,8 @@ def change_members() -> Response:
         return go_to(_list_path(), "Nothing was changed: select some members first.")
     action, tier = g.form.get("action"), g.form.get("tier")
     whom = f"{len(ids):,} members" if len(ids) > 1 else _name(members.one_key(ids[0]))
+    if action == "tier" and tier == _UNCHOSEN:
+        return go_to(_list_path(), "Nothing was changed: choose a tier first.")
     if action == "tier":
         members.change_members(ids, MemberChanges(tier=tier))
         return go_to(_list_path(), f"Moved {whom} to {f'the tier {tier}' if tier else 'no tier'}.")
@@ -130,7 +134,7 @@ def danger_to_admins(loses_rights: Callable[[Key], bool]) -> str:
     """Says what it would mean for the admins if these keys stopped working, if it would matter."""
     admins = list(filter(may_administer, services().database.run(load_keys).values()))
     if all(map(loses_rights, admins)):
-        return "This is the only admin key. Only the server's command line could make another."
+        return ONLY_ADMIN
     return "You signed in with this key, and will be signed out." if loses_rights(g.admin) else ""
 
 
@@ -228,6 +232,16 @@ def rotate_key(key_id: str) -> Response:
 @blueprint.post("/keys/<key_id>/link")
 def sign_in_link(key_id: str) -> Response:
     return page("admin/linked.html", member=only_once(g.form, lambda: members.sign_in_link(key_id)))
+
+
+@blueprint.post("/keys/<key_id>/unlink")
+def unlink_member(key_id: str) -> Response:
+    key = members.one_key(key_id)
+    if not is_confirmed():
+        danger = f"The linked account will no longer sign in as {_name(key)}, whose keys stay."
+        return ask(danger, "Unlink", _home_of(key))
+    members.unlink(key["member"])
+    return go_to(_home_of(key), f"Unlinked the account of {_name(key)}.")
 
 
 @blueprint.post("/keys/<key_id>/erase")
