@@ -4,6 +4,7 @@ import logging
 import os
 import ssl
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -127,6 +128,10 @@ def _sqlite_engine(path: Path) -> sa.Engine:
     return engine
 
 
+def greater(old: Any, new: Any) -> Any:
+    return sa.case((new > old, new), else_=old)
+
+
 def upsert(
     connection: sa.Connection,
     table: sa.Table,
@@ -134,11 +139,21 @@ def upsert(
     merge: Callable[[Any, Any], Any],
 ) -> None:
     """Inserts rows. Where one exists, each other column becomes `merge(old, new)`."""
-    if not rows:
-        return
+    if rows:
+        statement, names = _upsert_of(connection.dialect, table, merge)
+        connection.exec_driver_sql(
+            statement, [tuple([row[name] for name in names]) for row in rows]
+        )
+
+
+@lru_cache(maxsize=64)
+def _upsert_of(
+    dialect: sa.Dialect, table: sa.Table, merge: Callable[[Any, Any], Any]
+) -> tuple[str, list[str]]:
+    """SQLAlchemy would compile such a statement anew each time, which takes a millisecond."""
     columns = [column for column in table.c if not column.primary_key]
     statement: sa.Insert
-    if connection.dialect.name == "mysql":
+    if dialect.name == "mysql":
         into_mysql = mysql.insert(table)
         statement = into_mysql.on_duplicate_key_update(
             {column.name: merge(column, into_mysql.inserted[column.name]) for column in columns}
@@ -149,4 +164,5 @@ def upsert(
             index_elements=list(table.primary_key),
             set_={c.name: merge(c, into_sqlite.excluded[c.name]) for c in columns},
         )
-    connection.execute(statement, rows)
+    compiled = statement.compile(dialect=dialect)
+    return str(compiled), list(compiled.positiontup or ())

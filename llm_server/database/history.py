@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 from llm_server.config.backend_names import backend_name
 from llm_server.config.schema import Settings
-from llm_server.database.connection import upsert
+from llm_server.database.connection import greater, upsert
 from llm_server.database.events import prune_events
 from llm_server.database.tables import hourly_backends, hourly_requests
 from llm_server.database.usage import DAY, HOUR
@@ -43,7 +43,7 @@ def add_history(connection: sa.Connection, rows: Iterable[Json]) -> None:
 
 
 def _merged(old: Any, new: Any) -> Any:
-    return sa.case((new > old, new), else_=old) if old.name.startswith("max_") else old + new
+    return greater(old, new) if old.name.startswith("max_") else old + new
 
 
 def _hour_of(timestamp: float) -> int:

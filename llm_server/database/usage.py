@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from llm_server.config.backend_names import LENT_MARK
-from llm_server.database.connection import upsert
+from llm_server.database.connection import greater, upsert
 from llm_server.database.tables import (
     daily_usage,
     hourly_load,
@@ -84,7 +84,7 @@ def add_usage(connection: sa.Connection, rows: Iterable[Json]) -> None:
     _add(connection, usage_detail, [(*key, *sums) for key, sums in sorted(details.items())])
     _add(connection, hourly_load, [(key, *sums) for key, sums in sorted(hours.items())])
     visits = sorted(seen.items())
-    _add(connection, visitors, visits, lambda old, new: sa.case((new > old, new), else_=old))
+    _add(connection, visitors, visits, greater)
 
 
 def added_up(rows: Iterable[Json]) -> list[Json]:

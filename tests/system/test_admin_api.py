@@ -113,7 +113,7 @@ def test_a_backend_shows_its_speed_and_its_last_error(server, engine, admin):
 
     assert (backend["url"], backend["models"]) == (engine.url, ["test-model"])
     assert backend["tokens_per_second"] > 0
-    assert backend["last_error"]
+    wait_until(lambda: admin("GET", "/backends")["backends"][0]["last_error"])
 
 
 def test_cancelling_and_draining_reach_other_nodes(make_server, make_engine, real_redis, tmp_path):

@@ -113,7 +113,9 @@ def test_an_invite_that_will_not_do_says_why(nodes):
     def made(**wishes):
         return nodes.admin("POST", "/invites", wishes, 201)
 
-    by_id, by_link, expired = made(), made(), made(expires_at="2020-01-31T00:00:00Z")
+    by_id, by_link, expired = made(), made(), made(expires_at="2999-01-31T00:00:00Z")
+    nodes.here.sql("UPDATE invites SET expires_at = 1000 WHERE expires_at > 3e10")
+    nodes.admin("POST", "/invites", {"expires_at": "2020-01-31T00:00:00Z"}, 400)
     nodes.admin("DELETE", f"/invites/{by_id['id']}")
     nodes.here.cli("invite", "revoke", by_link["link"])
 
