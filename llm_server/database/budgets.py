@@ -1,5 +1,7 @@
 """The daily budgets of paid APIs: in SQL alone, so that no restart or node can add to one."""
 
+import operator
+
 import sqlalchemy as sa
 
 from llm_server.database.connection import upsert
@@ -23,7 +25,7 @@ def set_aside(connection: sa.Connection, backend: str, day: str, budget: int, wa
 
 def add_tokens(connection: sa.Connection, backend: str, day: str, tokens: int) -> None:
     row = {"backend": backend[:255], "day": day, "tokens": tokens}
-    upsert(connection, overflow_days, [row], lambda old, new: old + new)
+    upsert(connection, overflow_days, [row], operator.add)
 
 
 def taken_on(connection: sa.Connection, day: str) -> dict[str, int]:

@@ -111,7 +111,9 @@ def _tls_of(server: MySQLSettings) -> ssl.SSLContext | None:
 
 def _sqlite_engine(path: Path) -> sa.Engine:
     engine = sa.create_engine(
-        sa.URL.create("sqlite", database=str(path)), connect_args={"timeout": LOCK_WAIT_SECONDS}
+        sa.URL.create("sqlite", database=str(path)),
+        connect_args={"timeout": LOCK_WAIT_SECONDS},
+        paramstyle="named",  # As with PyMySQL, a compiled statement then takes rows as dicts.
     )
 
     @sa.event.listens_for(engine, "do_connect")
@@ -128,6 +130,10 @@ def _sqlite_engine(path: Path) -> sa.Engine:
     return engine
 
 
+def newer(_: Any, new: Any) -> Any:
+    return new
+
+
 def greater(old: Any, new: Any) -> Any:
     return sa.case((new > old, new), else_=old)
 
@@ -140,16 +146,11 @@ def upsert(
 ) -> None:
     """Inserts rows. Where one exists, each other column becomes `merge(old, new)`."""
     if rows:
-        statement, names = _upsert_of(connection.dialect, table, merge)
-        connection.exec_driver_sql(
-            statement, [tuple([row[name] for name in names]) for row in rows]
-        )
+        connection.exec_driver_sql(_upsert_of(connection.dialect, table, merge), list(rows))
 
 
 @lru_cache(maxsize=64)
-def _upsert_of(
-    dialect: sa.Dialect, table: sa.Table, merge: Callable[[Any, Any], Any]
-) -> tuple[str, list[str]]:
+def _upsert_of(dialect: sa.Dialect, table: sa.Table, merge: Callable[[Any, Any], Any]) -> str:
     """SQLAlchemy would compile such a statement anew each time, which takes a millisecond."""
     columns = [column for column in table.c if not column.primary_key]
     statement: sa.Insert
@@ -164,5 +165,4 @@ def _upsert_of(
             index_elements=list(table.primary_key),
             set_={c.name: merge(c, into_sqlite.excluded[c.name]) for c in columns},
         )
-    compiled = statement.compile(dialect=dialect)
-    return str(compiled), list(compiled.positiontup or ())
+    return str(statement.compile(dialect=dialect))

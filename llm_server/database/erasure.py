@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
 
-from llm_server.database.connection import LOCK_WAIT_SECONDS, upsert
+from llm_server.database.connection import LOCK_WAIT_SECONDS, newer, upsert
 from llm_server.database.keys import find_key
 from llm_server.database.pieces import drop_manifests
 from llm_server.database.tables import erasures, prompts, usage_detail, visitors
@@ -54,7 +54,7 @@ def member_subject(connection: sa.Connection, reference: str) -> Subject:
 
 def begin_erasure(connection: sa.Connection, subject: Subject) -> float:
     row = {"token": subject.mark, "erased_at": (now := time.time())}
-    upsert(connection, erasures, [row], lambda _, new: new)
+    upsert(connection, erasures, [row], newer)
     return now
 
 

@@ -9,7 +9,7 @@ from itertools import count
 import sqlalchemy as sa
 
 from llm_server.database import keys
-from llm_server.database.connection import upsert
+from llm_server.database.connection import newer, upsert
 from llm_server.database.keys import Key, MemberChanges
 from llm_server.database.tables import switches, token_auth
 from llm_server.errors import NotFound
@@ -65,7 +65,7 @@ def add_member(connection: sa.Connection, name: str, origin: str, tier: str | No
 def take_turn_to_join(connection: sa.Connection) -> None:
     """Whoever writes this row holds it until they commit, so they go one by one on every node."""
     row = {"name": "last_join", "value": str(time.time())}
-    upsert(connection, switches, [row], lambda _, new: new)
+    upsert(connection, switches, [row], newer)
 
 
 def printable(name: str) -> str:

@@ -18,7 +18,7 @@ from typing import TypedDict
 import orjson
 import sqlalchemy as sa
 
-from llm_server.database.connection import Database, DatabaseThread, upsert
+from llm_server.database.connection import Database, DatabaseThread, newer, upsert
 from llm_server.database.tables import manifests, pieces, prompts, stale_scopes
 from llm_server.generation import Json, json_text
 from llm_server.util.redaction import digest
@@ -106,7 +106,7 @@ def drop_orphans(connection: sa.Connection) -> None:
 
 def _mark(connection: sa.Connection, scopes: Collection[str]) -> None:
     rows = [{"scope": scope, "marked_at": time.time()} for scope in sorted(scopes)]
-    upsert(connection, stale_scopes, rows, lambda _, new: new)
+    upsert(connection, stale_scopes, rows, newer)
 
 
 def load_stale(connection: sa.Connection) -> dict[str, float]:
