@@ -57,9 +57,10 @@ end
 local function admits(backend, ticket, pool)
   if not ticket.is_session or ticket.max_memory_wait == 0 then return true end
   if not ticket.is_cold and ticket.affinity == backend.id then return true end
-  if is_overdue(ticket, backend) then return true end
+  -- Even an overdue prompt waits for the reader, since it would go whole and hold up every chat.
   local reader = has_reader(backend) and load(backend.record.reader)
   if reader and reader.priority <= ticket.priority and slice_tokens(ticket, backend) then return false end
+  if is_overdue(ticket, backend) then return true end
   local is_claimed = pool.claimed[backend] or ticket.priority > (pool.claiming_priority or ticket.priority)
   return not (is_claimed and memory_of(backend)) and shortfall(ticket, backend) == 0
 end
