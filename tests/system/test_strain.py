@@ -124,6 +124,8 @@ def test_a_huge_prompt_with_half_an_emoji_is_mended_and_trimmed(engine, wire, ke
 def test_waiting_prompts_keep_and_log_only_what_is_sent(server, engine, wire, key, memory):
     # The context is small so that the stand-in has little to tokenize.
     gate, content = engine.hold(), story(8_000_000, max_context_length=2048)
+    size_of_pieces = "SELECT TOTAL(LENGTH(text)) AS size FROM pieces"
+    of_earlier_tests = server.sql(size_of_pieces)[0]["size"]
 
     calls = in_parallel(lambda _: wire().post(content, key=key), range(30))
     wait_until(
@@ -135,8 +137,8 @@ def test_waiting_prompts_keep_and_log_only_what_is_sent(server, engine, wire, ke
 
     assert {call.answer().status for call in calls} == {200}
     assert len(server.rows(30)) == 30
-    stored = server.sql("SELECT SUM(LENGTH(text)) AS size FROM pieces")[0]["size"]
-    assert stored <= sum(map(len, set(engine.prompts)))
+    stored = server.sql(size_of_pieces)[0]["size"] - of_earlier_tests
+    assert 0 < stored <= sum(map(len, set(engine.prompts)))
 
 
 def test_an_idle_websocket_keeps_nothing_of_its_last_request(server, cleanup, memory):
