@@ -81,7 +81,7 @@ def whole_texts(
         for at in range(0, len(wanted), _IDS_AT_ONCE):
             these = (pieces.c.scope == scope) & pieces.c.id.in_(wanted[at : at + _IDS_AT_ONCE])
             texts_by_id = sa.select(pieces.c.id, pieces.c.text).where(these, _has_text(connection))
-            known.update(connection.execute(texts_by_id).tuples().all())
+            known.update(connection.execute(texts_by_id).all())
         wholes[request_id] = {
             column: "".join([known.get(name, MISSING) for name in names])
             for column, names in columns.items()
@@ -110,7 +110,7 @@ def _mark(connection: sa.Connection, scopes: Collection[str]) -> None:
 
 
 def load_stale(connection: sa.Connection) -> dict[str, float]:
-    return dict(connection.execute(stale_scopes.select()).tuples().all())
+    return dict(connection.execute(stale_scopes.select()).all())
 
 
 def is_open(scope: str) -> bool:

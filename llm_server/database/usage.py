@@ -174,7 +174,7 @@ def _further_keys(connection: sa.Connection, members: list[str] | None) -> dict[
     """Returns the member of each key that is not its member's first."""
     row = token_auth.c
     theirs = row.member.is_not(None) if members is None else row.member.in_(members)
-    return dict(connection.execute(sa.select(row.key_id, row.member).where(theirs)).tuples().all())
+    return dict(connection.execute(sa.select(row.key_id, row.member).where(theirs)).all())
 
 
 def ids_of_member(connection: sa.Connection, member: str) -> list[str]:
@@ -190,7 +190,7 @@ def charged_on(connection: sa.Connection, member: str, day: str) -> int:
 def last_days(connection: sa.Connection) -> dict[str, str]:
     """Returns the last day on which each key was used."""
     query = sa.select(daily_usage.c.token, sa.func.max(daily_usage.c.day))
-    return dict(connection.execute(query.group_by(daily_usage.c.token)).tuples().all())
+    return dict(connection.execute(query.group_by(daily_usage.c.token)).all())
 
 
 def _address_totals(connection: sa.Connection, addresses: list[str]) -> dict[str, Totals]:
