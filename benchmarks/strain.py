@@ -27,6 +27,7 @@ from benchmarks.standin.script import MODEL, Script
 from llm_server.config.schema import Settings
 from llm_server.database.keys import KeyChanges, issue_key
 from llm_server.database.migrations import open_database
+from llm_server.resources.connections import MAX_WEBSOCKETS
 from llm_server.util import fd_limits
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -251,16 +252,18 @@ async def most_compressed_frames(scene: Scene) -> None:
 
 
 async def most_connections(scene: Scene) -> None:
-    """Websockets that have had an answer to compress, with as many headers as are let in."""
+    """All the websockets that are let in, each with an answer to compress, and unfinished uploads
+    on the other connections. The first ones use up the room for large headers."""
     ordinary = "".join(FILLER.splitlines(keepends=True)[:5])
     frame = b"\x81\x82" + bytes(4) + b"{}"
-    for opened in range(1, int(fd_limits.for_clients() * 0.9) + 1):
-        more = HANDSHAKE + (FILLER if opened <= 600 else ordinary)
+    for opened in range(1, MAX_WEBSOCKETS + 1):
+        more = HANDSHAKE + (FILLER if opened <= 500 else ordinary)
         await scene.send(scene.head(Api.WEBSOCKET.path, 0, more=more))
         if not opened % 500:
             await scene.answers(opened)
-    await scene.answers(opened)
     scene.write_to_all(frame)
+    for _ in range(fd_limits.for_clients() - MAX_WEBSOCKETS - 100):
+        await scene.send(scene.head(KOBOLD, 100, more=ordinary), b"{")
     await scene.rest()
     scene.note = f"{scene.worker.num_fds():,} descriptors at the end"
 

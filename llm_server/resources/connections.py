@@ -22,7 +22,7 @@ from llm_server.util import fd_limits
 
 _YOUNG_SECONDS = 0.5  # for which a request may still be on its way
 _CROWDED = 0.95
-_MAX_WEBSOCKETS = 2000  # Each may keep a compressor, so it takes four times what another does.
+MAX_WEBSOCKETS = 2000  # Each may keep a compressor, so it takes four times what another does.
 _ORDINARY_HEAD = 4 << 10
 _MAX_HEAD_BYTES = 32 << 20  # beyond the ordinary, of all connections
 
@@ -85,7 +85,7 @@ class ClientConnections:
             raise TooManyRequests(
                 "Your address has too many connections.", limit=limit, retry_after=5
             )
-        if self._websockets > _MAX_WEBSOCKETS and not self._close_one(
+        if self._websockets > MAX_WEBSOCKETS and not self._close_one(
             lambda idle: idle.is_websocket
         ):
             raise Unavailable(
