@@ -20,7 +20,7 @@ from llm_server.wire.failures import ReadTimeout, read_timeout
 from llm_server.workers.cancel_scope import CancelScope
 
 _MAX_UNPROVEN = 4  # After so many slices with no sign that they are kept, the rest goes whole.
-_REST_SHARE = 0.4  # of a slice's time. Meanwhile the other replies are written at full speed.
+_REST_SHARE = 0.6  # of a slice's time. Meanwhile the other replies are written at full speed.
 _COUNTER_SECONDS = 2
 
 
