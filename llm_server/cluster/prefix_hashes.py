@@ -19,6 +19,7 @@ from llm_server.generation import Generation
 _MAX_HASHES = 24
 _BLOCK_BYTES = 256
 _TELLING_BYTES = 64  # a shorter message, such as "go on", says little without the one before it
+_SMALL_SHARE = 1 / 16
 _ODD_OR_EVEN = bytes(byte & 1 for byte in range(256))
 _ANCHOR = bytes([0, 1, 1, 0, 1, 0, 0])  # falls about every 128 bytes, in any language
 _TAIL_BYTES = 8192
@@ -38,13 +39,17 @@ class PromptHashes:
 
     def prefixes(self) -> list[str]:
         """Returns the hashes of the prompt's prefixes, longest first."""
-        ends = (
-            list(accumulate(map(len, self._messages)))
-            if self._messages
-            else _cut_points(self._text)
-        )
+        ends = self._message_ends(self._messages) if self._messages else _cut_points(self._text)
         checksums = self._checksums(ends[-2 * _MAX_HASHES :], self._seed)
         return [f"{checksum:x}" for checksum in reversed(checksums)]
+
+    def _message_ends(self, texts: list[bytes]) -> list[int]:
+        """Leaves out a user's last message if it is a small part of a chat that is under way. The
+        next turn may have it edited, or without the reminder that a client had added."""
+        ends, messages = list(accumulate(map(len, texts))), self._generation.messages or ()
+        roles = [message["role"] for message in messages[: len(texts)]]
+        is_follow_up = roles[-1] == "user" and "user" in roles[:-1] and "assistant" in roles
+        return ends[:-1] if is_follow_up and len(texts[-1]) < ends[-1] * _SMALL_SHARE else ends
 
     def suffixes(self) -> list[str]:
         """Returns hashes of the prompt's last passages. The queue remembers only the first."""

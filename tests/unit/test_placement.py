@@ -149,6 +149,27 @@ def test_chats_that_end_in_the_same_few_words_are_not_taken_for_one(real_redis):
         assert "affinity" not in send(process, "c", generation, FOUR)
 
 
+@pytest.mark.parametrize(
+    ("roles", "length", "is_same"),
+    [
+        (["system", "user", "assistant"], 100, True),
+        (["system", "user", "assistant"], 5000, False),  # Most of that prompt is new.
+        (["system", "assistant"], 100, False),  # Many chats begin with this card and greeting.
+    ],
+)
+def test_a_chat_is_known_though_its_short_last_message_is_rewritten(
+    real_redis, roles, length, is_same
+):
+    process = Process(real_redis)
+    prose = Chats(process, "chat").prose
+    history = [{"role": role, "content": prose(2000)} for role in roles]
+    turns = [[*history, {"role": "user", "content": prose(length)}] for _ in range(2)]
+
+    first, second = (send(process, "c", Generation(messages=it), FOUR) for it in turns)
+
+    assert second["warm_tokens"] == (first["prompt"] if is_same else 0)
+
+
 @pytest.mark.parametrize("card", [1000, 6000, 11000])
 def test_only_what_stands_before_dropped_turns_counts_as_cached(real_redis, card):
     process = Process(real_redis)
