@@ -161,13 +161,17 @@ def table(samples: Samples) -> str:
         measure = MEASURES[name]
         ratios = {peer: values[peer] / values[OURS] for peer in peers}
         row = [f"{measure.title} ({measure.conditions})"]
-        row += [f"{number(values[gateway])} {measure.unit}" for gateway in gateways]
-        row += [f"{number(ratio)}×" for ratio in ratios.values()]
+        row += [_cell(values[gateway], f" {measure.unit}") for gateway in gateways]
+        row += [_cell(ratio, "×") for ratio in ratios.values()]
         row.append(measure.target.verdict(values) if measure.target else "")
         if measure.only_ours and (chat := means(samples).get("turn", {}).get(OURS)):
             row[-1] = f"1.5× the chat route: {'met' if values[OURS] <= 1.5 * chat else 'MISSED'}"
         rows.append(row)
     return markdown_table(header, rows)
+
+
+def _cell(value: float, unit: str) -> str:
+    return "" if math.isnan(value) else number(value) + unit
 
 
 def panels(samples: Samples) -> list[Panel]:

@@ -40,7 +40,11 @@ class Script:
 
     def text(self, tokens: int, already_said: int = 0) -> str:
         """The next `tokens` tokens after `already_said` characters."""
-        start = (self.job * 7919 * TOKEN_CHARS + already_said) % len(_CYCLE)
+        first = self.job * 7919 * TOKEN_CHARS
+        # The server drops the line breaks between reasoning and the answer.
+        while self.calls and _CYCLE[first % len(_CYCLE)] == "\n":
+            first += TOKEN_CHARS
+        start = (first + already_said) % len(_CYCLE)
         length = tokens * TOKEN_CHARS
         text = _CYCLE[start : start + length]
         while len(text) < length:
