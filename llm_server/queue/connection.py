@@ -43,8 +43,9 @@ class QueueUnavailable(Exception):
 def _load_script(name: str) -> tuple[str, bytes]:
     """Returns a script's hash and its source, which begins with the library that it may use."""
     library = _LIBRARY[:1] if name.startswith("shared/") else _LIBRARY
-    paths = [_LUA / f"lib/{part}.lua" for part in library] + [_LUA / f"{name}.lua"]
-    source = b"".join(path.read_bytes() for path in paths)
+    parts = b"".join((_LUA / f"lib/{part}.lua").read_bytes() for part in library)
+    # Lua allows a function 200 locals, and the library takes most of those.
+    source = b"%breturn (function()\n%bend)()" % (parts, (_LUA / f"{name}.lua").read_bytes())
     return hashlib.sha1(source, usedforsecurity=False).hexdigest(), source
 
 
