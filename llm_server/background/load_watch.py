@@ -28,7 +28,6 @@ LEARNING_SECONDS = 0.5  # between samples, for the whole cluster
 _KNOWN_SECONDS = 3  # the same, where the slots are known
 _LOOKS, _BETWEEN_LOOKS = 3, 0.1  # at requests that wait inside an engine, which many do briefly
 _TIMEOUT_SECONDS = 2
-_LONG_PROMPT_TOKENS = 5000
 _SLOW_PROMPT_TOKENS_PER_SECOND = 2000
 
 
@@ -87,7 +86,8 @@ class LoadWatch:
         load = reported or Load(max(seen.running - seen.silent, 0), seen.overdue)
         notes, slots = Notes(**orjson.loads(seen.notes or "{}")), seen.slots
         # While an engine reads a long prompt it starts nobody else, however many slots it has.
-        has_long_prompt = any(attempt.prompt_tokens > _LONG_PROMPT_TOKENS for attempt in silent)
+        speed = backend.stats.prompt_tokens_per_second or _SLOW_PROMPT_TOKENS_PER_SECOND
+        has_long_prompt = any(it.prompt_tokens / speed > LEARNING_SECONDS for it in silent)
         is_reading = has_long_prompt and load.running > seen.running - seen.silent
         if not backend.known_slots and slots and not (load.waiting and is_reading):
             slots = learn_slots(slots, load, bool(seen.is_awaited), notes, time.time())

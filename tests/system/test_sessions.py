@@ -119,6 +119,18 @@ def test_slices_end_on_an_engine_that_does_not_keep_them(make_server, cleanup):
     assert served == [3, 3, 1]
 
 
+def test_those_who_wait_while_an_engine_reads_slowly_cost_it_no_slots(make_server, cleanup):
+    gpu = Gpu(cleanup, prefill=700)
+    server = make_server(gpu)
+    long = start(server, "chat", prompt("ann", 2400), ip="10.0.0.1")
+    wait_until(lambda: gpu.counts()["seen"])
+
+    chats = [start(server, "chat", "Hello", ip=f"10.0.1.{number}") for number in range(3)]
+
+    assert [call.finish().status for call in (long, *chats)] == [200] * 4
+    assert Admin(server).backend("backend-1")["slots"] == 16
+
+
 def test_an_agents_turns_stay_warm_and_cost_a_tenth(make_server, cleanup):
     gpu = Gpu(cleanup, kv=50_000)
     server, chat = make_server(gpu), [user(prompt("ann", 5000))]
