@@ -5,4 +5,4 @@ Each file in lua/lib/ describes the keys that it keeps.
 """
 
 # Raise it with any change that the last release's scripts or messages could not live beside.
-REDIS_LAYOUT = "3"
+REDIS_LAYOUT = "4"

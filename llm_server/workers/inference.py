@@ -95,8 +95,10 @@ class InferenceWorker:
                 limit = grant.reply_tokens
                 attempt = self._runner.new_attempt(backend, selector.model, plan, limit)
                 if claim.slices:
+                    rest = partial(context.dispatcher.rest_after_slice, claim.ticket.id)
                     on_end = partial(context.dispatcher.end_reading, claim.ticket.id)
-                    attempt.slices, claim.slices = PromptSlices(on_end, *claim.slices), ()
+                    attempt.slices = PromptSlices(rest, on_end, *claim.slices)
+                    claim.slices = ()
                 if backend.trust == "lent" and not job.caller.lends(backend):
                     attempt.screen = Screen(partial(selector.has_other_than, backend))
                 claim.attempt = attempt

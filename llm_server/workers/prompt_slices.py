@@ -20,7 +20,6 @@ from llm_server.wire.failures import ReadTimeout, read_timeout
 from llm_server.workers.cancel_scope import CancelScope
 
 _MAX_UNPROVEN = 4  # After so many slices with no sign that they are kept, the rest goes whole.
-_REST_SHARE = 0.6  # of a slice's time. Meanwhile the other replies are written at full speed.
 _COUNTER_SECONDS = 2
 
 
@@ -32,13 +31,17 @@ class _Slice(NamedTuple):
 
 class PromptSlices:
     def __init__(
-        self, on_end: Callable[[bool | None], object], cached: int, size: int, neighbours: int
+        self,
+        next_rest: Callable[[], float],
+        on_end: Callable[[bool | None], object],
+        cached: int,
+        size: int,
     ) -> None:
         """`cached` and `size` are tokens: those that need no reading, and those of a slice.
         `on_end` is told whether the engine was seen to keep the slices."""
-        self._cached, self._size, self._on_end = cached, size, on_end
+        self._next_rest, self._on_end = next_rest, on_end
+        self._cached, self._size = cached, size
         self.rested = 0.0  # seconds
-        self._rest_share = _REST_SHARE if neighbours else 0
         self._slices: list[_Slice] = []
         self._are_kept: bool | None = None
 
@@ -58,14 +61,16 @@ class PromptSlices:
     ) -> None:
         starts = prompt_starts(request, self._cached / tokens, self._size / tokens)
         try:
-            with scope:
-                for start in () if request.batch else starts:
+            for start in () if request.batch else starts:
+                with scope:
                     scope.deadline = time.monotonic() + timeout
                     self._send(engine, start)
-                    if self._are_kept is False:
-                        break
-                    gevent.sleep(rest := self._rest_share * self._slices[-1].seconds)
-                    self.rested += rest
+                if self._are_kept is False:
+                    break
+                rest = self._next_rest()
+                with scope:
+                    gevent.sleep(rest)
+                self.rested += rest
         except InvalidRequest:
             pass  # A template may refuse a part of a chat, and still take the whole.
         except BackendError as error:

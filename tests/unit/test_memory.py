@@ -9,7 +9,7 @@ from llm_server.queue.ticket import AttemptStats
 from tests.support.queueing import Process
 
 PREFILL = 1e-4
-HOLD = 2.5  # half the time that it takes to read 50,000 tokens
+HOLD = 2  # of the 5 s that it takes to read 50,000 tokens
 SESSION = 15_000  # Three fit.
 
 
@@ -264,10 +264,31 @@ def test_one_long_prompt_is_read_at_a_time_and_only_beside_others(real_redis):
 
     alone, sliced, behind, chat = map(admit, "abcd", (80_000, 80_000, 80_000, 2000))
 
-    assert [list(it[0].slices) for it in (alone, sliced, chat)] == [[], [0, 5000, 1], []]
+    assert [list(it[0].slices) for it in (alone, sliced, chat)] == [[], [0, 5000], []]
     assert (behind[0].name, chat[0].name) == ("waiting", "running")
     process.queue.end_reading(sliced[1].id, True)
     assert process.take_grants() == [behind[1]]
+
+
+def test_a_reader_rests_for_the_people_whose_replies_are_being_written_now(real_redis):
+    gpu = Gpus(real_redis, 500_000)
+    gpu.end(agent := gpu.open("agent", 40_000))
+    gpu.end(person := gpu.open("person", 40_000), calls=False)
+    gpu.wait(60)
+    gpu.next_turn(agent)
+    reader = gpu.open("reader", 80_000)
+
+    def rest():
+        return gpu.process.queue.rest_after_slice(reader.id) / (5000 * PREFILL)
+
+    assert rest() == 0
+    replies = [gpu.next_turn(person)]
+    assert rest() == pytest.approx(0.5, rel=0.05)
+    replies += [gpu.open(name, 500) for name in "abcde"]
+    assert rest() == pytest.approx(2, rel=0.05)
+    for reply in replies:
+        gpu.process.release(reply)
+    assert rest() == 0
 
 
 def test_a_share_is_charged_only_for_the_tokens_that_were_read(real_redis):

@@ -3,6 +3,7 @@
 -- Beside the fields in tickets.lua, a ticket gets
 --
 --   is_session, tokens         tokens: its prompt's, corrected by the engine's count of its last turn
+--   is_agent                   whether it is a session whose last turn was awaited by a program
 --   is_cold                    whether it must find room before it may start
 --   promised                   the backend on which another session has made way for it
 
@@ -10,7 +11,7 @@ local COLD = '+cold' -- ends the name of such a lane
 local SESSION_SHARE, SESSION_TOKENS = 1 / 16, 16384 -- of the largest memory; either makes a session
 local FILL = 0.95 -- The rest is for sessions to grow into.
 -- These are in units of a backend's hold_seconds.
-local MIN_STAY, PATIENCE, LONGEST_WAIT = 3, 9, 12
+local MIN_STAY, PATIENCE, LONGEST_WAIT = 3, 10, 12
 
 local function is_cold_lane(name)
   return string.sub(name, -#COLD) == COLD
@@ -168,6 +169,7 @@ local function classify(ticket)
   end
   for _, pair in ipairs(ticket.backends) do largest = max(largest, memory_of(backend_of(pair[1], pair[2])) or 0) end
   ticket.is_session = ticket.tokens > min(max(largest * SESSION_SHARE, SMALL_TOKENS), SESSION_TOKENS) or nil
+  ticket.is_agent = ticket.is_session and last and (last.ends_in_call or ticket.answers_quickly) or nil
   if last and last.is_session and not ticket.is_session and ticket.warm_tokens == 0 then
     -- An agent's side request names its session, but must not take the place of that.
     ticket.conversation, ticket.session_hash, ticket.tokens = ticket.id, '', ticket.prompt

@@ -17,7 +17,7 @@
 
 local MAX_CONVERSATIONS = 192
 local CONVERSATION_SECONDS = 3600
-local MIN_HOLD_SECONDS, MAX_HOLD_SECONDS = 2, 45
+local HOLD_SHARE, MIN_HOLD_SECONDS, MAX_HOLD_SECONDS = 0.4, 2, 45
 local MAX_DOUBTS, DOUBT_SECONDS = 2, 600
 
 local function keeps_prompts(backend)
@@ -35,10 +35,10 @@ local function memory_of(backend)
   return keeps_prompts(backend) and (backend.record.learned_memory or backend.record.memory) or nil
 end
 
--- Returns for how long a session keeps its memory between turns. Holding it for half the time that
+-- Returns for how long a session keeps its memory between turns. Tying that to the time that
 -- it takes to read the whole memory bounds the share of time that goes to reading it again.
 local function hold_seconds(backend)
-  local seconds = (memory_of(backend) or 0) * prefill_of(backend) / 2
+  local seconds = (memory_of(backend) or 0) * prefill_of(backend) * HOLD_SHARE
   return min(max(seconds, MIN_HOLD_SECONDS), MAX_HOLD_SECONDS)
 end
 

@@ -22,12 +22,11 @@ local function slice_tokens(ticket, backend)
   if is_long and (backend.running > 0 or are_others_active(ticket)) then return math.floor(size) end
 end
 
--- Sets the ticket's `slices` to the tokens that are cached already, those of each slice, and how many
--- replies are being written beside it.
+-- Sets the ticket's `slices` to the tokens that are cached already, and those of each slice.
 local function begin_reading(ticket, backend)
   local size = not has_reader(backend) and slice_tokens(ticket, backend)
   if size then
-    ticket.slices, backend.record.reader = { math.floor(warm_on(ticket, backend)), size, backend.running }, ticket.id
+    ticket.slices, backend.record.reader = { math.floor(warm_on(ticket, backend)), size }, ticket.id
     store(backend)
   end
 end
