@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from llm_server.accounts.addresses import Network, parse_address
 from llm_server.cluster.names import unserved
@@ -13,8 +13,10 @@ from llm_server.database.keys import Key, MemberChanges, may_administer, seconds
 ONLY_ADMIN = "This is the only admin key. Only the server's command line could make another."
 
 
-def is_only_admin(key_id: str, keys: Iterable[Key]) -> bool:
-    return [key.id for key in keys if may_administer(key)] == [key_id]
+def leaves_no_admin(
+    keys: Iterable[Key], loses_rights: Callable[[Key], bool] = lambda _: False
+) -> bool:
+    return all(map(loses_rights, filter(may_administer, keys)))
 
 
 def danger_of_blocking(network: Network, own_address: str, settings: Settings) -> str | None:

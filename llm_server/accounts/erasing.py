@@ -49,9 +49,8 @@ def erase(
         rows, until = rows + len(times), times[-1]
         time.sleep(_PAUSE_SECONDS)
     database.run(drop_orphans)
-    if (
-        are_empty
-    ):  # Otherwise a row in a journal may need these pieces, and the pruner sweeps later.
+    # Otherwise a row in a journal may need these pieces, and the pruner sweeps later.
+    if are_empty:
         sweep(database, database.run(load_stale), lambda: time.sleep(_PAUSE_SECONDS / 10))
     if subject.kind == "request" and not database.run(erasure.has_rows, subject):
         return Erased(0, _NO_SUCH_REQUEST)

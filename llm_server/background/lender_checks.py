@@ -221,21 +221,21 @@ def _crawling_step(others: list[Backend]) -> float:
 
 def _references(backend: Backend, model: str, prompts: list[str]) -> list[list[Token]]:
     """Raises if our own engine looks broken, since no lender could then be judged by it."""
-    screens = [Screen(has_fallback=lambda: False) for _ in prompts]
 
     def replies(is_scored: bool) -> list[list[Token]]:
-        asked = zip(screens, prompts, strict=True)
-        return [
-            _tokens_in(it.passed(_reply(backend, model, prompt, is_scored))) for it, prompt in asked
+        screens = [Screen(has_fallback=lambda: False) for _ in prompts]
+        tokens = [
+            _tokens_in(screen.passed(_reply(backend, model, prompt, is_scored)))
+            for screen, prompt in zip(screens, prompts, strict=True)
         ]
+        if 2 * sum(bool(screen.fault) for screen in screens) > len(prompts):
+            raise BackendError("writes nothing that a lender could be compared with")
+        return tokens
 
     try:
-        tokens = replies(is_scored=True)
+        return replies(is_scored=True)
     except InvalidRequest:
-        tokens = replies(is_scored=False)
-    if 2 * sum(bool(screen.fault) for screen in screens) > len(prompts):
-        raise BackendError("writes nothing that a lender could be compared with")
-    return tokens
+        return replies(is_scored=False)
 
 
 def _reply(backend: Backend, model: str, prompt: str, is_scored: bool = False) -> Iterator[Delta]:

@@ -62,8 +62,9 @@ def add(config: Path | None, tier: str | None, uses: str, expires: str) -> None:
 @format_option
 def list_invites(config: Path | None, output: str) -> None:
     """List the invites with their use."""
+    tiers = settings_of(config).tiers
     found = [
-        stored.describe(settings_of(config).tiers) | {"expires_at": iso(stored.expires_at)}
+        stored.describe(tiers) | {"expires_at": iso(stored.expires_at)}
         for stored in database_of(config).run(load_invites)
     ]
     show(_COLUMNS, [{column: row[column] for column in _COLUMNS} for row in found], output)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from llm_server.accounts import erasing
-from llm_server.accounts.admin_warnings import warnings_about
+from llm_server.accounts.admin_warnings import leaves_no_admin, warnings_about
 from llm_server.accounts.caller import in_force, known_tier
 from llm_server.cluster.model_cache import ModelCache
 from llm_server.commands.announcing import announce_change
@@ -34,7 +34,6 @@ from llm_server.database.keys import (
     edit_key,
     issue_key,
     load_keys,
-    may_administer,
     model_names,
     rotate_key,
 )
@@ -151,12 +150,13 @@ def revoke(key: str, config: Path | None) -> None:
 def _warn_of_what_remains(database: Database, ended: Key) -> None:
     keys = database.run(keys_of, ended.member)
     others = sum(key.state == "active" and key.id != ended.id for key in keys)
-    ways = [f"still has {others} more"] * bool(others)
-    ways += ["can still sign in and make keys"] * database.run(may_sign_in, ended.member)
+    ways = [f"still has {others} more"] if others else []
+    if database.run(may_sign_in, ended.member):
+        ways.append("can still sign in and make keys")
     if ways:
         advice = "`llm-server member suspend` ends them all."
         click.echo(f"Warning: {ended.title} {' and '.join(ways)}. {advice}", err=True)
-    if ended.admin and not any(map(may_administer, database.run(load_keys).values())):
+    if ended.admin and leaves_no_admin(database.run(load_keys).values()):
         click.echo("Warning: no admin key is left. `token add --admin` makes one.", err=True)
 
 

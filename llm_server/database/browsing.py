@@ -31,13 +31,18 @@ SEARCH_SECONDS = 1.0  # meanwhile this process's other queries wait
 
 Outcome = Literal["served", "refused", "failed", "cancelled"]
 
-_LISTED = (
-    *("id", "request_id", "timestamp", "ip", "token", "api", "model", "outcome", "status"),
-    *("prompt_tokens", "response_tokens", "queue_time", "first_token_time", "gen_time"),
-    *("timeline", "backend_url"),
-)
 _SIFTED = ("id", "timestamp", "ip", "token")
 _STORY = ("outcome", "queue_time", "first_token_time", "gen_time", "timeline", "backend_url")
+_LISTED = (
+    *_SIFTED,
+    *_STORY,
+    "request_id",
+    "api",
+    "model",
+    "status",
+    "prompt_tokens",
+    "response_tokens",
+)
 _LONGEST_REQUEST = timedelta(hours=12)
 _REQUEST_ID_LENGTH = 28
 _SIFTED_AT_ONCE = 2000
@@ -161,13 +166,8 @@ def _is_within(network: IPv4Network | IPv6Network, address: str) -> bool:
 
 
 def _keys_called(connection: sa.Connection, name: str) -> set[str]:
-    names, name = (
-        {
-            key.id: (folded(key.name), folded(key.full_name))
-            for key in load_keys(connection).values()
-        },
-        folded(name),
-    )
+    name, keys = folded(name), load_keys(connection).values()
+    names = {key.id: (folded(key.name), folded(key.full_name)) for key in keys}
     whole = {key_id for key_id, stored in names.items() if name in stored}
     return whole or {key_id for key_id, (_, full) in names.items() if name in full}
 

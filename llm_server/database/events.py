@@ -52,17 +52,11 @@ def load_events(
     connection: sa.Connection, since: float, until: float, settings: Settings
 ) -> list[Json]:
     """Errors have a limit of their own, so that one noisy backend hides nothing else."""
-    period, is_error = (
-        (_event.timestamp >= since) & (_event.timestamp < until),
-        _event.kind == "error",
-    )
-    found = _latest(connection, period & is_error, _MAX_ERRORS) + _latest(
-        connection, period & ~is_error, _MAX_LISTED
-    )
-    return [
-        _named(event, settings)
-        for event in sorted(found, key=itemgetter("timestamp"), reverse=True)
-    ]
+    period = (_event.timestamp >= since) & (_event.timestamp < until)
+    errors = _latest(connection, period & (_event.kind == "error"), _MAX_ERRORS)
+    others = _latest(connection, period & (_event.kind != "error"), _MAX_LISTED)
+    newest_first = sorted(errors + others, key=itemgetter("timestamp"), reverse=True)
+    return [_named(event, settings) for event in newest_first]
 
 
 def load_troubles(

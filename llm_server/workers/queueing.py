@@ -22,7 +22,8 @@ _MEMORY_SHARE = 0.8  # of `queue_timeout`, so that no request times out while it
 
 
 def _shortage(model: Model, candidates: Capacity) -> WaitReason:
-    backends = [backend for backend in model.backends if backend.id in dict(candidates)]
+    wanted = dict(candidates)
+    backends = [backend for backend in model.backends if backend.id in wanted]
     if all(backend.is_circuit_open for backend in backends):
         return "backend"
     must_load = all(it.swaps_models and it.stats.current_model != model.pool for it in backends)

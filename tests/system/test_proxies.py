@@ -13,8 +13,8 @@ from tests.support.engine import Engine, words
 from tests.support.lending import CONSENTING, Lender
 from tests.support.ports import HOST, free_port, is_listening
 from tests.support.processes import ROOT, ProcessTree
-from tests.support.server import Server
 from tests.support.services import make_certificate, require
+from tests.support.sharing import serving
 
 pytestmark = pytest.mark.xdist_group("nginx")
 
@@ -68,8 +68,8 @@ def engine():
 
 @pytest.fixture(scope="module")
 def server(engine):
-    with Server(engine) as server:
-        yield server.start()
+    with serving(engine) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")

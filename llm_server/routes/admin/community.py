@@ -87,9 +87,10 @@ def add_block(fields: BlockFields, *, is_typed: bool = False) -> Json:
 def remove_block(address: str) -> str:
     """Returns a warning if another block still covers the address."""
     services().database.run(stored_blocks.remove_block, address)
-    announce(f"lifted the block of {stored_blocks.network_of(address)}")
+    network = stored_blocks.network_of(address)
+    announce(f"lifted the block of {network}")
     remaining = services().database.run(stored_blocks.load_blocks)
-    return still_blocked(stored_blocks.network_of(address), remaining, services().settings)
+    return still_blocked(network, remaining, services().settings)
 
 
 def maintenance() -> Json:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from llm_server.accounts.admin_warnings import ONLY_ADMIN, warnings_about
+from llm_server.accounts.admin_warnings import ONLY_ADMIN, leaves_no_admin, warnings_about
 from llm_server.accounts.caller import ANONYMOUS, in_force, known_tier
 from llm_server.database import identities
 from llm_server.database import members as stored
@@ -14,7 +14,6 @@ from llm_server.database.keys import (
     edit_key,
     issue_key,
     load_keys,
-    may_administer,
     rotate_key,
 )
 from llm_server.database.reports import member_report
@@ -164,4 +163,4 @@ def warnings(changes: MemberChanges, edited: str = "") -> list[str]:
     found = warnings_about(
         changes, every_key, edited, services().cluster.served, services().settings
     )
-    return found if any(map(may_administer, every_key)) else [*found, ONLY_ADMIN]
+    return [*found, ONLY_ADMIN] if leaves_no_admin(every_key) else found

@@ -8,7 +8,7 @@ from functools import partial
 from flask import Blueprint, Response, g, request
 
 from llm_server.accounts import erasing
-from llm_server.accounts.admin_warnings import ONLY_ADMIN, is_only_admin
+from llm_server.accounts.admin_warnings import ONLY_ADMIN, leaves_no_admin
 from llm_server.accounts.caller import Caller, assign
 from llm_server.accounts.limits import limits_of
 from llm_server.accounts.routing import has_consented
@@ -152,12 +152,13 @@ def revoke_key(key_id: str) -> Response:
     key = _own_key(key_id)
     if "confirm" not in g.form:
         danger = f"The key {key.short_name} will stop working for good, and its requests will end."
-        if key.admin and is_only_admin(key.id, services().database.run(keys.load_keys).values()):
+        if keys.may_administer(key) and leaves_no_admin(
+            services().database.run(keys.load_keys).values(), lambda it: it.id == key.id
+        ):
             danger += f" {ONLY_ADMIN}"
-        return _ask(
-            danger + " You signed in with it, so you will be signed out." * (key.id == g.key_id),
-            "Revoke",
-        )
+        if key.id == g.key_id:
+            danger += " You signed in with it, so you will be signed out."
+        return _ask(danger, "Revoke")
     services().database.run(keys.edit_key, key.id, KeyChanges(revoked=True))
     return _changed(f"revoked key {key.id}", f"The key {key.short_name} is revoked.")
 

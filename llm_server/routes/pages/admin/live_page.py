@@ -62,10 +62,8 @@ def disconnect() -> Response:
 
 
 def _name_of(backend_id: str) -> str:
-    name, backend = (
-        backend_name(backend_id, services().settings),
-        services().cluster.backends.get(backend_id),
-    )
+    name = backend_name(backend_id, services().settings)
+    backend = services().cluster.backends.get(backend_id)
     return f"The GPU {name} of {backend.lender}" if backend and backend.lender else name
 
 

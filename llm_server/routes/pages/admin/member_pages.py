@@ -8,14 +8,13 @@ from urllib.parse import parse_qsl, quote, urlencode
 
 from flask import Response, g, request
 
-from llm_server.accounts.admin_warnings import ONLY_ADMIN
+from llm_server.accounts.admin_warnings import ONLY_ADMIN, leaves_no_admin
 from llm_server.database.keys import (
     Key,
     KeyChanges,
     MemberChanges,
     OwnLimits,
     load_keys,
-    may_administer,
     model_names,
     seconds_of,
 )
@@ -132,8 +131,7 @@ def change_members() -> Response:
 
 def danger_to_admins(loses_rights: Callable[[Key], bool]) -> str:
     """Says what it would mean for the admins if these keys stopped working, if it would matter."""
-    admins = list(filter(may_administer, services().database.run(load_keys).values()))
-    if all(map(loses_rights, admins)):
+    if leaves_no_admin(services().database.run(load_keys).values(), loses_rights):
         return ONLY_ADMIN
     return "You signed in with this key, and will be signed out." if loses_rights(g.admin) else ""
 
