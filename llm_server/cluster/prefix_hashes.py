@@ -15,6 +15,7 @@ from zlib import crc32
 import orjson
 
 from llm_server.generation import Generation
+from llm_server.messages import Message
 
 _MAX_HASHES = 24
 _BLOCK_BYTES = 256
@@ -31,25 +32,13 @@ class PromptHashes:
         self._seed = crc32(f"{client} {generation.model}".encode())
         self._texts = list(map(str.encode, generation.texts()))
         self._text = b"".join(self._texts)
-        # Closing instructions are left out, since they will stand elsewhere in the next turn.
-        count, messages = len(self._texts), generation.messages or ()
-        while messages and count > 1 and messages[count - 1]["role"] == "system":
-            count -= 1
-        self._messages = self._texts[:count] if messages else None
+        self._messages = _lasting(generation.messages or (), self._texts)
 
     def prefixes(self) -> list[str]:
         """Returns the hashes of the prompt's prefixes, longest first."""
-        ends = self._message_ends(self._messages) if self._messages else _cut_points(self._text)
+        ends = list(accumulate(map(len, self._messages))) or _cut_points(self._text)
         checksums = self._checksums(ends[-2 * _MAX_HASHES :], self._seed)
         return [f"{checksum:x}" for checksum in reversed(checksums)]
-
-    def _message_ends(self, texts: list[bytes]) -> list[int]:
-        """Leaves out a user's last message if it is a small part of a chat that is under way. The
-        next turn may have it edited, or without the reminder that a client had added."""
-        ends, messages = list(accumulate(map(len, texts))), self._generation.messages or ()
-        roles = [message["role"] for message in messages[: len(texts)]]
-        is_follow_up = roles[-1] == "user" and "user" in roles[:-1] and "assistant" in roles
-        return ends[:-1] if is_follow_up and len(texts[-1]) < ends[-1] * _SMALL_SHARE else ends
 
     def suffixes(self) -> list[str]:
         """Returns hashes of the prompt's last passages. The queue remembers only the first."""
@@ -90,6 +79,20 @@ class PromptHashes:
     def _checksums(self, ends: Sequence[int], checksum: int) -> list[int]:
         text = memoryview(self._text)
         return [checksum := crc32(text[start:end], checksum) for start, end in pairwise([0, *ends])]
+
+
+def _lasting(messages: Sequence[Message], texts: list[bytes]) -> list[bytes]:
+    """Returns the texts of the messages that the next turn should have in the same place. Closing
+    instructions will move. A short follow-up may be edited, or lose a reminder that a client
+    added."""
+    count = len(messages)
+    while count > 1 and messages[count - 1]["role"] == "system":
+        count -= 1
+    if count and messages[count - 1]["role"] == "user":
+        is_follow_up = {"user", "assistant"} <= {it["role"] for it in messages[: count - 1]}
+        if is_follow_up and len(texts[count - 1]) < sum(map(len, texts[:count])) * _SMALL_SHARE:
+            count -= 1
+    return texts[:count]
 
 
 def _cut_points(text: bytes) -> list[int]:

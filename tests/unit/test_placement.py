@@ -102,7 +102,10 @@ def test_losing_or_adding_a_backend_moves_few_chats(real_redis):
 def in_form(form, turns):
     messages = [{"role": "user", "content": turn} for turn in turns]
     instruction = {"role": "system", "content": "Write the next reply, and stay in character. " * 3}
+    replies = [it | {"role": "assistant"} for it in messages[1:]]
+    reminder = {"role": "user", "content": f"A reminder for this turn alone: {turns[-1][:99]}"}
     return {
+        "reminder": Generation(messages=[messages[0], *replies, reminder]),
         "chat": Generation(messages=messages),
         "closing instruction": Generation(messages=[*messages, instruction]),
         "lines": Generation(prompt="\n".join([*turns, "Bot:"])),
@@ -126,7 +129,7 @@ def send(process, client, generation, backends):
     return stored
 
 
-@pytest.mark.parametrize("form", ["chat", "closing instruction", "lines", "one line"])
+@pytest.mark.parametrize("form", ["chat", "closing instruction", "reminder", "lines", "one line"])
 def test_a_chat_keeps_its_home_when_old_turns_are_dropped(real_redis, form):
     process = Process(real_redis)
     chats = Chats(process, form)
