@@ -198,10 +198,10 @@ class Dispatcher:
         if any(not claim.decided.is_set() for claim in self.claims.values()):
             self.call_if_connected(self.queue.schedule, preempt_after)
 
-    def rest_after_slice(self, ticket_id: str) -> float:
+    def people_beside(self, ticket_id: str) -> int:
         with contextlib.suppress(QueueUnavailable):  # The heartbeat reports an outage.
             if self.connected.is_set():
-                return self.queue.rest_after_slice(ticket_id)
+                return self.queue.people_beside(ticket_id)
         return 0
 
     def end_reading(self, ticket_id: str, are_slices_kept: bool | None) -> None:

@@ -20,6 +20,7 @@ from llm_server.wire.failures import ReadTimeout, read_timeout
 from llm_server.workers.cancel_scope import CancelScope
 
 _MAX_UNPROVEN = 4  # After so many slices with no sign that they are kept, the rest goes whole.
+_REST_SHARE, _MAX_REST_SHARE = 0.75, 2  # of a slice's time, for each person's reply and for all
 _COUNTER_SECONDS = 2
 
 
@@ -32,14 +33,14 @@ class _Slice(NamedTuple):
 class PromptSlices:
     def __init__(
         self,
-        next_rest: Callable[[], float],
+        count_people: Callable[[], int],
         on_end: Callable[[bool | None], object],
         cached: int,
         size: int,
     ) -> None:
         """`cached` and `size` are tokens: those that need no reading, and those of a slice.
         `on_end` is told whether the engine was seen to keep the slices."""
-        self._next_rest, self._on_end = next_rest, on_end
+        self._count_people, self._on_end = count_people, on_end
         self._cached, self._size = cached, size
         self.rested = 0.0  # seconds
         self._slices: list[_Slice] = []
@@ -67,7 +68,7 @@ class PromptSlices:
                     self._send(engine, start)
                 if self._are_kept is False:
                     break
-                rest = self._next_rest()
+                rest = self._rest_seconds()
                 with scope:
                     gevent.sleep(rest)
                 self.rested += rest
@@ -80,6 +81,14 @@ class PromptSlices:
             raise ReadTimeout(f"sent no token for {timeout:g} s") from None
         finally:
             self._on_end(self._are_kept)
+
+    def _rest_seconds(self) -> float:
+        """During a rest people's replies are written at full speed. Agents' replies earn none,
+        since agents as a whole would lose more by that than they gain."""
+        if len(self._slices) < 2:  # Any one slice may have waited behind another prompt.
+            return 0
+        share = min(_REST_SHARE * self._count_people(), _MAX_REST_SHARE)
+        return share * min(it.seconds for it in self._slices)
 
     def _send(self, engine: LLMBackend, start: Generation) -> None:
         needs_counter = len(self._slices) == 1 and self._slices[0].cached is None

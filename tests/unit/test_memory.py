@@ -270,25 +270,20 @@ def test_one_long_prompt_is_read_at_a_time_and_only_beside_others(real_redis):
     assert process.take_grants() == [behind[1]]
 
 
-def test_a_reader_rests_for_the_people_whose_replies_are_being_written_now(real_redis):
+def test_a_reader_knows_how_many_people_are_being_answered_beside_it(real_redis):
     gpu = Gpus(real_redis, 500_000)
     gpu.end(agent := gpu.open("agent", 40_000))
     gpu.end(person := gpu.open("person", 40_000), calls=False)
     gpu.wait(60)
     gpu.next_turn(agent)
-    reader = gpu.open("reader", 80_000)
+    reader, people_beside = gpu.open("reader", 80_000), gpu.process.queue.people_beside
 
-    def rest():
-        return gpu.process.queue.rest_after_slice(reader.id) / (5000 * PREFILL)
-
-    assert rest() == 0
-    replies = [gpu.next_turn(person)]
-    assert rest() == pytest.approx(0.5, rel=0.05)
-    replies += [gpu.open(name, 500) for name in "abcde"]
-    assert rest() == pytest.approx(2, rel=0.05)
+    assert people_beside(reader.id) == 0
+    replies = [gpu.next_turn(person), gpu.open("chat", 500)]
+    assert people_beside(reader.id) == 2
     for reply in replies:
         gpu.process.release(reply)
-    assert rest() == 0
+    assert (people_beside(reader.id), people_beside("gone")) == (0, 0)
 
 
 def test_a_share_is_charged_only_for_the_tokens_that_were_read(real_redis):
