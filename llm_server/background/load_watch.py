@@ -15,7 +15,7 @@ from llm_server.cluster.backend import Backend
 from llm_server.cluster.slot_learning import Notes, learn_hit_rate, learn_slots
 from llm_server.errors import BackendError, InvalidRequest
 from llm_server.llm.base import LLMBackend, Load
-from llm_server.queue.backends import Observation
+from llm_server.queue.backends import Observation, Silent
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.wire.failures import read_timeout
 from llm_server.workers.attempt import Attempt
@@ -52,16 +52,24 @@ class LoadWatch:
     def _watch(self, backend: Backend, attempts: list[Attempt]) -> None:
         queue = self._dispatcher.queue
         every = _KNOWN_SECONDS if backend.known_slots else LEARNING_SECONDS
-        silent = [attempt for attempt in attempts if not attempt.first_token]
         try:
             with contextlib.suppress(QueueUnavailable):  # the heartbeat reports an outage
                 if backend.stats.has_hung and _is_answering(attempts):
                     queue.report_health(backend.id, "answering")
-                overdue = self._overdue(backend, attempts, silent)
-                if seen := queue.observe(backend.id, every, len(silent), overdue):
-                    self._sample(backend, seen, silent)
+                if seen := queue.observe(backend.id, every, self._silent(backend, attempts)):
+                    self._sample(backend, seen)
         finally:
             self._sampling.discard(backend)
+
+    def _silent(self, backend: Backend, attempts: list[Attempt]) -> Silent:
+        silent = [attempt for attempt in attempts if not attempt.first_token]
+        speed = backend.stats.prompt_tokens_per_second or _SLOW_PROMPT_TOKENS_PER_SECOND
+        return Silent(
+            all=len(silent),
+            overdue=self._overdue(backend, attempts, silent),
+            long=sum(attempt.prompt_tokens / speed > LEARNING_SECONDS for attempt in silent),
+            sliced=sum(attempt.slices is not None for attempt in silent),
+        )
 
     def _overdue(self, backend: Backend, attempts: list[Attempt], silent: list[Attempt]) -> int:
         """Counts the attempts that seem to be queued inside the engine. An attempt that a later one
@@ -78,18 +86,20 @@ class LoadWatch:
             for attempt in silent
         )
 
-    def _sample(self, backend: Backend, seen: Observation, silent: list[Attempt]) -> None:
+    def _sample(self, backend: Backend, seen: Observation) -> None:
         try:
             reported = self._reported_load(backend)
         except (BackendError, InvalidRequest):  # the probes judge its health
             return
-        load = reported or Load(max(seen.running - seen.silent, 0), seen.overdue)
+        writing = max(seen.running - seen.silent.all, 0)
+        load = reported or Load(writing, seen.silent.overdue)
         notes, slots = Notes(**orjson.loads(seen.notes or "{}")), seen.slots
         # While an engine reads a long prompt it starts nobody else, however many slots it has.
-        speed = backend.stats.prompt_tokens_per_second or _SLOW_PROMPT_TOKENS_PER_SECOND
-        has_long_prompt = any(it.prompt_tokens / speed > LEARNING_SECONDS for it in silent)
-        is_reading = has_long_prompt and load.running > seen.running - seen.silent
-        if not backend.known_slots and slots and not (load.waiting and is_reading):
+        is_reading = seen.silent.long and load.running > writing
+        # vLLM's gauges change only between steps, so they may show a slice as waiting throughout.
+        may_be_slices = reported and load.waiting <= seen.silent.sliced
+        is_misleading = load.waiting and (is_reading or may_be_slices)
+        if not backend.known_slots and slots and not is_misleading:
             slots = learn_slots(slots, load, bool(seen.is_awaited), notes, time.time())
         if slots != seen.slots:
             log.info("%s now runs %d at a time.", backend.label, slots)

@@ -48,13 +48,21 @@ class Registration:
         return registration
 
 
+class Silent(NamedTuple):
+    """Counts a backend's tickets that have had no token yet."""
+
+    all: int
+    overdue: int  # They should have had one.
+    long: int  # Their prompts take longer to read than from one sample to the next.
+    sliced: int
+
+
 class Observation(NamedTuple):
     """A backend's tickets, over all processes."""
 
+    silent: Silent
     running: int
     is_awaited: bool
-    silent: int  # they have had no token yet
-    overdue: int  # and should have had one
     slots: int
     notes: str
 

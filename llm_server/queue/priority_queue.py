@@ -7,7 +7,7 @@ import orjson
 
 from llm_server.generation import Json
 from llm_server.queue import REDIS_LAYOUT
-from llm_server.queue.backends import HealthEvent, Observation, Registration
+from llm_server.queue.backends import HealthEvent, Observation, Registration, Silent
 from llm_server.queue.connection import QueueUnavailable, RedisClient
 from llm_server.queue.snapshot import QueueSnapshot, pairs
 from llm_server.queue.ticket import Limits, Release, Ticket
@@ -91,10 +91,10 @@ class PriorityQueue:
     def report_shared_context(self, backend: str, model: str, context: int) -> None:
         self._run("report_shared_context", backend, model, context)
 
-    def observe(self, backend: str, every: float, silent: int, overdue: int) -> Observation | None:
+    def observe(self, backend: str, every: float, silent: Silent) -> Observation | None:
         """Returns None if it is not this process's turn to sample the backend."""
-        found = self._run("observe", self.owner, backend, every, silent, overdue)
-        return Observation(*found) if found else None
+        found = self._run("observe", self.owner, backend, every, orjson.dumps([*silent]))
+        return Observation(Silent(*found[0]), *found[1:]) if found else None
 
     def learn(
         self, backend: str, slots: int, notes: bytes, hit_rate: float | None, surplus: int
