@@ -59,6 +59,7 @@ def _delta(word: str, is_last: bool) -> Json:
 class ChatGpu(PagedGpu):
     port: int
     context: int
+    has_metrics: bool = True
     tells_memory: bool = True
     keeps_prefixes: bool = True
 
@@ -110,7 +111,8 @@ class ChatGpu(PagedGpu):
         routes = [
             web.post("/v1/chat/completions", self.chat),
             web.post("/tokenize", self.tokenize),
-            web.get("/metrics", self.metrics),
         ]
+        if self.has_metrics:
+            routes.append(web.get("/metrics", self.metrics))
         await listen(self, self.context, routes)
         await self.loop()

@@ -73,7 +73,7 @@ class LoadWatch:
 
     def _overdue(self, backend: Backend, attempts: list[Attempt], silent: list[Attempt]) -> int:
         """Counts the attempts that seem to be queued inside the engine. An attempt that a later one
-        has overtaken is merely slow."""
+        has overtaken is merely slow, and a sliced one is slow on purpose."""
         times = ((attempt.began, attempt.first_token) for attempt in attempts)
         begun = [(began, first_token - began) for began, first_token in times if first_token]
         quickest = min([self._quickest.get(backend, math.inf), *(wait for _, wait in begun)])
@@ -81,6 +81,7 @@ class LoadWatch:
         latest = max((began for began, _ in begun), default=0)
         return sum(
             attempt.began > latest
+            and not attempt.slices
             and attempt.seconds
             > 0.5 + 3 * quickest + attempt.prompt_tokens / _SLOW_PROMPT_TOKENS_PER_SECOND
             for attempt in silent

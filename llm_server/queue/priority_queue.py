@@ -68,8 +68,9 @@ class PriorityQueue:
         stats = orjson.dumps(release.stats) if release.stats else ""
         self._run("release", ticket_id, release.cost, tokens, stats)
 
-    def people_beside(self, ticket_id: str) -> int:
-        return int(self._run("count_people", ticket_id))
+    def end_slice(self, ticket_id: str) -> int:
+        """Returns how many people are being answered on the ticket's backend."""
+        return int(self._run("end_slice", ticket_id))
 
     def end_reading(self, ticket_id: str, are_slices_kept: bool | None) -> None:
         self._run("end_reading", ticket_id, "" if are_slices_kept is None else int(are_slices_kept))

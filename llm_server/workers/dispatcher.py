@@ -198,10 +198,10 @@ class Dispatcher:
         if any(not claim.decided.is_set() for claim in self.claims.values()):
             self.call_if_connected(self.queue.schedule, preempt_after)
 
-    def people_beside(self, ticket_id: str) -> int:
+    def end_slice(self, ticket_id: str) -> int:
         with contextlib.suppress(QueueUnavailable):  # The heartbeat reports an outage.
             if self.connected.is_set():
-                return self.queue.people_beside(ticket_id)
+                return self.queue.end_slice(ticket_id)
         return 0
 
     def end_reading(self, ticket_id: str, are_slices_kept: bool | None) -> None:

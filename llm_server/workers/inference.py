@@ -95,9 +95,9 @@ class InferenceWorker:
                 limit = grant.reply_tokens
                 attempt = self._runner.new_attempt(backend, selector.model, plan, limit)
                 if claim.slices:
-                    people = partial(context.dispatcher.people_beside, claim.ticket.id)
+                    on_slice = partial(context.dispatcher.end_slice, claim.ticket.id)
                     on_end = partial(context.dispatcher.end_reading, claim.ticket.id)
-                    attempt.slices = PromptSlices(people, on_end, *claim.slices)
+                    attempt.slices = PromptSlices(on_slice, on_end, *claim.slices)
                     claim.slices = ()
                 if backend.trust == "lent" and not job.caller.lends(backend):
                     attempt.screen = Screen(partial(selector.has_other_than, backend))

@@ -33,14 +33,15 @@ class _Slice(NamedTuple):
 class PromptSlices:
     def __init__(
         self,
-        count_people: Callable[[], int],
+        on_slice: Callable[[], int],
         on_end: Callable[[bool | None], object],
         cached: int,
         size: int,
     ) -> None:
         """`cached` and `size` are tokens: those that need no reading, and those of a slice.
-        `on_end` is told whether the engine was seen to keep the slices."""
-        self._count_people, self._on_end = count_people, on_end
+        `on_slice` returns how many people are being answered beside them. `on_end` is told whether
+        the engine was seen to keep them, unless they were interrupted."""
+        self._on_slice, self._on_end = on_slice, on_end
         self._cached, self._size = cached, size
         self.rested = 0.0  # seconds
         self._slices: list[_Slice] = []
@@ -68,7 +69,7 @@ class PromptSlices:
                     self._send(engine, start)
                 if self._are_kept is False:
                     break
-                rest = self._rest_seconds()
+                rest = self._rest_seconds(people=self._on_slice())
                 with scope:
                     gevent.sleep(rest)
                 self.rested += rest
@@ -79,15 +80,14 @@ class PromptSlices:
                 raise
         except TimeoutError:
             raise ReadTimeout(f"sent no token for {timeout:g} s") from None
-        finally:
-            self._on_end(self._are_kept)
+        self._on_end(self._are_kept)
 
-    def _rest_seconds(self) -> float:
+    def _rest_seconds(self, people: int) -> float:
         """During a rest people's replies are written at full speed. Agents' replies earn none,
         since agents as a whole would lose more by that than they gain."""
         if len(self._slices) < 2:  # Any one slice may have waited behind another prompt.
             return 0
-        share = min(_REST_SHARE * self._count_people(), _MAX_REST_SHARE)
+        share = min(_REST_SHARE * people, _MAX_REST_SHARE)
         return share * min(it.seconds for it in self._slices)
 
     def _send(self, engine: LLMBackend, start: Generation) -> None:

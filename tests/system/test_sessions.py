@@ -136,6 +136,16 @@ def test_those_who_wait_while_an_engine_reads_slowly_cost_it_no_slots(
     assert Admin(server).backend("backend-1")["slots"] == 16
 
 
+def test_slices_cost_no_slots_where_the_engine_reports_no_load(make_server, cleanup):
+    server = make_server(Gpu(cleanup, kv=50_000, prefill=4000, has_metrics=False))
+    for name in ("ann", "ben", "cat"):
+        running(server, cleanup, name, 10)
+
+    assert ask(server, "chat", prompt("dan", 8000), max_tokens=2).status == 200
+
+    assert Admin(server).backend("backend-1")["slots"] == 16
+
+
 def test_an_agents_turns_stay_warm_and_cost_a_tenth(make_server, cleanup):
     gpu = Gpu(cleanup, kv=50_000)
     server, chat = make_server(gpu), [user(prompt("ann", 5000))]

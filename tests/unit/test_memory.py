@@ -1,5 +1,6 @@
 """Which sessions get a backend's KV memory, on the real scripts."""
 
+from functools import partial
 from itertools import count
 
 import pytest
@@ -254,15 +255,18 @@ def test_an_engine_that_keeps_no_prompts_is_not_managed(real_redis):
     assert fill(gpu, *"bcdefg")
 
 
+def admit(gpu, client, prompt, earlier=()):
+    """Leaves its slices unread. Returns the queue's answer and the ticket."""
+    fields = {"prompt": prompt, "prefix_hashes": [client, *earlier], "max_memory_wait": 240}
+    ticket = gpu.process.ticket(client, gpu.backends, **fields)
+    return gpu.process.admit(ticket), ticket
+
+
 def test_one_long_prompt_is_read_at_a_time_and_only_beside_others(real_redis):
     gpu = Gpus(real_redis, 500_000)
     process = gpu.process
 
-    def admit(client, prompt):
-        fields = {"prompt": prompt, "prefix_hashes": [client], "max_memory_wait": 240}
-        return process.admit(ticket := process.ticket(client, gpu.backends, **fields)), ticket
-
-    alone, sliced, behind, chat = map(admit, "abcd", (80_000, 80_000, 80_000, 2000))
+    alone, sliced, behind, chat = map(partial(admit, gpu), "abcd", (80_000, 80_000, 80_000, 2000))
 
     assert [list(it[0].slices) for it in (alone, sliced, chat)] == [[], [0, 5000], []]
     assert (behind[0].name, chat[0].name) == ("waiting", "running")
@@ -276,7 +280,7 @@ def test_a_reader_knows_how_many_people_are_being_answered_beside_it(real_redis)
     gpu.end(person := gpu.open("person", 40_000), calls=False)
     gpu.wait(60)
     gpu.next_turn(agent)
-    reader, people_beside = gpu.open("reader", 80_000), gpu.process.queue.people_beside
+    reader, people_beside = gpu.open("reader", 80_000), gpu.process.queue.end_slice
 
     assert people_beside(reader.id) == 0
     replies = [gpu.next_turn(person), gpu.open("chat", 500)]
@@ -284,6 +288,31 @@ def test_a_reader_knows_how_many_people_are_being_answered_beside_it(real_redis)
     for reply in replies:
         gpu.process.release(reply)
     assert (people_beside(reader.id), people_beside("gone")) == (0, 0)
+
+
+def test_a_long_chat_and_a_warm_turn_are_sliced_beside_the_reader_and_do_not_wait(real_redis):
+    gpu = Gpus(real_redis, 500_000)
+    gpu.end(last := gpu.open("agent", 80_000))
+    admit(gpu, "reader", 80_000)
+
+    chat, _ = admit(gpu, "ann", 12_000)
+    turn, _ = admit(gpu, "agent", 89_000, last.prefix_hashes)
+
+    assert (chat.slices[0], turn.slices[0]) == (0, 80_000)
+
+
+@pytest.mark.parametrize("prompt", [16_000, 80_000], ids=["a long chat", "a session"])
+def test_a_prompt_that_was_left_during_its_slices_is_sliced_on_from_there(real_redis, prompt):
+    gpu = Gpus(real_redis, 500_000)
+    gpu.open("chat", 500)
+    first, ticket = admit(gpu, "ann", prompt)
+    for _ in range(3):
+        gpu.process.queue.end_slice(ticket.id)
+    gpu.process.release(ticket)
+
+    again, _ = admit(gpu, "ann", prompt)
+
+    assert again.slices[0] == 3 * first.slices[1]
 
 
 def test_a_share_is_charged_only_for_the_tokens_that_were_read(real_redis):

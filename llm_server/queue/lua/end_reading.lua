@@ -4,7 +4,8 @@ local ticket = load(ARGV[1])
 local backend = ticket and ticket.backend_id and backend_of(ticket.backend_id)
 if not backend then return end
 
-if backend.record.reader == ticket.id then backend.record.reader = nil end
+ticket.slices = nil
+save(ticket)
 if ARGV[2] ~= '' then note_kept(backend, ARGV[2] == '1') end
 store(backend)
 grant_free_slots()

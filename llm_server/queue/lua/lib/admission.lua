@@ -58,9 +58,8 @@ end
 local function admits(backend, ticket, pool)
   if not ticket.is_session or ticket.max_memory_wait == 0 then return true end
   if not ticket.is_cold and ticket.affinity == backend.id then return true end
-  -- Even an overdue prompt waits for the reader, since it would go whole and hold up every chat.
-  local reader = has_reader(backend) and load(backend.record.reader)
-  if reader and reader.priority <= ticket.priority and slice_tokens(ticket, backend) then return false end
+  -- Even an overdue prompt waits for the reader, since each one more makes every chat wait longer.
+  if has_reader(backend, ticket.priority) and slice_tokens(ticket, backend) then return false end
   if is_overdue(ticket, backend) then return true end
   local is_claimed = pool.claimed[backend] or ticket.priority > (pool.claiming_priority or ticket.priority)
   return not (is_claimed and memory_of(backend)) and shortfall(ticket, backend) == 0
@@ -163,6 +162,7 @@ local function classify(ticket)
   local last = home and last_turn_of(ticket, home)
   ticket.tokens = ticket.prompt
   if last then
+    if last.is_partly_read then ticket.warm_tokens = min(ticket.warm_tokens, last.prompt) end
     ticket.tokens = ticket.has_dropped_turns and ticket.prompt or max(last.tokens + ticket.prompt - last.prompt, 1)
     ticket.answers_quickly = last.answers_quickly
     if not last.ends_in_call then ticket.answers_quickly = now - last.used_at <= hold_seconds(home) end

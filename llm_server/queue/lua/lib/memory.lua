@@ -8,6 +8,7 @@
 --   tokens, used_at            the memory that it left behind, and when
 --   ends_in_call               whether a tool's result should follow
 --   is_held                    whether that memory is kept for the next turn
+--   is_partly_read             whether it ended during its slices, so that `prompt` is only what they read
 --
 -- A backend's record has
 --   is_own                     whether its memory is ours to manage
@@ -147,6 +148,7 @@ end
 -- A tool's result usually comes soon, and a person's answer does not, unless the last one did.
 local function vacate(ticket, backend, stats)
   local turn = turn_of(ticket, stats and stats.prompt + stats.tokens or ticket.tokens or ticket.prompt)
+  if ticket.slices then turn.is_partly_read, turn.prompt, turn.tokens = true, ticket.slices[1], ticket.slices[1] end
   turn.ends_in_call = stats and stats.ends_in_call or nil
   turn.is_held = stats and (stats.ends_in_call or ticket.answers_quickly) or nil
   save_turn(backend, ticket.conversation, turn)

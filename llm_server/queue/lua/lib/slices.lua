@@ -1,15 +1,17 @@
 -- While others are active, a long cold prompt is read in slices, so that they get in between.
--- workers/prompt_slices.py sends them. Each backend reads one such prompt at a time, and its record
--- names that ticket as its `reader`.
+-- workers/prompt_slices.py sends them. Until they end, the ticket's `slices` holds the tokens that are
+-- cached so far, and those of each slice.
 
 local SMALL_TOKENS = 2560 -- no prompt this short is ever sliced, or waits for memory
 local SLICE_SECONDS = 0.1
 local MIN_SLICE_TOKENS = 256
 local MIN_SLICES, MAX_SLICES = 4, 16 -- The engine tokenizes the whole start of the prompt for each.
 
-local function has_reader(backend)
-  local reader = backend.record.reader
-  return reader and call('SISMEMBER', 'llm:slots:' .. backend.id, reader) == 1
+-- Tells whether a session of that priority or a better one is being read there.
+local function has_reader(backend, priority)
+  for _, other in ipairs(running_on(backend)) do
+    if other.slices and other.is_session and other.priority <= priority then return true end
+  end
 end
 
 -- Returns the tokens of each slice, or nil if the prompt is to go whole.
@@ -22,11 +24,7 @@ local function slice_tokens(ticket, backend)
   if is_long and (backend.running > 0 or are_others_active(ticket)) then return math.floor(size) end
 end
 
--- Sets the ticket's `slices` to the tokens that are cached already, and those of each slice.
 local function begin_reading(ticket, backend)
-  local size = not has_reader(backend) and slice_tokens(ticket, backend)
-  if size then
-    ticket.slices, backend.record.reader = { math.floor(warm_on(ticket, backend)), size }, ticket.id
-    store(backend)
-  end
+  local size = slice_tokens(ticket, backend)
+  ticket.slices = size and { math.floor(warm_on(ticket, backend)), size }
 end
