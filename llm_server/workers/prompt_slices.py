@@ -20,7 +20,7 @@ from llm_server.wire.failures import ReadTimeout, read_timeout
 from llm_server.workers.cancel_scope import CancelScope
 
 _MAX_UNPROVEN = 4  # After so many slices with no sign that they are kept, the rest goes whole.
-_REST_SHARE, _MAX_REST_SHARE = 0.75, 2  # of a slice's time, for each person's reply and for all
+_REST_SHARE, _MAX_REST_SHARE = 0.6, 2  # of a slice's time, for each person's reply and for all
 _COUNTER_SECONDS = 2
 
 

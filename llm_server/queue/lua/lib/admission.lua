@@ -10,8 +10,8 @@
 local COLD = '+cold' -- ends the name of such a lane
 local SESSION_SHARE, SESSION_TOKENS = 1 / 16, 16384 -- of the largest memory; either makes a session
 local FILL = 0.95 -- The rest is for sessions to grow into.
--- These are in units of a backend's hold_seconds.
-local MIN_STAY, PATIENCE, LONGEST_WAIT = 3, 10, 12
+-- These are in units of a backend's hold_seconds. Each change of sessions costs a reading, so stays are long.
+local MIN_STAY, PATIENCE, LONGEST_WAIT = 7, 10, 12
 
 local function is_cold_lane(name)
   return string.sub(name, -#COLD) == COLD
