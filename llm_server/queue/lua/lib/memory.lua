@@ -148,7 +148,8 @@ end
 -- A tool's result usually comes soon, and a person's answer does not, unless the last one did.
 local function vacate(ticket, backend, stats)
   local turn = turn_of(ticket, stats and stats.prompt + stats.tokens or ticket.tokens or ticket.prompt)
-  if ticket.slices then turn.is_partly_read, turn.prompt, turn.tokens = true, ticket.slices[1], ticket.slices[1] end
+  local read = not stats and ticket.slices and ticket.slices[1]
+  if read then turn.is_partly_read, turn.prompt, turn.tokens = true, read, read end
   turn.ends_in_call = stats and stats.ends_in_call or nil
   turn.is_held = stats and (stats.ends_in_call or ticket.answers_quickly) or nil
   save_turn(backend, ticket.conversation, turn)
