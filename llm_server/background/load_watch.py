@@ -28,6 +28,7 @@ LEARNING_SECONDS = 0.5  # between samples, for the whole cluster
 _KNOWN_SECONDS = 3  # the same, where the slots are known
 _LOOKS, _BETWEEN_LOOKS = 3, 0.1  # at requests that wait inside an engine, which many do briefly
 _TIMEOUT_SECONDS = 2
+_LONG_PROMPT_TOKENS = 4096  # By default vLLM reads so many in two steps, on most machines.
 _SLOW_PROMPT_TOKENS_PER_SECOND = 2000
 
 
@@ -63,11 +64,10 @@ class LoadWatch:
 
     def _silent(self, backend: Backend, attempts: list[Attempt]) -> Silent:
         silent = [attempt for attempt in attempts if not attempt.first_token]
-        speed = backend.stats.prompt_tokens_per_second or _SLOW_PROMPT_TOKENS_PER_SECOND
         return Silent(
             all=len(silent),
             overdue=self._overdue(backend, attempts, silent),
-            long=sum(attempt.prompt_tokens / speed > LEARNING_SECONDS for attempt in silent),
+            long=sum(attempt.prompt_tokens > _LONG_PROMPT_TOKENS for attempt in silent),
             sliced=sum(attempt.slices is not None for attempt in silent),
         )
 

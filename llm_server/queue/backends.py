@@ -53,7 +53,7 @@ class Silent(NamedTuple):
 
     all: int
     overdue: int  # They should have had one.
-    long: int  # Their prompts take longer to read than from one sample to the next.
+    long: int  # Their prompts take an engine several steps to read.
     sliced: int
 
 

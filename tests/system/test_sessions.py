@@ -122,13 +122,13 @@ def test_slices_end_on_an_engine_that_does_not_keep_them(make_server, cleanup):
 def test_those_who_wait_while_an_engine_reads_slowly_cost_it_no_slots(
     make_server, cleanup, real_redis
 ):
-    gpu = Gpu(cleanup, prefill=700)
+    gpu = Gpu(cleanup, kv=300_000, prefill=1300)
     server = make_server(gpu, redis_url=real_redis.url)
     other = make_server(gpu, redis_url=real_redis.url, database_path=server.database_path)
     running(other, cleanup, "ben", 10)  # So the node without the long prompt takes the samples.
     wait_until(lambda: real_redis.client.keys("llm:sampled:*"))
-    long = start(server, "chat", prompt("ann", 2400), ip="10.0.0.1")
-    wait_until(lambda: gpu.counts()["seen"] > 2400)
+    long = start(server, "chat", prompt("ann"), ip="10.0.0.1")
+    wait_until(lambda: gpu.counts()["seen"] > 4500)
 
     chats = [start(other, "chat", "Hello", ip=f"10.0.1.{number}") for number in range(3)]
 
