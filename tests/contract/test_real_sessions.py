@@ -14,7 +14,7 @@ from tests.support.waiting import wait_until
 pytestmark = [
     pytest.mark.more_engines,
     pytest.mark.xdist_group("real_vllm"),
-    pytest.mark.timeout(START_SECONDS + 600),
+    pytest.mark.timeout(START_SECONDS + 1000),  # On two cores vLLM reads 35 tokens a second.
 ]
 
 MEMORY = {"llamacpp-long": 16_384, "vllm-small": 12_288}  # Two sessions fit in each.
@@ -56,7 +56,7 @@ def test_a_third_session_waits_for_memory_and_all_are_served(served):
     server, admin, _ = served
 
     def session(seed):
-        fields = {"max_tokens": 30, "ignore_eos": True, "ip": f"10.0.1.{seed}", "timeout": 500}
+        fields = {"max_tokens": 30, "ignore_eos": True, "ip": f"10.0.1.{seed}", "timeout": 900}
         return ask(server, "chat", story(seed), **fields)
 
     with ThreadPoolExecutor() as pool:
